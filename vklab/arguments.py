@@ -1,0 +1,49 @@
+"""Checks on arguments, with errors that name the argument."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def check_int(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return int(value)
+
+
+def check_float(name: str, value: Any, above: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not above < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite{f' and above {above:g}' if above > -math.inf else ''}, not {value}")
+    return float(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if isinstance(value, np.ndarray) or value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}")
+
+
+def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool = False) -> np.ndarray:
+    """Return `value` as an array of real numbers with the axes of one of `layouts`. An array is not copied."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind not in ("iu" if integer else "iuf"):
+        raise TypeError(f"{name} must hold {'integers' if integer else 'real numbers'}, not {array.dtype}")
+    if array.ndim not in [len(axes) for axes in layouts]:
+        expected = " or ".join(f"[{', '.join(axes)}]" for axes in layouts)
+        raise ValueError(f"{name} must have shape {expected}, not {list(array.shape)}")
+    return array

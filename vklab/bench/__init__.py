@@ -1,0 +1,1 @@
+"""Checking and timing: points, sweeps, tuning, the peers, and files of results."""

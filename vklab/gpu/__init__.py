@@ -1,0 +1,1 @@
+"""Vulkan compute in four nouns: device, buffer, pipeline, program. Knows nothing of MoE."""

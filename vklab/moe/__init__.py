@@ -1,0 +1,1 @@
+"""What a MoE layer is, in numpy alone: shapes, weight formats, routing and the float64 reference."""

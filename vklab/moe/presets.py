@@ -1,0 +1,28 @@
+"""The MoE layers of published models, each in the weight format that it is commonly run in."""
+
+from dataclasses import replace
+from typing import Any
+
+from vklab.arguments import check_choice
+from vklab.moe.spec import MoESpec
+
+_GPT_OSS: dict[str, Any] = dict(gating="topk_softmax", router_bias=True, expert_bias=True, activation="swiglu_oai")
+_BIASED_SIGMOID: dict[str, Any] = dict(gating="sigmoid", selection_bias=True, shared_experts=1)
+
+PRESETS = {
+    spec.name: spec
+    for spec in (
+        MoESpec(32, 8, 1024, 512, "q8_0", name="granite-1b"),
+        MoESpec(40, 8, 1536, 512, "q8_0", name="granite-3b"),
+        MoESpec(32, 4, 2880, 2880, "mxfp4", name="gpt-oss-20b", **_GPT_OSS),
+        MoESpec(128, 8, 2048, 768, "q4_k", name="qwen3-30b"),
+        MoESpec(256, 8, 2048, 512, "q4_k", name="qwen3.6-35b", shared_experts=1),
+        MoESpec(256, 8, 7168, 2048, "q4_k", name="deepseek-v3", scale=2.5, groups=8, groups_kept=4, **_BIASED_SIGMOID),
+    )
+}
+
+
+def preset(name: str, **changes: Any) -> MoESpec:
+    """A model's spec, such as `preset("granite-3b")` or `preset("granite-3b", weights="f16")`."""
+    check_choice("name", name, PRESETS)
+    return replace(PRESETS[name], **changes)

@@ -1,0 +1,100 @@
+"""A stack of expert matrices in one of ggml's block layouts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vklab.arguments import check_array, check_choice, check_int
+from vklab.moe.formats import FORMATS
+from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
+from vklab.parallel import parallel_map
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """Expert matrices as a GGUF file stores them. Make one with `quantize` or `Quantized.from_ggml`.
+
+    Attributes:
+        raw: uint8 [experts, rows, bytes per row].
+        format: Such as "q8_0".
+        shape: (experts, rows, cols), counted in weights.
+    """
+
+    raw: np.ndarray
+    format: str
+    shape: tuple[int, int, int]
+
+    @classmethod
+    def from_ggml(cls, raw: Any, format: str, shape: Sequence[int]) -> "Quantized":
+        """Wrap ggml blocks, given as bytes or a uint8 array. `shape` is (experts, rows, cols) in weights."""
+        experts, rows, cols = check_shape("shape", shape, format)
+        data = np.frombuffer(raw, np.uint8) if isinstance(raw, bytes | bytearray | memoryview) else np.asarray(raw)
+        if data.dtype != np.uint8:
+            raise TypeError(f"raw must be bytes or a uint8 array, not {data.dtype}")
+        if data.size != (expected := FORMATS[format].bytes_for(experts * rows * cols)):
+            raise ValueError(f"raw has {data.size} bytes, but {format} of shape {tuple(shape)} takes {expected}")
+        return cls(data.reshape(experts, rows, -1), format, (experts, rows, cols))
+
+    def dequantize(self) -> np.ndarray:
+        """The weights as float32 [experts, rows, cols]."""
+        return np.stack([decode_expert(self, expert) for expert in range(self.shape[0])])
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.format}, shape={self.shape}, {self.raw.size:,} bytes)"
+
+
+def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
+    """One expert's matrix as float32 [rows, cols]."""
+    format = FORMATS[weights.format]
+    # The decoder works on 16 rows at a time: longer rows mean fewer, larger calls.
+    rows = weights.shape[1]
+    return format.decode(weights.raw[expert].reshape(rows // math.gcd(rows, 16), -1)).reshape(weights.shape[1:])
+
+
+def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int, int]:
+    check_choice("format", format, FORMATS)
+    if np.shape(shape) != (3,):
+        raise ValueError(f"{name} must be (experts, rows, cols), not {shape!r}")
+    experts = check_int(f"the experts of {name}", shape[0], 1, MAX_EXPERTS)
+    rows = check_int(f"the rows of {name}", shape[1], 1, MAX_WIDTH)
+    cols = check_int(f"the cols of {name}", shape[2], 1, MAX_WIDTH)
+    if cols % FORMATS[format].block:
+        raise ValueError(f"the cols of {name} must be a multiple of {FORMATS[format].block} for {format}, not {cols}")
+    return experts, rows, cols
+
+
+def quantize(array: ArrayLike, format: str) -> Quantized:
+    """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k"."""
+    values = check_array("array", array, ("experts", "rows", "cols"))
+    shape = check_shape("array", values.shape, format)
+    encoding = FORMATS[format]
+
+    def encode(expert: int) -> np.ndarray:
+        if not np.isfinite(values[expert]).all():
+            raise ValueError(f"array holds NaN or infinity in expert {expert}")
+        with np.errstate(all="ignore"):
+            raw = encoding.encode(np.array(values[expert], np.float32, order="C"))
+            if not np.isfinite(encoding.split(raw.reshape(-1, encoding.block_bytes)).peaks).all():
+                raise ValueError(f"array holds values too large for {format} in expert {expert}")
+        return raw
+
+    return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)
+
+
+def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
+    """Roughly normal weights with standard deviation `spread`.
+
+    Blocks are drawn from a small pool, which takes a second where encoding a full-size layer would take minutes.
+    Their scales differ, so that a kernel that reads the wrong one fails.
+    """
+    run = max(FORMATS[format].block, math.gcd(shape[2], 32))
+    count = math.prod(shape) // run
+    pool_size = min(4 * count, (1 << 17) // run)
+    pool = rng.standard_normal((pool_size, run)) * rng.uniform(0.5, 1.43, (pool_size, 1)) * spread
+    pool -= pool.mean() if pool.size > 1024 else 0  # a pool's mean would add up along every row
+    blocks = FORMATS[format].encode(pool.astype(np.float32).reshape(1, -1)).reshape(pool_size, -1)
+    return Quantized.from_ggml(blocks.take(rng.integers(pool_size, size=count), axis=0), format, shape)

@@ -1,0 +1,69 @@
+"""Inputs and routers that make a layer route in a chosen pattern.
+
+The pattern is built into the numbers, not into the kernels, so every engine runs its real router.
+"""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from vklab.arguments import check_array, check_choice
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import random_router
+
+PATTERNS = ("uniform", "zipf", "hot")
+Routing = str | np.ndarray  # a pattern, or recorded ids [tokens, top_k] to replay
+
+_CONSTANT_FEATURE = 8.0  # column 0 of a skewed input; the router's column 0 turns it into a bias per expert
+
+
+def check_routing(spec: MoESpec, routing: Routing) -> Routing:
+    if isinstance(routing, str):
+        check_choice("routing", routing, PATTERNS)
+        return routing
+    ids = check_array("routing", routing, ("tokens", "top_k"), integer=True)
+    if ids.shape[1] != spec.top_k or not len(ids):
+        raise ValueError(f"routing must have shape [tokens, {spec.top_k}], not {list(ids.shape)}")
+    if (bad := np.argwhere((ids < 0) | (ids >= spec.experts))).size:
+        raise ValueError(f"routing{bad[0].tolist()} is {ids[tuple(bad[0])]}; ids must be from 0 to {spec.experts - 1}")
+    if (repeats := np.flatnonzero((np.diff(np.sort(ids)) == 0).any(axis=1))).size:
+        raise ValueError(f"routing[{repeats[0]}] names one expert twice, which no router does")
+    if spec.experts > spec.d_model // 2:
+        raise ValueError(f"replaying routing over {spec.experts} experts needs a d_model of {2 * spec.experts} or more")
+    return ids
+
+
+def _logit_offsets(spec: MoESpec, pattern: str) -> np.ndarray:
+    """What to add to standard normal logits. "zipf": load ∝ 1/rank. "hot": every token takes expert 0."""
+    if pattern == "hot":
+        return np.where(np.arange(spec.experts) == 0, 8.0, 0.0)
+    chances = 1 / np.arange(1, spec.experts + 1)
+    for _ in range(32):  # the chances add up to top_k, but no token takes an expert twice
+        chances = np.minimum(chances * spec.top_k / chances.sum(), 0.999)
+    return np.array([NormalDist().inv_cdf(chance) for chance in chances])
+
+
+def make_routers(spec: MoESpec, routing: Routing, count: int, seed: int) -> list[np.ndarray]:
+    """A router [experts, d_model] for each of `count` layers. The first does not depend on `count`."""
+    rng = np.random.default_rng([seed, 1])
+    if not isinstance(routing, str):
+        first = random_router(rng, spec)  # later layers deal the same loads to other experts
+        return [np.roll(first, layer, axis=0) for layer in range(count)]
+    routers = [random_router(rng, spec) for _ in range(count)]
+    if routing != "uniform":
+        column = _logit_offsets(spec, routing) / _CONSTANT_FEATURE
+        for router in routers:
+            router[:, 0] = column
+    return routers
+
+
+def make_inputs(spec: MoESpec, routing: Routing, router: np.ndarray, tokens: int, seed: int) -> np.ndarray:
+    """float32 [tokens, d_model]. Fewer tokens give the first rows of more; a recording repeats when it runs out."""
+    x = np.random.default_rng([seed, 2]).standard_normal((tokens, spec.d_model), np.float32)
+    if not isinstance(routing, str):
+        logits = np.full((tokens, spec.experts), -1.0)
+        np.put_along_axis(logits, np.resize(routing, (tokens, spec.top_k)), np.linspace(2.5, 2, spec.top_k), axis=1)
+        x += (logits - x @ router.T) @ np.linalg.pinv(router.astype(np.float64)).T
+    elif routing != "uniform":
+        x[:, 0] = _CONSTANT_FEATURE
+    return x

@@ -1,0 +1,1 @@
+"""Charts (DataFrame in, altair out) and the widgets of the notebooks."""
