@@ -1,0 +1,104 @@
+"""Find a layer in a GGUF file, whole or split."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from vklab.arguments import check_choice, check_int
+from vklab.moe.checkpoints.families import BY_ARCHITECTURE, DENSE, HASH_ROUTED, MAX_LAYERS, choose_layer, find_family
+from vklab.moe.checkpoints.files import local_file
+from vklab.moe.checkpoints.gguf_header import read_header
+from vklab.moe.checkpoints.layouts import StoredLayer
+from vklab.moe.checkpoints.tensors import Tensor
+from vklab.moe.spec import MoESpec
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_ROUTED = re.compile(r"blk\.(\d+)\.((?:ffn_gate_inp|ffn_gate_tid2eid|exp_probs_b|ffn_\w+_exps|ffn_\w+\.\d+)(?:\..+)?)")
+_GATINGS = {1: "softmax", 2: "sigmoid", 3: "topk_softmax", 4: "sqrt_softplus"}
+_OPTIONAL_KEYS = {
+    "scale": "expert_weights_scale",
+    "groups": "expert_group_count",
+    "groups_kept": "expert_group_used_count",
+    "shared_experts": "expert_shared_count",
+}
+
+
+def find_layer(path: Path, layer: int | None) -> StoredLayer:
+    name, metadata, tensors = _read_parts(path)
+    blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for tensor in tensors:
+        if match := _ROUTED.fullmatch(tensor.name):
+            blocks[int(match[1])][match[2]] = tensor
+
+    def obstacle(index: int) -> str | None:
+        if any("tid2eid" in part for part in blocks[index]):
+            return HASH_ROUTED
+        return None if blocks[index] else DENSE
+
+    architecture = metadata.get("general.architecture")
+    settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    file = local_file(path)
+    with file.blamed():
+        if architecture is None:
+            raise ValueError("unknown architecture: general.architecture is missing")
+        family = find_family(BY_ARCHITECTURE, architecture, bool(blocks or settings.get("expert_count")))
+        layers = check_int("block_count", settings.get("block_count"), 1, MAX_LAYERS)
+        if not blocks:
+            raise ValueError("it describes a MoE model, but holds no experts' tensors")
+    layer = choose_layer(layer, layers, obstacle)
+    with file.blamed():
+        fields = family.spec | family.gguf_spec | {"selection_bias": "exp_probs_b.bias" in blocks[layer], "name": name}
+        spec = _spec(fields, settings, layer)
+    return StoredLayer(f"layer {layer} of {path}", spec, blocks[layer])
+
+
+def _read_parts(path: Path) -> tuple[str, dict[str, Any], list[Tensor]]:
+    """The model's name, its metadata, and the tensors of all its parts."""
+    metadata, tensors = read_header(local_file(path))
+    count = metadata.get("split.count", 0)
+    if count in (0, 1):
+        return path.name.removesuffix(".gguf"), metadata, tensors
+    match = _PART.fullmatch(path.name)
+    if not match or int(match[2]) != count:
+        raise ValueError(f"{path} is one of {count} parts, whose names must end like -00001-of-{count:0>5}.gguf")
+    parts = [path.with_name(f"{match[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    if missing := [part.name for part in parts if not part.is_file()]:
+        raise ValueError(f"{path} is one of {count} parts, but its folder is missing {', '.join(missing)}")
+    headers = [(metadata, tensors) if part == path else read_header(local_file(part)) for part in parts]
+    for number, (part, (keys, _)) in enumerate(zip(parts, headers, strict=True)):
+        if (keys.get("split.no"), keys.get("split.count")) != (number, count):
+            raise ValueError(f"{part} is not part {number + 1} of {count}, as its name says")
+    return match[1], headers[0][0], [tensor for _, table in headers for tensor in table]
+
+
+def _spec(fields: dict[str, Any], settings: dict[str, Any], layer: int) -> MoESpec:
+    def setting(*keys: str) -> Any:
+        """The first of these that is set. A list has a value for each layer."""
+        value = next((settings[key] for key in keys if key in settings), None)
+        if isinstance(value, list):
+            value = value[layer] if layer < len(value) else None
+        if value is None:
+            raise ValueError(f"{' or '.join(keys)} is missing")
+        return value
+
+    # llama.cpp takes a zero for "not set".
+    fields |= {field: settings[key] for field, key in _OPTIONAL_KEYS.items() if settings.get(key)}
+    if "expert_weights_norm" in settings:
+        fields["renormalize"] = settings["expert_weights_norm"]
+    if code := settings.get("expert_gating_func"):
+        check_choice("expert_gating_func", code, _GATINGS)
+        fields["gating"] = _GATINGS[code]
+    elif fields.get("gating") == "softmax" and fields["selection_bias"]:
+        raise ValueError("expert_gating_func is missing, and a model with a selection bias may use any gating")
+    if fields.get("gating") == "softmax" and fields.get("groups", 1) != 1:
+        raise ValueError("unknown architecture: this model scores a group by its best expert, vklab by its best two")
+    if fields.get("activation") == "swiglu_clamped":
+        fields["glu_limit"] = setting("swiglu_clamp_exp")
+    return MoESpec(
+        setting("expert_count"),
+        setting("expert_used_count"),
+        setting("embedding_length"),
+        setting("expert_feed_forward_length", "feed_forward_length"),
+        **fields,
+    )

@@ -1,0 +1,44 @@
+"""Where a tensor lies in a file, and reading many at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from vklab.moe.checkpoints.files import File
+from vklab.parallel import parallel_map
+
+PIECE_BYTES = 1 << 24  # one request, and the most that an interrupt loses of it
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    format: str  # in lower case: "bf16", "q4_k", "u8", "f8_e4m3"
+    shape: tuple[int, ...]  # slowest axis first
+    file: File
+    offset: int
+    size: int
+
+
+def read_groups(groups: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
+    """Each group's bytes, end to end. A long wait shows its progress."""
+    arrays = {key: np.empty(sum(tensor.size for tensor in group), np.uint8) for key, group in groups.items()}
+    pieces = []
+    for key, group in groups.items():
+        rest = arrays[key]
+        for tensor in group:
+            target, rest = rest[: tensor.size], rest[tensor.size :]
+            for start in range(0, tensor.size, PIECE_BYTES):
+                pieces.append((tensor.file, tensor.offset + start, target[start : start + PIECE_BYTES]))
+
+    total = sum(array.size for array in arrays.values())
+    with tqdm(desc="Reading the layer", total=total, unit="B", unit_scale=True, delay=3, leave=False) as progress:
+
+        def fill(piece: tuple[File, int, np.ndarray]) -> None:
+            file, offset, target = piece
+            target[:] = np.frombuffer(file.read(offset, target.size), np.uint8)
+            progress.update(target.size)
+
+        parallel_map(fill, pieces)
+    return arrays
