@@ -1,0 +1,255 @@
+import os
+import re
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from vklab.bench.child import Child
+from vklab.bench.peers import open_peer
+from vklab.bench.peers.ggml_library import find_libraries
+from vklab.errors import Unsupported
+from vklab.moe import accuracy, reference
+from vklab.moe.formats import FORMATS
+from vklab.moe.routing import make_inputs, make_routers
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import random_weights
+
+# ggml may round activations to 8 bits and sum in f16; torch rounds everything to bf16's 8 bits.
+TOLERANCE = 2e-2
+PLAIN = MoESpec(16, 4, 64, 32, "q8_0")
+SPECS = {
+    "plain": PLAIN,
+    "unnormalized": replace(PLAIN, renormalize=False, scale=0.5, selection_bias=True),
+    "gpt-oss": replace(
+        PLAIN, gating="topk_softmax", router_bias=True, expert_bias=True, activation="swiglu_oai", glu_limit=1.0
+    ),
+    "sigmoid": replace(PLAIN, gating="sigmoid", selection_bias=True, scale=2.5),
+    "groups": replace(PLAIN, gating="sigmoid", selection_bias=True, groups=4, groups_kept=2),
+    "late-groups": replace(PLAIN, gating="topk_softmax", selection_bias=True, groups=2, groups_kept=2),
+    "clamped": replace(PLAIN, gating="sqrt_softplus", activation="swiglu_clamped", glu_limit=0.5),
+    "on-input": replace(PLAIN, weight_on_input=True, expert_bias=True),
+    "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
+    "top-12": replace(PLAIN, top_k=12),
+}
+
+
+def problem(spec, tokens, layers=3):
+    routers = make_routers(spec, "uniform", layers, seed=0)
+    weights = replace(random_weights(spec), router=routers[0])
+    if spec.selection_bias:  # large enough to change the choice
+        weights = replace(weights, selection_bias=np.linspace(-0.2, 0.2, spec.experts, dtype=np.float32))
+    return weights, routers, make_inputs(spec, "uniform", routers[0], tokens, seed=0)
+
+
+def assert_right(weights, x, y, ids):
+    assert (y.dtype, y.shape, ids.shape) == (np.float32, x.shape, (len(x), weights.spec.top_k))
+    assert not accuracy.routing_fault(weights.spec, reference.router_logits(weights, x), weights.selection_bias, ids)
+    assert not accuracy.judge(y - x, reference.layer(weights, x, ids), TOLERANCE).fault
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    try:
+        return find_libraries(Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")))
+    except Unsupported as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def device_name(libraries):
+    """Another device is never taken in place of the named one, and the refusal lists those that there are."""
+    with pytest.raises(Unsupported, match="no Vulkan device named 'Voodoo2'") as refusal:
+        open_peer("ggml", "Voodoo2")
+    return re.search("found '(.*?)'", str(refusal.value))[1]
+
+
+@pytest.fixture(scope="module")
+def ggml(device_name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGML_VK_PERF_LOGGER", "1")
+        peer = open_peer("ggml", device_name)
+    with peer:
+        yield peer
+
+
+def prepare_as(peer, layout, x):
+    y, ids, variant = peer._child.call("prepare_layer", x, [layout])
+    assert variant.startswith(layout)
+    return y, ids
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
+    weights, routers, x = problem(SPECS[name], 6)
+    ggml.load_layer(weights, routers, copies=2)
+    for layout in ("separate", "merged"):
+        for tokens in (1, 6):
+            assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
+
+
+def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
+    weights, routers, x = problem(PLAIN, 20)
+    ggml.load_layer(weights, routers, copies=2)
+    for tokens in (20, 2):
+        assert_right(weights, x[:tokens], *ggml.prepare_layer(x[:tokens]))  # read after many runs from the same x
+        assert ggml.variant in ("separate gate and up", "merged gate and up")
+        assert len(seconds := ggml.run(3)) == 3 and min(seconds) > 0
+    assert ggml.description.startswith("ggml ") and ggml.description.endswith(device_name)
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        (replace(PLAIN, up_weights="f16", down_weights="mxfp4"), "formats differ"),
+        (MoESpec(5, 2, 50, 21, "f32"), "misaligned"),
+    ],
+)
+def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
+    weights, routers, x = problem(spec, 2, layers=1)
+    ggml.load_layer(weights, routers, copies=1)
+    assert_right(weights, x, *ggml.prepare_layer(x))
+    assert ggml.variant.startswith("separate") and reason in ggml.variant
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "fusions"),
+    [
+        ("plain", 1, ["TOPK_MOE_EARLY_SOFTMAX_NORM", "MUL_MAT_ID_MUL"]),
+        ("plain", 6, ["TOPK_MOE_EARLY_SOFTMAX_NORM"]),
+        ("gpt-oss", 1, ["MUL_MAT_ADD", "TOPK_MOE_LATE_SOFTMAX", "MUL_MAT_ID_ADD_ID_MUL"]),
+        ("gpt-oss", 6, ["TOPK_MOE_LATE_SOFTMAX"]),
+        ("sigmoid", 6, ["TOPK_MOE_SIGMOID_NORM_BIAS"]),
+    ],
+)
+def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
+    weights, routers, x = problem(SPECS[name], tokens, layers=32)
+    ggml.load_layer(weights, routers, copies=2)
+    for layout in ("separate", "merged"):
+        prepare_as(ggml, layout, x)
+        log = ggml._child.output().split("Vulkan Timings:")[-1]
+        for fusion in (*fusions, "MULTI_ADD"):
+            assert re.search(rf"^{fusion} .*: 32 x", log, re.MULTILINE), log
+        assert "GET_ROWS" not in log
+
+
+SPY = """
+import ctypes
+import numpy as np
+from vklab.bench.peers import ggml_engine
+
+class Spy(ggml_engine.GgmlEngine):
+    def look_inside(self, base_library, weights, routers, x):
+        add_layer, layers = ggml_engine.add_layer, []
+
+        def record(graph, spec, router, gate_up, down, x):
+            y, ids = add_layer(graph, spec, router, gate_up, down, x)
+            layers.append((graph, down.matrices, y))
+            return y, ids
+
+        ggml_engine.add_layer = record
+        self.load_layer(weights, routers, 3)
+        self.prepare_layer(x, ["separate"])
+        self.run(2)
+        graphs, downs, ys = zip(*layers)
+        get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
+        return graphs[-1].read(ys[-1], np.float32)[0, 0], [downs.index(down) for down in downs], set(map(get_data, ys))
+"""
+
+
+def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(libraries, tmp_path, monkeypatch):
+    (tmp_path / "ggml_spy.py").write_text(SPY)
+    monkeypatch.syspath_prepend(tmp_path)
+    from ggml_spy import Spy
+
+    weights, routers, x = problem(PLAIN, 3, layers=32)
+    with Child(Spy, libraries, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
+        last, copies, addresses = child.call("look_inside", libraries[0], weights, routers, x)
+    expected = x
+    for router in routers:
+        expected = expected + reference.layer(replace(weights, router=router), expected)
+    assert not accuracy.judge(last - x, expected - x, TOLERANCE).fault
+    assert copies == [layer % 3 for layer in range(32)]
+    assert len(addresses) < 32
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_ggml_mul_mat_id(ggml, format):
+    rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
+    ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]
+    ggml.load_mul_mat_id(matrices, copies=2)
+    for x in (rng.standard_normal((3, 256)), rng.standard_normal((3, 2, 256))):
+        y = ggml.prepare_mul_mat_id(x, ids)
+        assert not accuracy.judge(y, reference.mul_mat_id(matrices, x, ids[0]), TOLERANCE).fault
+    ggml.run()
+    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml._child.output().split("Vulkan Timings:")[-1])
+
+
+def test_bad_calls_are_refused_and_the_peer_lives_on(ggml):
+    weights, routers, x = problem(PLAIN, 2)
+    ggml.load_mul_mat_id(weights.gate, 1)
+    with pytest.raises(RuntimeError, match="needs load_layer"):
+        ggml.prepare_layer(x)
+    with pytest.raises(RuntimeError, match="run needs prepare"):
+        ggml.run()
+    with pytest.raises(ValueError, match="ids must be from 0 to 15"):
+        ggml.prepare_mul_mat_id(x, [np.full((2, 1), 16)])
+    with pytest.raises(ValueError, match="do not fit x"):
+        ggml.prepare_mul_mat_id(x, [np.zeros((3, 1), int)])
+    with pytest.raises(ValueError, match="routers must have shape"):
+        ggml.load_layer(weights, [routers[0].T], 1)
+    with pytest.raises(ValueError, match="copies"):
+        ggml.load_layer(weights, routers, 0)
+    ggml.load_layer(weights, routers, 1)
+    with pytest.raises(ValueError, match="64 columns"):
+        ggml.prepare_layer(x[:, :32])
+    assert_right(weights, x, *prepare_as(ggml, "merged", x))
+
+
+def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
+    monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", str(1 << 20))
+    weights, routers, x = problem(PLAIN, 2048)
+    with open_peer("ggml", device_name) as peer:
+        peer.load_layer(weights, routers, 1)
+        with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
+            peer.prepare_layer(x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
+    copies = {shutil.copy(library, tmp_path) for library in libraries}
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
+    with open_peer("ggml", device_name, tmp_path) as peer:
+        maps = Path(f"/proc/{peer._child._process.pid}/maps").read_text()
+    assert set(re.findall(r"/.*libggml.*", maps)) == copies
+
+
+def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
+    with pytest.raises(Unsupported, match=r"libggml-base, which is not in .*conda-forge's llama\.cpp"):
+        open_peer("ggml", "any")
+    for name in ("libggml-base.so", "libggml-vulkan.so"):
+        (tmp_path / name).write_text("not a library")
+    with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
+        open_peer("ggml", "any")
+    with pytest.raises(Unsupported, match="CUDA"):
+        open_peer("torch", "Voodoo2")
+    with pytest.raises(ValueError, match="engine must be one of ggml, torch"):
+        open_peer("triton", "any")
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_torch_arithmetic_on_the_cpu(name, tokens):
+    torch = pytest.importorskip("torch")
+    from vklab.bench.peers.torch_engine import Chain
+
+    weights, routers, x = problem(SPECS[name], tokens, layers=2)
+    inputs = torch.tensor(x)
+    y, ids, last = (result.numpy() for result in Chain(weights, routers, 2, "cpu")(inputs))
+    assert_right(weights, x, y, ids)
+    assert not accuracy.judge(last - y, reference.layer(replace(weights, router=routers[1]), y), TOLERANCE).fault
+    np.testing.assert_array_equal(inputs.numpy(), x)

@@ -1,0 +1,224 @@
+"""ggml's C interface through ctypes. Shapes are in numpy's order here, the reverse of ggml's."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as GGMLType
+
+from vklab.errors import DeviceError, Unsupported
+from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import Quantized
+
+Tensor = int  # the address of a ggml_tensor
+
+_HOW_TO_GET = (
+    "Install conda-forge's llama.cpp into this environment, or set VKLAB_GGML_DIR to the folder with the shared "
+    "libraries of a llama.cpp built with -DGGML_VULKAN=ON."
+)
+_UPLOAD_BYTES = 64 << 20  # ggml keeps a staging buffer as large as the largest upload
+_USAGE_WEIGHTS = 1
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", ctypes.c_size_t), ("mem_buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("sizes", ctypes.c_int64 * 4),
+        ("strides", ctypes.c_size_t * 4),
+    )
+
+
+_C_TYPES: dict[str, Any] = {
+    "-": None,
+    "b": ctypes.c_bool,
+    "f": ctypes.c_float,
+    "i": ctypes.c_int,
+    "l": ctypes.c_int64,
+    "p": ctypes.c_void_p,
+    "s": ctypes.c_char_p,
+    "z": ctypes.c_size_t,
+    "P": _InitParams,
+}
+# "result:arguments" for functions, without their prefix "ggml_".
+_SIGNATURES = {
+    "s:": "version commit",
+    "z:": "tensor_overhead",
+    "p:P": "init",
+    "-:p": "free set_output gallocr_free backend_buffer_free",
+    "s:p": "op_desc backend_dev_description",
+    "i:p": "graph_n_nodes",
+    "z:p": "nbytes backend_reg_dev_count",
+    "p:p": "gallocr_new backend_get_default_buffer_type backend_buffer_get_base",
+    "z:zb": "graph_overhead_custom",
+    "p:pzb": "new_graph_custom",
+    "p:pz": "backend_reg_dev_get backend_alloc_buffer",
+    "p:ps": "backend_dev_init",
+    "p:pi": "graph_node",
+    "-:pi": "backend_buffer_set_usage",
+    "-:pp": "build_forward_expand",
+    "b:pp": "backend_supports_op gallocr_reserve gallocr_alloc_graph",
+    "i:pp": "backend_graph_compute",
+    "i:ppp": "backend_tensor_alloc",
+    "-:ppzz": "backend_tensor_set backend_tensor_get",
+    "p:pillll": "new_tensor_4d",
+    "p:pp": "backend_alloc_ctx_tensors soft_max sigmoid softplus sqrt sum_rows cont",
+    "p:ppp": "add mul div mul_mat get_rows swiglu_split",
+    "p:pppp": "mul_mat_id add_id set_rows",
+    "p:ppi": "argsort_top_k",
+    "p:ppf": "scale fill",
+    "p:ppff": "clamp",
+    "p:pppff": "swiglu_oai",
+    "p:ppllll": "reshape_4d repeat_4d",
+    "p:ppllzz": "view_2d",
+    "p:pplllzzz": "view_3d",
+}
+
+
+def find_libraries(folder: Path) -> list[Path]:
+    """The base library and the Vulkan backend in `folder`."""
+    libraries = []
+    for name in ("libggml-base", "libggml-vulkan"):
+        paths = [path for suffix in (".so*", "*.dylib") for path in folder.glob(name + suffix) if path.exists()]
+        if not paths:
+            raise Unsupported(f"The ggml peer needs {name}, which is not in {folder}. {_HOW_TO_GET}")
+        libraries.append(min(paths).absolute())
+    return libraries
+
+
+class Library:
+    """ggml's functions as attributes, without their prefix. A process can hold only one build."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        try:
+            base, vulkan = (ctypes.CDLL(str(path)) for path in paths)  # base first, or the search path supplies one
+            for signature, names in _SIGNATURES.items():
+                result, arguments = signature.split(":")
+                for name in names.split():
+                    function = base[f"ggml_{name}"]
+                    function.restype, function.argtypes = _C_TYPES[result], [_C_TYPES[code] for code in arguments]
+                    setattr(self, name, function)
+            self.backend_vk_reg = vulkan["ggml_backend_vk_reg"]
+            self.backend_vk_reg.restype = ctypes.c_void_p
+        except (OSError, AttributeError) as error:
+            raise Unsupported(f"ggml in {paths[0].parent} cannot be used: {error}. {_HOW_TO_GET}") from None
+        if len({ctypes.cast(library.ggml_init, ctypes.c_void_p).value for library in (base, vulkan)}) > 1:
+            raise Unsupported(f"{paths[1]} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"ggml_{name} has no declared signature")
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Always four axes."""
+    return tuple(_TensorHead.from_address(tensor).sizes)[::-1]
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(_TensorHead.from_address(tensor).strides)[::-1]
+
+
+def _sizes(shape: Sequence[int]) -> list[int]:
+    return [*reversed(shape), 1, 1, 1][:4]
+
+
+class Context:
+    """Room for some tensors, whose host and device memory is freed with `owner`. ggml's operations are its methods."""
+
+    def __init__(self, ggml: Library, backend: int, owner: ExitStack, tensors: int) -> None:
+        self._ggml, self._backend, self._owner = ggml, backend, owner
+        size = tensors * ggml.tensor_overhead() + ggml.graph_overhead_custom(tensors, False)
+        self._handle = ggml.init(_InitParams(size, None, True))
+        owner.callback(ggml.free, self._handle)
+        self._graph = ggml.new_graph_custom(self._handle, tensors, False)
+        self._contents: list[tuple[Tensor, np.ndarray]] = []
+
+    def __getattr__(self, operation: str) -> Callable[..., Tensor]:
+        return partial(getattr(self._ggml, operation), self._handle)
+
+    def reshape(self, tensor: Tensor, *shape: int) -> Tensor:
+        return self.reshape_4d(tensor, *_sizes(shape))
+
+    def constant(self, values: Quantized | np.ndarray) -> Tensor:
+        """A tensor that `upload` will fill. An array becomes float32, unless it is int32."""
+        if isinstance(values, Quantized):
+            type, data = FORMATS[values.format].ggml_type, values.raw
+        elif values.dtype == np.int32:
+            type, data = GGMLType.I32, values
+        else:
+            type, data = GGMLType.F32, values.astype(np.float32, copy=False)
+        tensor = self.new_tensor_4d(type, *_sizes(values.shape))
+        self._contents.append((tensor, data))
+        return tensor
+
+    def upload(self) -> None:
+        """Put the constants on the device."""
+        buffer = self._own(self._ggml.backend_alloc_ctx_tensors(self._handle, self._backend))
+        self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
+        while self._contents:
+            tensor, data = self._contents.pop()
+            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            for start in range(0, raw.size, _UPLOAD_BYTES):
+                piece = raw[start : start + _UPLOAD_BYTES]
+                self._ggml.backend_tensor_set(tensor, piece.ctypes.data, start, piece.size)
+
+    def append(self, tensor: Tensor) -> Tensor:
+        """Add to the graph whatever `tensor` still needs. The order decides what the backend can fuse."""
+        self._ggml.build_forward_expand(self._graph, tensor)
+        return tensor
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Mark as an output, whose memory is never reused."""
+        self._ggml.set_output(tensor)
+        return tensor
+
+    def allocate(self) -> None:
+        """Give the graph its scratch memory, reusing each tensor's once it has been read."""
+        self._check_support()
+        allocator = self._ggml.gallocr_new(self._ggml.backend_get_default_buffer_type(self._backend))
+        self._owner.callback(self._ggml.gallocr_free, allocator)
+        if not (
+            self._ggml.gallocr_reserve(allocator, self._graph)
+            and self._ggml.gallocr_alloc_graph(allocator, self._graph)
+        ):
+            raise Unsupported("ggml cannot allocate the scratch memory for this batch on the device")
+
+    def overlay(self, tensors: Sequence[Tensor]) -> None:
+        """Put tensors of one size at one address, so that the backend must finish each before it starts the next."""
+        buffer = self._own(self._ggml.backend_alloc_buffer(self._backend, self._ggml.nbytes(tensors[0])))
+        for tensor in tensors:
+            self._ggml.backend_tensor_alloc(buffer, tensor, self._ggml.backend_buffer_get_base(buffer))
+
+    def compute(self) -> None:
+        """Run the graph, and wait for it."""
+        if status := self._ggml.backend_graph_compute(self._backend, self._graph):
+            raise DeviceError(f"ggml failed to compute its graph, with status {status}")
+
+    def read(self, tensor: Tensor, dtype: type) -> np.ndarray:
+        """The contents, with four axes."""
+        raw = np.empty(self._ggml.nbytes(tensor), np.uint8)
+        self._ggml.backend_tensor_get(tensor, raw.ctypes.data, 0, raw.size)
+        return np.ndarray(shape_of(tensor), dtype, raw, strides=strides_of(tensor)).copy()
+
+    def _own(self, buffer: int | None) -> int:
+        if not buffer:
+            raise Unsupported("ggml cannot allocate these tensors on the device: they are too large")
+        self._owner.callback(self._ggml.backend_buffer_free, buffer)
+        return buffer
+
+    def _check_support(self) -> None:
+        for index in range(self._ggml.graph_n_nodes(self._graph)):
+            node = self._ggml.graph_node(self._graph, index)
+            if not self._ggml.backend_supports_op(self._backend, node):
+                raise Unsupported(
+                    f"ggml's Vulkan backend does not support this {self._ggml.op_desc(node).decode()} on this device "
+                    f"(result shape {list(shape_of(node))}): the format, or the size of a tensor, is beyond it"
+                )
