@@ -23,8 +23,8 @@ _SHAPE_KEYS = {
     "experts": ("n_routed_experts", "num_local_experts", "num_experts"),
     "top_k": ("num_experts_per_tok",),
     "d_model": ("hidden_size",),
+    "d_ff": ("moe_intermediate_size",),
 }
-_ONE_WIDTH = ("granitemoe", "mixtral", "olmoe", "gpt_oss", "llama4")  # elsewhere, intermediate_size is a dense layer's
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -79,7 +79,6 @@ def _spec(config: dict[str, Any], family: Family, name: str) -> MoESpec:
     check_choice("topk_method", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
     keys = _SHAPE_KEYS | {field: (key,) for field, key in family.config_keys.items()}
     keys |= {field: (key,) for field, key in family.optional_keys.items() if key in config}
-    keys["d_ff"] = ("intermediate_size" if family.model_types[0] in _ONE_WIDTH else "moe_intermediate_size",)
     fields = family.spec | {field: _required(config, *names) for field, names in keys.items()}
     if fields.get("gating") == "sqrtsoftplus":
         fields["gating"] = "sqrt_softplus"
@@ -97,9 +96,10 @@ def _obstacles(config: dict[str, Any], model_type: str, layers: int) -> Callable
         value = _required(config, key) if default is None or config.get(key) is not None else default
         return check_int(key, value, low, MAX_LAYERS)
 
-    def listed(key: str) -> list[Any] | None:
-        if not isinstance(value := config.get(key), list | None):
-            raise ValueError(f"{key} must be a list, not {value!r}")
+    def listed(key: str, kind: type = int) -> list[Any] | None:
+        value = config.get(key)
+        if value is not None and not (isinstance(value, list) and all(isinstance(item, kind) for item in value)):
+            raise ValueError(f"{key} must be a list of {kind.__name__}, not {value!r}")
         return value
 
     def every(key: str) -> range:
@@ -108,7 +108,7 @@ def _obstacles(config: dict[str, Any], model_type: str, layers: int) -> Callable
 
     routed: Any = range(layers)
     if model_type == "deepseek_v4":
-        kinds = listed("mlp_layer_types") or ["hash_moe"] * count("num_hash_layers", 0)
+        kinds = listed("mlp_layer_types", str) or ["hash_moe"] * count("num_hash_layers", 0)
         return lambda layer: HASH_ROUTED if kinds[layer : layer + 1] == ["hash_moe"] else None
     if model_type in ("deepseek_v3", "glm4_moe"):
         first = count("first_k_dense_replace", 0)

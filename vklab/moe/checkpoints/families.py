@@ -23,15 +23,16 @@ class Family:
     interleaved: bool = False
 
 
+_ONE_WIDTH = {"d_ff": "intermediate_size"}  # in the other families, that is the width of a dense layer
 _NORM = {"renormalize": "norm_topk_prob"}
 _SCALED = {"scale": "routed_scaling_factor", "shared_experts": "n_shared_experts"}
 _GROUPED = _SCALED | {"groups": "n_group", "groups_kept": "topk_group"}
 _BIASED_SIGMOID = {"gating": "sigmoid", "selection_bias": True}
 
 FAMILIES = (
-    Family(("granitemoe",), ("granitemoe",)),
-    Family(("mixtral",), ("llama",)),
-    Family(("olmoe",), ("olmoe",), {"renormalize": False}, optional_keys=_NORM),
+    Family(("granitemoe",), ("granitemoe",), config_keys=_ONE_WIDTH),
+    Family(("mixtral",), ("llama",), config_keys=_ONE_WIDTH),
+    Family(("olmoe",), ("olmoe",), {"renormalize": False}, config_keys=_ONE_WIDTH, optional_keys=_NORM),
     Family(("qwen3_moe",), ("qwen3moe",), {"renormalize": False}, optional_keys=_NORM, gguf_spec={"renormalize": True}),
     Family(("qwen3_next",), ("qwen3next",), {"shared_experts": 1}, optional_keys=_NORM),
     Family(("qwen3_5_moe", "qwen3_5_moe_text"), ("qwen35moe",), {"shared_experts": 1}),
@@ -39,6 +40,7 @@ FAMILIES = (
         ("gpt_oss",),
         ("gpt-oss",),
         {"gating": "topk_softmax", "router_bias": True, "expert_bias": True, "activation": "swiglu_oai"},
+        config_keys=_ONE_WIDTH,
         optional_keys={"glu_limit": "swiglu_limit", "glu_alpha": "swiglu_alpha"},
         transposed=True,
         interleaved=True,
@@ -54,7 +56,7 @@ FAMILIES = (
     Family(
         ("deepseek_v4",),
         ("deepseek4",),
-        {"gating": "sqrt_softplus", "selection_bias": True, "activation": "swiglu_clamped", "glu_limit": 10.0},
+        {"gating": "sqrt_softplus", "selection_bias": True, "activation": "swiglu_clamped"},
         config_keys=_SCALED | {"glu_limit": "swiglu_limit"},
         optional_keys={"gating": "scoring_func"},
     ),
@@ -70,6 +72,7 @@ FAMILIES = (
         ("llama4", "llama4_text"),
         ("llama4",),
         {"gating": "sigmoid", "renormalize": False, "weight_on_input": True, "shared_experts": 1},
+        config_keys=_ONE_WIDTH,
         transposed=True,
     ),
 )

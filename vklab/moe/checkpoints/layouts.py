@@ -138,7 +138,6 @@ def _ggml_mxfp4(codes: np.ndarray, scales: np.ndarray, experts: int) -> np.ndarr
     """Byte i of a gpt-oss block holds weights 2i and 2i + 1. ggml's has the scale, then weights i and i + 16."""
     blocks = np.empty((experts, scales.size // experts, 17), np.uint8)
     blocks[..., 0] = scales.reshape(experts, -1)
-
     for expert, source in zip(blocks, codes.reshape(experts, -1, 2, 8), strict=True):
         early, late = source[:, 0], source[:, 1]
         expert[:, 1::2] = early & 0x0F | late << 4

@@ -1,0 +1,162 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from vklab.moe.checkpoints import load_layer, load_spec
+from vklab.moe.presets import preset
+
+
+def config(model_type, layers, top_k, d_model, **more):
+    return dict(model_type=model_type, num_hidden_layers=layers, num_experts_per_tok=top_k, hidden_size=d_model, **more)
+
+
+def plain(model_type, layers, experts, top_k, d_model, d_ff, **more):
+    return config(model_type, layers, top_k, d_model, num_local_experts=experts, intermediate_size=d_ff, **more)
+
+
+def qwen(model_type, layers, experts, top_k, d_ff, **more):
+    return config(model_type, layers, top_k, 2048, num_experts=experts, moe_intermediate_size=d_ff, **more)
+
+
+def routed(model_type, layers, experts, top_k, d_model, d_ff, scale, **more):
+    more |= dict(n_routed_experts=experts, moe_intermediate_size=d_ff, routed_scaling_factor=scale, n_shared_experts=1)
+    return config(model_type, layers, top_k, d_model, intermediate_size=18432, **more)
+
+
+CONFIGS = {
+    "granite-3b": plain("granitemoe", 32, 40, 8, 1536, 512),
+    "gpt-oss-20b": plain("gpt_oss", 24, 32, 4, 2880, 2880, swiglu_limit=7.0),
+    "mixtral-8x7b": plain("mixtral", 32, 8, 2, 4096, 14336),
+    "olmoe-1b-7b": plain("olmoe", 16, 64, 8, 2048, 1024),
+    "llama-4-scout": dict(model_type="llama4", text_config=plain("llama4_text", 48, 16, 1, 5120, 8192)),
+    "qwen3-30b": qwen("qwen3_moe", 48, 128, 8, 768, norm_topk_prob=True, intermediate_size=6144),
+    "qwen3-next-80b": qwen("qwen3_next", 48, 512, 10, 512),
+    "qwen3.6-35b": dict(model_type="qwen3_5_moe", text_config=qwen("qwen3_5_moe_text", 40, 256, 8, 512)),
+    "deepseek-v3": routed("deepseek_v3", 61, 256, 8, 7168, 2048, 2.5, n_group=8, topk_group=4, first_k_dense_replace=3),
+    "deepseek-v4-flash": routed(
+        "deepseek_v4", 43, 256, 6, 4096, 2048, 1.5, swiglu_limit=10.0, num_hash_layers=3, scoring_func="sqrtsoftplus"
+    ),
+    "glm-4.5-air": routed("glm4_moe", 46, 128, 8, 4096, 1408, 1.0, n_group=1, topk_group=1, first_k_dense_replace=1),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(settings, **changes):
+        path = tmp_path / "config.json"
+        path.write_text(json.dumps((CONFIGS[settings] if isinstance(settings, str) else settings) | changes, indent=1))
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_models_config_gives_its_preset(write, name):
+    path = write(name, torch_dtype="bfloat16")
+    assert (
+        load_spec(path) == load_spec(str(path.parent)) == replace(preset(name, weights="bf16"), name=path.parent.name)
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "format"),
+    [({}, "f16"), ({"dtype": "float32"}, "f32"), ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4")],
+)
+def test_declared_format(write, changes, format):
+    assert load_spec(write("gpt-oss-20b", **changes)).weights == format
+
+
+def test_a_format_that_vklab_lacks_is_announced(write):
+    with pytest.warns(UserWarning, match="no fp8 weights, so this spec says bf16"):
+        spec = load_spec(write("deepseek-v3", dtype="bfloat16", quantization_config={"quant_method": "fp8"}))
+    assert spec.weights == "bf16"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_as_windows_saves_it(write, encoding):
+    path = write("granite-3b")
+    saved = path.with_name("mine.txt")
+    saved.write_text(path.read_text(), encoding, newline="\r\n")
+    assert load_spec(saved) == replace(preset("granite-3b", weights="f16"), name="mine")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "layer", "message"),
+    [
+        ("deepseek-v3", {}, 2, "layer 2 is dense.*layer=3"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, 5, "layer 5 is dense"),
+        ("deepseek-v3", {"first_k_dense_replace": 61}, None, "no layer has a learned router.*dense"),
+        ("qwen3-30b", {"mlp_only_layers": [7]}, 7, "layer 7 is dense"),
+        ("qwen3-30b", {"decoder_sparse_step": 2}, 0, "layer 0 is dense.*layer=1"),
+        ("llama-4-scout", {"interleave_moe_layer_step": 2}, 2, "layer 2 is dense"),
+        ("deepseek-v4-flash", {}, 0, "layer 0 is hash-routed.*layer=3"),
+        ("granite-3b", {}, 32, "layer must be from 0 to 31, not 32.*out of range"),
+        ("granite-3b", {}, -1, "out of range"),
+        ("granite-3b", {"model_type": "jetmoe"}, 0, "unknown architecture 'jetmoe'"),
+        ("granite-3b", {"model_type": None}, 0, "config.json: model_type is missing"),
+        ("granite-3b", {"num_local_experts": 0, "num_experts_per_tok": 0}, 0, "dense model"),
+        ("granite-3b", {"num_experts": 41}, 0, "num_local_experts and num_experts disagree"),
+        ("granite-3b", {"num_local_experts": 10**12}, 0, "from 1 to 1024.*set by num_local_experts"),
+        ("granite-3b", {"hidden_size": "1536"}, 0, "must be an integer.*set by hidden_size"),
+        ("granite-3b", {"num_hidden_layers": 10**12}, 0, "num_hidden_layers must be from 1"),
+        ("granite-3b", {"hidden_act": "gelu"}, 0, "hidden_act must be"),
+        ("deepseek-v3", {"topk_method": "greedy"}, 3, "topk_method must be"),
+        ("deepseek-v4-flash", {"routed_scaling_factor": None}, 3, "routed_scaling_factor is missing"),
+        ("qwen3-30b", {"mlp_only_layers": 7}, 0, "mlp_only_layers must be a list"),
+        ("qwen3-30b", {"mlp_only_layers": ["7"]}, 7, "mlp_only_layers must be a list of int"),
+    ],
+)
+def test_refusals(write, name, changes, layer, message):
+    with pytest.raises(ValueError, match=message):
+        load_spec(write(name, **changes), layer)
+
+
+def test_dense_model_is_told_from_an_unknown_one(write):
+    with pytest.raises(ValueError, match=r"dense model \(gpt2\)"):
+        load_layer(write({"model_type": "gpt2", "n_layer": 12}).parent)
+    with pytest.raises(ValueError, match="unknown architecture 'dbrx'"):
+        load_layer(write({"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}).parent)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "truncated or not valid JSON"),
+        ('{\n"hidden_size": 10', "truncated or not valid JSON.*line 2"),
+        ("<!doctype html>", "not valid JSON"),
+        ("[1]", "must hold a JSON object"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_not_a_config(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_spec(tmp_path)
+
+
+@pytest.mark.parametrize("source", ["", "granite", "models/absent.gguf", "./models/absent", "a/b/c", "a\0b"])
+def test_source_that_names_nothing(source):
+    with pytest.raises(ValueError, match=r"source .* is not an existing file or folder"):
+        load_layer(source)
+
+
+@pytest.mark.parametrize("layer", ["3", 3.0, True, None])
+def test_wrong_types(write, layer):
+    with pytest.raises(TypeError, match="layer must be an integer"):
+        load_layer(write("granite-3b"), layer)
+    with pytest.raises(TypeError, match="source must be"):
+        load_layer(3)
+
+
+def test_only_a_hub_id_needs_the_hub_library(write):
+    script = (
+        "import sys; sys.modules['huggingface_hub'] = sys.modules['safetensors'] = None\n"
+        "from vklab.moe.checkpoints import load_spec\n"
+        "print(load_spec(sys.argv[1]).experts); load_spec('owner/name')"
+    )
+    result = subprocess.run([sys.executable, "-c", script, write("granite-3b")], capture_output=True, text=True)
+    assert result.stdout == "40\n"
+    assert "Unsupported: A hub id needs huggingface_hub" in result.stderr
