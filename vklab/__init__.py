@@ -1,0 +1,32 @@
+"""A lab for Mixture-of-Experts kernels on Vulkan. The names in `__all__` are the public API; submodules are not."""
+
+from vklab.bench.readers import read_bench
+from vklab.bench.sweeps import measure, sweep
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.device import Device, open_device
+from vklab.kernels.layer import MoELayer, explain
+from vklab.kernels.ops import mul_mat_id, topk_moe, variants
+from vklab.moe.checkpoints import load_spec
+from vklab.moe.presets import preset
+from vklab.moe.quantized import Quantized, quantize
+from vklab.moe.spec import MoESpec
+
+__all__ = [
+    "Device",
+    "DeviceError",
+    "MoELayer",
+    "MoESpec",
+    "Quantized",
+    "Unsupported",
+    "explain",
+    "load_spec",
+    "measure",
+    "mul_mat_id",
+    "open_device",
+    "preset",
+    "quantize",
+    "read_bench",
+    "sweep",
+    "topk_moe",
+    "variants",
+]

@@ -36,7 +36,7 @@ def check_routing(spec: MoESpec, routing: Routing) -> Routing:
 def _logit_offsets(spec: MoESpec, pattern: str) -> np.ndarray:
     """What to add to standard normal logits. "zipf": load ∝ 1/rank. "hot": every token takes expert 0."""
     if pattern == "hot":
-        return np.where(np.arange(spec.experts) == 0, 8.0, 0.0)
+        return np.where(np.arange(spec.experts) == 0, 5.0, 0.0)
     chances = 1 / np.arange(1, spec.experts + 1)
     for _ in range(32):  # the chances add up to top_k, but no token takes an expert twice
         chances = np.minimum(chances * spec.top_k / chances.sum(), 0.999)
@@ -53,6 +53,7 @@ def make_routers(spec: MoESpec, routing: Routing, count: int, seed: int) -> list
     if routing != "uniform":
         column = _logit_offsets(spec, routing) / _CONSTANT_FEATURE
         for router in routers:
+            router[0] *= routing != "hot"  # the hot expert's logit is its offset alone
             router[:, 0] = column
     return routers
 

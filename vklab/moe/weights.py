@@ -1,6 +1,5 @@
 """All the parameters of one layer, on the host."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,12 +30,15 @@ def random_router(rng: np.random.Generator, spec: MoESpec) -> np.ndarray:
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def random_weights(spec: MoESpec, seed: int = 0) -> LayerWeights:
-    """Weights for standard normal inputs. The output is kept small, so that a chain x += layer(x) stays finite."""
+def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> LayerWeights:
+    """Weights for standard normal inputs.
+
+    If a token's routing weights have about the length `share_norm`, the output is some 4% of the input: small enough
+    that a chain x += layer(x) stays finite, and large enough that rounding that sum hides no error.
+    """
     rng = np.random.default_rng(seed)
     experts, d_model, d_ff = spec.experts, spec.d_model, spec.d_ff
-    weights_sum_to_one = spec.renormalize or "softmax" in spec.gating
-    output = 1 / (16 * max(abs(spec.scale), 1) * (1 if weights_sum_to_one else math.sqrt(spec.top_k)))
+    output = 1 / (16 * share_norm)
 
     def bias(present: bool, spread: float, *shape: int) -> np.ndarray | None:
         return rng.normal(0, spread, shape).astype(np.float32) if present else None

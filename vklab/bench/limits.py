@@ -1,0 +1,93 @@
+"""The device's own limits, measured by probe shaders, and the floor that they put under a layer's time."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from vklab.bench.points import CACHE_BYTES
+from vklab.errors import Unsupported
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.compiler import Shader
+from vklab.gpu.device import Device
+from vklab.gpu.program import Barrier, Dispatch, Fill, Program, Step, Timestamp
+from vklab.kernels.launches import matrix_shape
+
+MIB = 1 << 20
+FLOOR_DISPATCHES = {"layer": 3, "mul_mat_id": 1, "topk_moe": 1}  # the fewest that can do the work
+
+
+@dataclass(frozen=True)
+class Limits:
+    dispatch_us: float  # one dispatch that waits for the one before
+    read_us: dict[int, float]  # a cold read, dispatch included, by MiB
+    float_tflop_per_s: float
+    matrix_tflop_per_s: float  # 0 without cooperative matrices
+
+    @property
+    def gb_per_s(self) -> float:
+        return max(mib * MIB / time_us / 1e3 for mib, time_us in self.read_us.items())
+
+    @property
+    def tflop_per_s(self) -> float:
+        return max(self.float_tflop_per_s, self.matrix_tflop_per_s)
+
+    def floor_us(self, op: str, moved_bytes: float, flops: float) -> float:
+        work_us = max(moved_bytes / self.gb_per_s / 1e3, flops / self.tflop_per_s / 1e6)
+        return work_us + FLOOR_DISPATCHES[op] * self.dispatch_us
+
+
+def _read_step(device: Device, source: Buffer) -> Dispatch:
+    values = {"WORKGROUP": 256, "source": source, "Sink": device.unused}
+    return Dispatch("probe", Shader("probes/read.comp"), source.size // (256 * 64), values)
+
+
+@cache
+def eviction(device: Device) -> Program:
+    """A program that pushes everything else out of the caches. A GPU reads, so as to leave nothing to write back."""
+    if device.capabilities.kind == "cpu":
+        return Program(device, [Fill(device.allocate(CACHE_BYTES["cpu"]))])
+    return Program(device, [_read_step(device, device.allocate(CACHE_BYTES["gpu"]))])
+
+
+def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
+    """The best time a step, over enough runs to warm the device up."""
+    chained: list[Step] = [each for step in steps for each in (step, Barrier())]
+    program, times = Program(device, [Timestamp(), *chained, Timestamp()]), []
+    end = time.perf_counter() + (0.02 if device.capabilities.kind == "cpu" else 0.15)
+    while len(times) < 2 or time.perf_counter() < end:
+        program.run()
+        times.append(program.intervals_us()[0])
+    return min(times) / len(steps)
+
+
+@cache
+def device_limits(device: Device) -> Limits:
+    limits, on_cpu = device.capabilities, device.capabilities.kind == "cpu"
+    workgroups, rounds = (8, 256) if on_cpu else (8 * limits.compute_units, 4096)
+    values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": device.unused}
+    float_us = _best_us(device, [Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)])
+    matrix_rate = 0.0
+    with suppress(Unsupported):
+        m, n, k = matrix_shape(limits)
+        operands = device.upload(np.random.default_rng(0).standard_normal(6 * 2048).astype(np.float16))
+        values |= {"M": m, "N": n, "K": k, "Operands": operands}
+        probe = Dispatch("probe", Shader("probes/matrix_rate.comp"), workgroups, values, limits.subgroup_size)
+        matrix_rate = (
+            workgroups * 256 / limits.subgroup_size * rounds * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6
+        )
+
+    total_mib = 64 if on_cpu else min(1024, limits.memory_bytes // 4 // MIB, limits.max_allocation_bytes // MIB)
+    source = device.allocate(total_mib * MIB)
+    Program(device, [Fill(source, 0x9E3779B9)]).run()
+    read_us = {}
+    for mib in (4, total_mib) if on_cpu else (4, 16, 64, total_mib):
+        pieces = [source.view(start * MIB, mib * MIB) for start in range(0, total_mib - mib + 1, mib)]
+        read_us[mib] = _best_us(device, [_read_step(device, piece) for piece in pieces])
+
+    nothing = Dispatch("probe", Shader("probes/dependent.comp"), 1, {"Counter": device.allocate(4)})
+    float_rate = workgroups * 256 * rounds * 32 * 2 / float_us / 1e6
+    return Limits(_best_us(device, [nothing] * 128), read_us, float_rate, matrix_rate)

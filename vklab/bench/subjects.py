@@ -1,0 +1,243 @@
+"""Our own kernels, checked and ready to be timed."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from vklab.bench.points import CACHE_BYTES, Method, Point
+from vklab.bench.workload import Workload
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.device import Device
+from vklab.gpu.program import Barrier, Dispatch, Program, Step, Timestamp
+from vklab.kernels import resident
+from vklab.kernels.lanes import Lanes, choose_lanes
+from vklab.kernels.launches import Product
+from vklab.kernels.layer_steps import check_plan_fits, layer_steps
+from vklab.kernels.layout import ceil_div, pad_last, padded, repack
+from vklab.kernels.ops import plan_mul_mat_id
+from vklab.kernels.plan import describe_tunables
+from vklab.kernels.product_steps import mul_mat_id_steps
+from vklab.kernels.router_steps import routing_values, top_k_steps
+from vklab.kernels.scratch import Scratch
+from vklab.kernels.tuned import tuned_plan
+from vklab.moe import reference
+from vklab.moe.accuracy import TOLERANCES, Verdict, judge, routing_fault
+
+
+@dataclass
+class Subject:
+    """Something that has been checked. Only if it was right is it run."""
+
+    verdict: Verdict
+    columns: dict[str, Any]
+    ids: np.ndarray  # the first layer's routing
+    layers: int = 1
+    run: Callable[[], float] = float  # one submission; returns µs a layer
+    finish: Callable[[], dict[str, Any]] = dict  # after the timing: more columns, or a "fault"
+    program: Program | None = field(default=None, repr=False)
+
+
+class Stock:
+    """A workload on the device, with enough copies of its weights that a layer never finds them in the cache."""
+
+    def __init__(self, device: Device, method: Method, workload: Workload) -> None:
+        self.device, self.method, self.workload = device, method, workload
+
+    def copies(self, size: int) -> int:
+        if self.method.cache == "warm":
+            return 1
+        wanted = ceil_div(6 * CACHE_BYTES["gpu"], size)
+        return max(1, min(wanted, self.method.layers, self.device.capabilities.memory_bytes // (4 * size)))
+
+    @property
+    def layer_copies(self) -> int:
+        return self.copies(sum(resident.expert_sizes(self.workload.spec).values()))
+
+    def layer_index(self, layer: int) -> int:
+        """With a warm cache every layer is the first, so that it takes the same experts."""
+        return layer if self.method.cache == "cold" else 0
+
+    @cached_property
+    def routers(self) -> list[resident.DeviceRouter]:
+        return [resident.upload_router(self.device, self.workload.weights, each) for each in self.workload.routers]
+
+    @cached_property
+    def experts(self) -> list[resident.DeviceExperts]:
+        first = resident.upload_experts(self.device, self.workload.weights)
+        return [first, *(resident.duplicate_experts(self.device, first) for _ in range(self.layer_copies - 1))]
+
+    @cached_property
+    def matrices(self) -> list[Buffer]:
+        first = self.device.upload(repack(self.workload.matrices))
+        return [first, *(resident.duplicate(self.device, first) for _ in range(self.copies(first.size) - 1))]
+
+    def product_case(self, point: Point) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+        """For mul_mat_id alone: x, the ids of each step, and the first step's right answer."""
+        workload, spec = self.workload, point.spec
+        logits = [workload.logits(point.tokens, self.layer_index(layer)) for layer in range(self.method.layers)]
+        ids = [reference.choose(spec, each) for each in logits]
+        x = workload.inputs(point.tokens)
+        if not point.shared_input:
+            x = np.random.default_rng(point.seed).standard_normal((point.tokens, spec.top_k, spec.d_model), np.float32)
+        return x, ids, reference.mul_mat_id(workload.matrices, x, ids[0])
+
+
+def mean_active(ids: list[np.ndarray]) -> float:
+    return statistics.mean(len(np.unique(each)) for each in ids)
+
+
+def _checked_chain(
+    stock: Stock,
+    scratch: Scratch,
+    steps_of: Callable[[int], list[Dispatch]],
+    check: Callable[[], tuple[Verdict, np.ndarray]],
+    columns: dict[str, Any],
+) -> Subject:
+    """Run layer 0 on poisoned buffers and check it. If it is right, record a chain of layers."""
+    device, method, first = stock.device, stock.method, steps_of(0)
+    single = Program(device, first)
+    Program(device, scratch.poison()).run()
+    seconds = single.run()
+    verdict, ids = check()
+    columns |= {"dispatches": len(first), "barriers": single.barriers + 1}
+    if verdict.fault:
+        return Subject(verdict, columns, ids)
+    if seconds * method.layers > method.submission_s and method.layers > 1:
+        seconds = single.run()  # the first run also loads the pipelines
+    layers = max(1, min(method.layers, int(method.submission_s / seconds)))
+    chain = [first, *map(steps_of, range(1, layers))]
+    steps = [step for layer in chain for step in (*layer, Barrier())][:-1]  # a lone op would overlap the next
+    program = Program(device, [Timestamp(), *steps, Timestamp()] if method.clock == "device" else steps)
+
+    def run() -> float:
+        wall_us = 1e6 * program.run()
+        return (program.intervals_us()[0] if method.clock == "device" else wall_us) / layers
+
+    def finish() -> dict[str, Any]:
+        return stage_times(device, chain) if method.stages and device.capabilities.timestamp_ns else {}
+
+    return Subject(verdict, columns, ids, layers, run, finish, program)
+
+
+def stage_times(device: Device, chain: list[list[Dispatch]]) -> dict[str, float]:
+    """µs a layer for each stage. Timestamps keep stages from overlapping, so these add up to more than the whole."""
+    stamped: list[Step] = [Timestamp()]
+    stages = []
+    for layer in chain:
+        for stage, group in groupby(layer, lambda step: step.stage):
+            stamped += [*group, Timestamp(), Barrier()]
+            stages.append(f"{stage}_us")
+    program, runs = Program(device, stamped), []
+    for _ in range(1 if device.capabilities.kind == "cpu" else 3):
+        program.run()
+        runs.append(program.intervals_us())
+    times: dict[str, float] = defaultdict(float)
+    for stage, time_us in zip(stages, np.median(runs, axis=0), strict=True):
+        times[stage] += time_us / len(chain)
+    return dict(times)
+
+
+def _lanes_columns(lanes: Lanes) -> dict[str, Any]:
+    return {"subgroup_size": lanes.size, "subgroup_mode": lanes.mode}
+
+
+def layer_subject(stock: Stock, point: Point) -> Subject:
+    device, spec, tokens = stock.device, point.spec, point.tokens
+    plan = tuned_plan(spec, tokens, device.capabilities, point.policy)
+    check_plan_fits(plan, device, stock.layer_copies)
+    scratch, x = Scratch(device), device.upload(pad_last(stock.workload.inputs(tokens)))
+    id_logs: list[Buffer] = []
+
+    def output(layer: int) -> Buffer:  # the first layer's stays, to be looked at again
+        return scratch.words(f"output {layer and 2 - layer % 2}", tokens * padded(spec.d_model))
+
+    def steps_of(layer: int) -> list[Dispatch]:
+        id_logs.append(scratch.words(f"ids {layer}", tokens * spec.top_k))
+        scratch.alias("ids", id_logs[-1])
+        router, experts = stock.routers[stock.layer_index(layer)], stock.experts[layer % len(stock.experts)]
+        return layer_steps(plan, router, experts, scratch, output(layer - 1) if layer else x, output(layer), True)
+
+    checked: list[np.ndarray] = []
+
+    def check() -> tuple[Verdict, np.ndarray]:
+        checked.append(device.read(output(0), np.float32))
+        y, ids = (
+            checked[0].reshape(tokens, -1)[:, : spec.d_model],
+            device.read(id_logs[0], np.int32).reshape(tokens, -1),
+        )
+        return stock.workload.judge_layer(y, ids, plan.tolerance), ids
+
+    tunables = "; ".join(f"{stage}: {describe_tunables(kernel.tunables)}" for stage, kernel in plan.kernels.items())
+    columns = {"variant": plan.variant, "router": plan.router, "fuse_glu": len(plan.gate_up) == 1, "tunables": tunables}
+    subject = _checked_chain(stock, scratch, steps_of, check, columns | _lanes_columns(plan.lanes))
+    time_stages = subject.finish
+
+    def finish() -> dict[str, Any]:
+        if not np.array_equal(checked[0], device.read(output(0), np.float32)):
+            return {"fault": "the same input gave other bits in a later run"}
+        if not np.isfinite(device.read(output(subject.layers - 1), np.float32)).all():
+            return {"fault": f"the output of layer {subject.layers} is not finite"}
+        return {"active_experts": mean_active([device.read(log, np.int32) for log in id_logs]), **time_stages()}
+
+    subject.finish = finish
+    return subject
+
+
+def product_subject(stock: Stock, point: Point) -> Subject:
+    device, spec, tokens, policy = stock.device, point.spec, point.tokens, point.policy
+    lanes = choose_lanes(device.capabilities, policy.subgroup_size)
+    product = Product(
+        device.capabilities, lanes, spec.weights, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k
+    )
+    x_rows = tokens if point.shared_input else product.pairs
+    kernel = plan_mul_mat_id(product, device, x_rows, policy.variant, policy.tunables.get("mul_mat_id"))
+    x, ids, expected = stock.product_case(point)
+    scratch, x_buffer = Scratch(device), device.upload(pad_last(x))
+
+    def steps_of(layer: int) -> list[Dispatch]:
+        matrices = stock.matrices[layer % len(stock.matrices)]
+        return mul_mat_id_steps(kernel, matrices, x_buffer, x_rows, device.upload(ids[layer]), scratch)
+
+    def check() -> tuple[Verdict, np.ndarray]:
+        y = device.read(scratch.buffers["output"], np.float32).reshape(tokens, spec.top_k, -1)[..., : spec.d_ff]
+        return judge(y, expected, TOLERANCES[kernel.variant.operands]), ids[0]
+
+    columns = {"variant": kernel.variant.name, "tunables": describe_tunables(kernel.tunables)}
+    return _checked_chain(
+        stock, scratch, steps_of, check, columns | _lanes_columns(lanes) | {"active_experts": mean_active(ids)}
+    )
+
+
+def router_subject(stock: Stock, point: Point) -> Subject:
+    device, spec, tokens = stock.device, point.spec, point.tokens
+    router, lanes = point.policy.router or "fused", choose_lanes(device.capabilities, point.policy.subgroup_size)
+    device.check_fits({"the logits": 4 * tokens * spec.experts})
+    logits, scratch = stock.workload.logits(tokens), Scratch(device)
+    bias = (
+        np.random.default_rng(point.seed).normal(0, 0.1, spec.experts).astype(np.float32)
+        if spec.selection_bias
+        else None
+    )
+    values = routing_values(spec, tokens, scratch) | {"ROUTER_BIAS": False, "RouterBias": None}
+    values |= {"Logits": device.upload(logits), "SelectionBias": resident.upload_optional(device, bias)}
+
+    def check() -> tuple[Verdict, np.ndarray]:
+        ids = device.read(values["Ids"], np.int32).reshape(tokens, -1)
+        if fault := routing_fault(spec, logits, bias, ids):
+            return Verdict(np.inf, TOLERANCES["f32"], fault), ids
+        shares = device.read(values["Shares"], np.float32).reshape(tokens, -1)
+        return judge(shares, reference.weigh(spec, logits, ids), TOLERANCES["f32"]), ids
+
+    def steps_of(layer: int) -> list[Dispatch]:
+        return top_k_steps(router, lanes, values, scratch)
+
+    return _checked_chain(stock, scratch, steps_of, check, {"router": router} | _lanes_columns(lanes))
+
+
+SUBJECTS = {"layer": layer_subject, "mul_mat_id": product_subject, "topk_moe": router_subject}

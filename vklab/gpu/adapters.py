@@ -1,0 +1,157 @@
+"""The Vulkan instance, the physical devices that it finds, and the validation layer's messages."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.binding import INSTALL_HINT, chain, text, vk
+from vklab.gpu.capabilities import Capabilities
+
+VULKAN_1_3 = 1 << 22 | 3 << 12
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
+STATISTICS_EXTENSION = "VK_KHR_pipeline_executable_properties"
+_KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
+_LAYER_SETTINGS = ("validate_sync", "syncval_shader_accesses_heuristic")
+
+validation_messages: list[str] = []  # one list for the process, as the binding allows one callback
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A physical device, not yet opened."""
+
+    handle: Any
+    capabilities: Capabilities
+    extensions: frozenset[str]
+    queue_family: int
+    obstacle: str  # why vklab cannot use it; empty if it can
+
+
+def has_validation_layer() -> bool:
+    return any(layer.layerName == VALIDATION_LAYER for layer in vk.vkEnumerateInstanceLayerProperties())
+
+
+def _on_message(severity: int, kind: int, data: Any, user_data: Any) -> int:
+    validation_messages.append(text(data.pMessage))
+    return 0
+
+
+@cache
+def _instance(validate: bool) -> Any:
+    application = vk.VkApplicationInfo(pApplicationName="vklab", apiVersion=VULKAN_1_3)
+    if not validate:
+        return vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+    on = vk.ffi.new("VkBool32*", 1)
+    settings = [
+        vk.VkLayerSettingEXT(pLayerName=VALIDATION_LAYER, pSettingName=name, valueCount=1, pValues=on)
+        for name in _LAYER_SETTINGS
+    ]
+    layer_settings = vk.VkLayerSettingsCreateInfoEXT(settingCount=len(settings), pSettings=settings)
+    description = vk.VkInstanceCreateInfo(
+        pNext=layer_settings,
+        pApplicationInfo=application,
+        ppEnabledLayerNames=[VALIDATION_LAYER],
+        ppEnabledExtensionNames=["VK_EXT_debug_utils"],
+    )
+    instance = vk.vkCreateInstance(description, None)
+    messenger = vk.VkDebugUtilsMessengerCreateInfoEXT(
+        messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+        | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+        messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
+        | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
+        pfnUserCallback=_on_message,
+    )
+    vk.vkGetInstanceProcAddr(instance, "vkCreateDebugUtilsMessengerEXT")(instance, messenger, None)
+    return instance
+
+
+@cache
+def adapters(validate: bool = False) -> tuple[Adapter, ...]:
+    instance = _instance(validate)
+    try:
+        handles = list(vk.vkEnumeratePhysicalDevices(instance))
+    except DeviceError:  # drivers are installed, but none has a device
+        handles = []
+    if not handles:
+        raise Unsupported(f"No Vulkan driver found a device. {INSTALL_HINT}")
+    return tuple(_describe(instance, handle) for handle in handles)
+
+
+def _matrix_shapes(instance: Any, handle: Any) -> tuple[tuple[int, int, int], ...]:
+    # The binding's own wrapper leaves sType unset.
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance, name.encode()))
+    count = vk.ffi.new("uint32_t*")
+    query(handle, count, vk.ffi.NULL)
+    blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+    found = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+    query(handle, count, found)
+    f16, f32, subgroup = 0, 1, 3
+    return tuple(
+        (entry.MSize, entry.NSize, entry.KSize)
+        for entry in found
+        if (entry.AType, entry.BType, entry.CType, entry.ResultType, entry.scope) == (f16, f16, f32, f32, subgroup)
+    )
+
+
+def _describe(instance: Any, handle: Any) -> Adapter:
+    extensions = frozenset(entry.extensionName for entry in vk.vkEnumerateDeviceExtensionProperties(handle, None))
+    basics, v11, v12, v13 = (
+        vk.VkPhysicalDeviceProperties2(),
+        vk.VkPhysicalDeviceVulkan11Properties(),
+        vk.VkPhysicalDeviceVulkan12Properties(),
+        vk.VkPhysicalDeviceVulkan13Properties(),
+    )
+    nvidia, amd = vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV(), vk.VkPhysicalDeviceShaderCoreProperties2AMD()
+    vendors = {"VK_NV_shader_sm_builtins": nvidia, "VK_AMD_shader_core_properties2": amd}
+    present = [struct for extension, struct in vendors.items() if extension in extensions]
+    vk.vkGetPhysicalDeviceProperties2(handle, chain(basics, v11, v12, v13, *present))
+    features, f12 = vk.VkPhysicalDeviceFeatures2(), vk.VkPhysicalDeviceVulkan12Features()
+    matrix = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
+    vk.vkGetPhysicalDeviceFeatures2(handle, chain(features, f12, *[matrix] * (MATRIX_EXTENSION in extensions)))
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    computing = [index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    family = min(computing, key=lambda index: bool(families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT))
+
+    limits, name = basics.properties.limits, text(basics.properties.deviceName)
+    lavapipe = name.startswith("llvmpipe")
+    # At other widths lavapipe advertises cooperative matrices, then crashes on them.
+    has_matrices = matrix.cooperativeMatrix and f12.shaderFloat16 and not (lavapipe and v11.subgroupSize != 8)
+    operations = v11.subgroupSupportedOperations
+    capabilities = Capabilities(
+        name=name,
+        driver=f"{text(v12.driverName)} {text(v12.driverInfo)}",
+        kind=_KINDS[basics.properties.deviceType],
+        subgroup_size=v11.subgroupSize,
+        min_subgroup_size=v13.minSubgroupSize,
+        max_subgroup_size=v13.maxSubgroupSize,
+        size_control=bool(v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT),
+        subgroup_ballot=bool(operations & vk.VK_SUBGROUP_FEATURE_BALLOT_BIT),
+        subgroup_clustered=bool(operations & vk.VK_SUBGROUP_FEATURE_CLUSTERED_BIT),
+        matrix_shapes=_matrix_shapes(instance, handle) if has_matrices else (),
+        compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or Capabilities.compute_units,
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        max_workgroups=limits.maxComputeWorkGroupCount[0],
+        max_binding_bytes=limits.maxStorageBufferRange,
+        max_allocation_bytes=min(v11.maxMemoryAllocationSize, 1 << 32),  # the shaders index with 32 bits
+        memory_bytes=max(
+            heap.size
+            for heap in memory.memoryHeaps[0 : memory.memoryHeapCount]
+            if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+        ),
+        timestamp_ns=limits.timestampPeriod if families[family].timestampValidBits else 0,
+    )
+    obstacle = ""
+    if basics.properties.apiVersion < VULKAN_1_3:
+        obstacle = "its driver is older than Vulkan 1.3; update it"
+    elif not operations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
+        obstacle = "it has no subgroup arithmetic"
+    elif lavapipe and v11.subgroupSize > 16:
+        obstacle = (
+            "its subgroup operations are silently wrong above 16 lanes; set LP_NATIVE_VECTOR_WIDTH to 512 or less"
+        )
+    return Adapter(handle, capabilities, extensions, family, obstacle)

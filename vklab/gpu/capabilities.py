@@ -1,0 +1,41 @@
+"""What a device can do, as plain data: a plan for any device can be made on any other."""
+
+from dataclasses import dataclass
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    name: str
+    driver: str = ""
+    kind: str = "discrete"  # or "integrated", "virtual", "cpu", "other"
+    subgroup_size: int = 32  # when a pipeline asks for none
+    min_subgroup_size: int = 32
+    max_subgroup_size: int = 32
+    size_control: bool = True  # a pipeline may ask for any size in that range
+    subgroup_ballot: bool = True
+    subgroup_clustered: bool = True
+    matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # (M, N, K) of f16 cooperative matrices with f32 sums
+    known_fragment_order: bool = False  # 16×8×16 fragments lie in the lanes as shaders/include/fragments.glsl expects
+    compute_units: int = 32  # a guess where the driver does not say
+    shared_bytes: int = 32_768
+    max_invocations: int = 1024
+    max_workgroups: int = 65_535
+    max_binding_bytes: int = 4 * GIB - 1
+    max_allocation_bytes: int = 2 * GIB
+    memory_bytes: int = 8 * GIB
+    timestamp_ns: float = 1.0  # 0 without timestamps
+
+    @property
+    def native_subgroup_sizes(self) -> tuple[int, ...]:
+        if not self.size_control:
+            return (self.subgroup_size,)
+        return tuple(1 << n for n in range(8) if self.min_subgroup_size <= 1 << n <= self.max_subgroup_size)
+
+    @property
+    def label(self) -> str:
+        """The name to print beside a figure."""
+        if self.name.startswith("llvmpipe"):
+            return f"lavapipe, on the CPU: {self.name}"
+        return f"{self.name}, on the CPU" if self.kind == "cpu" else self.name

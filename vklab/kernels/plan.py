@@ -1,0 +1,207 @@
+"""Which kernels run, and why: a pure function of spec, tokens, capabilities and policy."""
+
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from vklab.arguments import check_bool, check_choice, check_int
+from vklab.errors import Unsupported
+from vklab.gpu.capabilities import Capabilities
+from vklab.kernels.lanes import Lanes, choose_lanes
+from vklab.kernels.launches import Product, Tunables
+from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel, configure
+from vklab.moe.accuracy import TOLERANCES
+from vklab.moe.spec import MAX_TOKENS, MoESpec
+
+STAGES = ("logits", "gate_up", "down")  # those that have tunables
+_MATRIX_LOGITS_FROM = 1 << 24  # multiply-adds in the router, above which three extra products on matrix units pay
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What is asked for. A name that is given runs or raises; None leaves the choice to the plan."""
+
+    variant: str | None = None
+    router: str | None = None
+    subgroup_size: int | None = None
+    fuse_glu: bool = True
+    tunables: Mapping[str, Tunables] = field(default_factory=dict)  # by stage
+    reason: str = "asked for by name"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `explain` returns. Print it, or show it in a notebook.
+
+    `variant`, `router`, `reason`, `rejected` and `tolerance` are public; the rest is vklab's own.
+    """
+
+    spec: MoESpec
+    tokens: int
+    router: str
+    logits: Kernel | None  # None for the plain f32 kernel
+    gate_up: tuple[Kernel, ...]  # one if they are fused, else two
+    down: Kernel
+    reason: str
+    rejected: Mapping[str, str]  # variant → the condition that failed
+
+    @property
+    def variant(self) -> str:
+        return self.down.variant.name
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.down.variant.operands]
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.down.product.lanes
+
+    @property
+    def routes_in_place(self) -> bool:
+        """The gate and up kernel does the top-k itself."""
+        return self.router == "fused" and self.down.product.sums_slots and len(self.gate_up) == 1
+
+    @property
+    def kernels(self) -> dict[str, Kernel]:
+        """The tunable kernels, by stage."""
+        return ({"logits": self.logits} if self.logits else {}) | {"gate_up": self.gate_up[0], "down": self.down}
+
+    def lines(self) -> list[tuple[str, str]]:
+        spec, lanes = self.spec, self.lanes
+        shape = f"{spec.experts} experts, top {spec.top_k}, {spec.d_model} × {spec.d_ff}"
+        caveat = ": right answers, but no evidence about such hardware" if lanes.mode == "emulated" else ""
+        glu = "fused with gate and up" if len(self.gate_up) == 1 else "a dispatch of its own"
+        lines = [
+            ("layer", f"{spec.name}: {shape}, {'/'.join(dict.fromkeys(spec.formats))}; tokens: {self.tokens}"),
+            ("device", self.down.product.capabilities.label),
+            ("subgroup", f"{lanes.size}, {lanes.mode}{caveat}"),
+            ("logits", f"{self.logits.variant.name}, on high and low f16 parts" if self.logits else "f32 dot products"),
+            (
+                "router",
+                "fused, inside the gate and up kernel"
+                if self.routes_in_place
+                else f"{self.router}. {ROUTERS[self.router]}",
+            ),
+            ("experts", f"{self.variant}. {self.down.variant.technique}"),
+            ("because", self.reason),
+            ("GLU", glu),
+            *[(f"{stage} tile", describe_tunables(kernel.tunables)) for stage, kernel in self.kernels.items()],
+            *[(f"not {name}", reason) for name, reason in self.rejected.items()],
+        ]
+        if spec.shared_experts:
+            lines.append(("left out", f"the model's shared experts ({spec.shared_experts}), which are dense"))
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<20}{text}" for label, text in self.lines())
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align:left">{1}</{0}>'.format
+        rows = (
+            f"<tr>{cell('th', html.escape(label))}{cell('td', html.escape(text))}</tr>" for label, text in self.lines()
+        )
+        return f'<table class="tex2jax_ignore">{"".join(rows)}</table>'
+
+
+def describe_tunables(tunables: Tunables) -> str:
+    return " ".join(f"{name}={value}" for name, value in tunables.items())
+
+
+def _preferences(product: Product) -> list[tuple[str, str]]:
+    """The variants that the plan may pick, best first, each with what speaks against it here (or nothing)."""
+    limits, sharing = product.capabilities, product.pairs / product.active_experts
+    few = f"an expert gets only {sharing:.1f} tokens, too few to pay for sorting them into tiles"
+    f32 = "f32 weights keep f32 operands unless this is asked for by name" if product.format == "f32" else ""
+    if limits.kind == "cpu":
+        return [
+            ("coopmat", f32 or (few if sharing < 16 else "")),
+            ("tiled_sorted", few if sharing < 32 else ""),
+            ("matvec", ""),
+            ("matvec_fused", ""),
+        ]
+    return [
+        ("coopmat_direct", f32 or (few if product.tokens < 3 else "")),
+        ("coopmat", f32 or (few if sharing < 1.5 else "")),
+        ("tiled_sorted", few if sharing < 4 else ""),
+        ("matvec_fused", ""),
+        ("matvec", ""),
+    ]
+
+
+def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str, str]]:
+    """The variant's name, the reason for it, and the reasons against each of the others."""
+    if policy.variant is not None:
+        check_choice("variant", policy.variant, VARIANTS)
+        return policy.variant, policy.reason, {}
+    rejected: dict[str, str] = {}
+    chosen = ""
+    for name, objection in _preferences(product):
+        rejected[name] = obstacle(name, product) or objection or (f"{chosen} is faster here" if chosen else "")
+        chosen = chosen or ("" if rejected[name] else name)
+    if not chosen:
+        raise Unsupported(f"no variant can run: {rejected}")
+    del rejected[chosen]
+    rungs = {
+        name: obstacle(name, product) or "it runs only when asked for"
+        for name in VARIANTS
+        if name not in {chosen, *rejected}
+    }
+    sharing = product.pairs / product.active_experts
+    benefit = (
+        "a tile reads its weights once for them all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
+    )
+    return chosen, f"an active expert gets about {sharing:.1f} tokens, and {benefit}", rejected | rungs
+
+
+def obstacle(name: str, product: Product) -> str:
+    """Why this variant cannot run this product; empty if it can."""
+    try:
+        configure(VARIANTS[name], product)
+    except Unsupported as error:
+        return str(error)
+    return ""
+
+
+def configure_named(name: str, product: Product, tunables: Tunables | None) -> Kernel:
+    try:
+        return configure(VARIANTS[name], product, tunables)
+    except Unsupported as error:
+        raise Unsupported(f"{name} cannot run on {product.capabilities.name}: {error}") from None
+
+
+def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy) -> Plan:
+    if not isinstance(spec, MoESpec):
+        raise TypeError(f"spec must be a MoESpec, such as vklab.preset('granite-3b'), not {spec!r}")
+    tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
+    router = "fused" if policy.router is None else policy.router
+    check_choice("router", router, ROUTERS)
+    for stage in policy.tunables:
+        check_choice("a stage of tunables", stage, STAGES)
+    gate_format, up_format, down_format = spec.formats
+    lanes = choose_lanes(capabilities, policy.subgroup_size)
+    gate = Product(capabilities, lanes, gate_format, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k)
+    fused = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
+    products = [replace(gate, matrices=2)] if fused else [gate, replace(gate, format=up_format)]
+    name, reason, rejected = choose_variant(products[0], policy)
+    variant = VARIANTS[name]
+    down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, sums_slots=bool(variant.sum_shader))
+
+    logits = None
+    on_matrix_units = variant.operands == "f16" and capabilities.kind != "cpu"
+    if "logits" in policy.tunables or (on_matrix_units and tokens * spec.experts * spec.d_model >= _MATRIX_LOGITS_FROM):
+        if variant.operands != "f16":
+            raise ValueError(f"with {name}, the logits have no tunables")
+        split = replace(gate, format="f16", experts=1, rows=2 * spec.experts, tokens=2 * tokens, top_k=1)
+        logits = configure_named(name, split, policy.tunables.get("logits"))
+    gate_up = tuple(configure_named(name, product, policy.tunables.get("gate_up")) for product in products)
+    return Plan(
+        spec,
+        tokens,
+        router,
+        logits,
+        gate_up,
+        configure_named(name, down, policy.tunables.get("down")),
+        reason,
+        rejected,
+    )

@@ -1,0 +1,75 @@
+"""A layer's parameters on the device."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.device import Device
+from vklab.gpu.program import Copy, Program
+from vklab.kernels.layout import device_bytes, gain_for, pad_last, repack
+from vklab.moe.quantized import Quantized
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import LayerWeights
+
+
+@dataclass(frozen=True)
+class DeviceRouter:
+    """With every field None it serves to lay out steps that will not be run. So does `DeviceExperts`."""
+
+    floats: Buffer | None = None
+    halves: Buffer | None = None  # each row as a high and a low f16 row, for the matrix units
+    bias: Buffer | None = None
+    selection_bias: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class DeviceExperts:
+    gate: Buffer | None = None
+    up: Buffer | None = None
+    down: Buffer | None = None
+    gate_bias: Buffer | None = None
+    up_bias: Buffer | None = None
+    down_bias: Buffer | None = None
+
+
+def expert_sizes(spec: MoESpec) -> dict[str, int]:
+    """The bytes of gate, up and down on the device."""
+    shapes = {"gate": (spec.d_ff, spec.d_model), "up": (spec.d_ff, spec.d_model), "down": (spec.d_model, spec.d_ff)}
+    return {
+        f"the {name} weights": device_bytes(format, spec.experts, *shape)
+        for format, (name, shape) in zip(spec.formats, shapes.items(), strict=True)
+    }
+
+
+def upload_optional(device: Device, array: np.ndarray | None) -> Buffer | None:
+    return None if array is None else device.upload(pad_last(array))
+
+
+def upload_router(device: Device, weights: LayerWeights, router: np.ndarray) -> DeviceRouter:
+    gain = float(gain_for(np.abs(router).max(), 2.0**14))
+    high = (router * gain).astype(np.float16)
+    rows = np.stack([high, (router * gain - high).astype(np.float16)], axis=1)
+    split = Quantized.from_ggml(rows.view(np.uint8), "f16", (1, 2 * len(router), router.shape[1]))
+    return DeviceRouter(
+        device.upload(pad_last(router)),
+        device.upload(repack(split, gain)),
+        upload_optional(device, weights.router_bias),
+        upload_optional(device, weights.selection_bias),
+    )
+
+
+def upload_experts(device: Device, weights: LayerWeights) -> DeviceExperts:
+    matrices = [device.upload(repack(each)) for each in (weights.gate, weights.up, weights.down)]
+    biases = [upload_optional(device, each) for each in (weights.gate_bias, weights.up_bias, weights.down_bias)]
+    return DeviceExperts(*matrices, *biases)
+
+
+def duplicate(device: Device, buffer: Buffer) -> Buffer:
+    twin = device.allocate(buffer.size)
+    Program(device, [Copy(buffer, twin)]).run()
+    return twin
+
+
+def duplicate_experts(device: Device, experts: DeviceExperts) -> DeviceExperts:
+    return replace(experts, **{name: duplicate(device, buffer) for name, buffer in vars(experts).items() if buffer})

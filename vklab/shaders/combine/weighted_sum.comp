@@ -1,0 +1,37 @@
+#version 460
+// output[token] = residual[token] + Σ over slots of share · expert_output[pair]. An invocation takes four columns.
+// The slots are added in order, so the same input always gives the same bits.
+#include "include/common.glsl"
+#include "include/halves.glsl"
+
+layout(constant_id = 24) const bool WEIGHT_ON_INPUT = false;
+layout(constant_id = 40) const uint QUADS = 16;  // columns ÷ 4
+layout(constant_id = 41) const uint IN_FLIGHT = 8;
+layout(constant_id = 42) const bool RESIDUAL = false;
+layout(push_constant) uniform Arguments { uint first_workgroup, tokens, top_k; };
+layout(binding = 0) restrict readonly buffer Shares { float shares[]; };
+layout(binding = 1) restrict readonly buffer Residual { vec4 residual[]; };
+layout(binding = 2) restrict writeonly buffer Output { vec4 outputs[]; };
+
+#if HALF_INPUT
+layout(binding = 3) restrict readonly buffer Input { uvec2 inputs[]; };
+layout(binding = 4) restrict readonly buffer InputUnits { float input_units[]; };
+vec4 load(uint index) { return unpack_quad(inputs[index]) * input_units[index / 4]; }
+#else
+layout(binding = 3) restrict readonly buffer Input { vec4 inputs[]; };
+vec4 load(uint index) { return inputs[index]; }
+#endif
+
+void main() {
+    uint token = invocation_index / QUADS, quad = invocation_index % QUADS;
+    if (token >= tokens) return;
+    vec4 before = RESIDUAL ? residual[invocation_index] : vec4(0), sum = vec4(0);
+    for (uint first = 0; first < top_k; first += IN_FLIGHT) {
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            uint pair = token * top_k + min(first + i, top_k - 1);
+            sum += (WEIGHT_ON_INPUT ? 1 : shares[pair]) * float(first + i < top_k) * load(pair * QUADS + quad);
+        }
+    }
+    precise vec4 after = before + sum;
+    outputs[invocation_index] = after;
+}

@@ -1,0 +1,6 @@
+// F16: the codes are the weights, and go to the matrix units untouched.
+#define UNSCALED
+
+uint code_halves(Cell cell, uint pair) { return code_word(cell, pair); }
+float code_bias(uint pair) { return 0; }
+Scales cell_scales(Cell cell, uint quarter) { return Scales(vec2(1), vec2(0)); }

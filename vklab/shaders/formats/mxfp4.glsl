@@ -1,0 +1,15 @@
+// MXFP4: 4-bit floats, and a power of two for 32 of them.
+// A code's sign in bit 15 and its other bits in 11–9 make an f16 that is its value ÷ 2^14: no table is needed.
+// layout.py spreads four codes over 16 bits so that few shifts bring each there: s0 s2 s3 s1 m0 m1 m2 m3.
+uint code_halves(Cell cell, uint pair) {
+    uint word = code_word(cell, pair / 4), n = pair % 4;
+    if (n < 2) return word << 3 * n & 0x8E008E00;
+    return word << n - 1 & 0x80008000 | word << 3 * n & 0x0E000E00;
+}
+
+float code_bias(uint pair) { return 0; }
+
+Scales cell_scales(Cell cell, uint quarter) {
+    uint exponents = (cell.fine >> quarter / 2 * 8 & 0x00FF00FF) + 14 * 0x10001;
+    return Scales(uintBitsToFloat(uvec2(exponents << 23, exponents >> 16 << 23)), vec2(0));
+}

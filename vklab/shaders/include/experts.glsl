@@ -1,0 +1,44 @@
+// What every mul_mat_id kernel is given:  output[pair] = matrices[ids[pair]] · input[pair / pairs_per_input] + bias.
+//
+// A *pair* is a token and one of its slots: pair = token · top_k + slot. With MATRICES = 2 the kernel multiplies by
+// gate and up together and writes their GLU. Rows and columns are padded with zeros to multiples of 64, so no kernel
+// has a ragged edge. An id of −1 is skipped; its row is zeroed elsewhere.
+#include "include/weights.glsl"
+#include "include/glu.glsl"
+
+layout(constant_id = 21) const uint ROWS = 64;
+layout(constant_id = 22) const uint MATRICES = 1;
+layout(constant_id = 23) const bool EXPERT_BIAS = false;
+layout(constant_id = 24) const bool WEIGHT_ON_INPUT = false;
+const uint STRIPS = ROWS / 16;
+
+layout(push_constant) uniform Arguments {
+    Matrices first_matrices, second_matrices;
+    uint first_workgroup, tokens, experts, top_k, pairs_per_input, tiles_per_expert;
+};
+#define pairs (tokens * top_k)
+
+#ifndef CHOICES_ACCESS
+#define CHOICES_ACCESS readonly
+#endif
+layout(binding = 0) restrict CHOICES_ACCESS buffer Ids { int ids[]; };
+layout(binding = 1) restrict CHOICES_ACCESS buffer Shares { float shares[]; };  // the routing weights
+layout(binding = 2) restrict readonly buffer FirstBias { vec4 first_bias[]; };
+layout(binding = 3) restrict readonly buffer SecondBias { vec4 second_bias[]; };
+
+#define matrices_of(m) ((m) == 0 ? first_matrices : second_matrices)
+
+// In a vec2 of sums or biases, x belongs to the first matrix and y to the second.
+vec2 load_biases(uint expert, uint row) {
+    if (!EXPERT_BIAS) return vec2(0);
+    uint quad = (expert * ROWS + row) / 4;
+    return vec2(first_bias[quad][row % 4], MATRICES == 2 ? second_bias[quad][row % 4] : 0);
+}
+
+vec4 load_bias_quad(uint matrix, uint expert, uint quad) {
+    if (matrix == 0) return first_bias[expert * (ROWS / 4) + quad];
+    return second_bias[expert * (ROWS / 4) + quad];
+}
+
+float input_share(uint pair) { return WEIGHT_ON_INPUT ? shares[pair] : 1; }
+float activate(vec2 sums) { return MATRICES == 2 ? glu(sums.x, sums.y) : sums.x; }

@@ -1,0 +1,20 @@
+// A 16×8×16 matrix product, given by what each of 32 lanes holds. For lane 4g + t:
+//   weights      four words of two f16: rows g, g + 8 at columns 2t, 2t + 1; then the same rows at 2t + 8, 2t + 9
+//   activations  two words: token g at the same two places
+//   sums         row g for tokens 2t, 2t + 1; then row g + 8
+// Vulkan leaves this order to the driver. probes/fragment_order.comp checks it when a device is opened.
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+
+#define Weights coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA>
+#define Activations coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator>
+
+Sums multiply_add(uvec4 weight_words, uvec2 activation_words, Sums sums) {
+    Weights weights;
+    Activations activations;
+    [[unroll]] for (int i = 0; i < 8; i++) weights[i] = unpackFloat2x16(weight_words[i / 2])[i % 2];
+    [[unroll]] for (int i = 0; i < 4; i++) activations[i] = unpackFloat2x16(activation_words[i / 2])[i % 2];
+    return coopMatMulAdd(weights, activations, sums);
+}

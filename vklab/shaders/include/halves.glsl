@@ -1,0 +1,18 @@
+// f16 activations that neither overflow nor vanish: value = half · unit, where the unit is a power of two.
+//
+// A kernel that sees a whole row gives it one unit, its *peak*. A matrix kernel sees only a part of each output row,
+// so it gives every block of 16 its own unit and raises the row's peak with an atomic maximum. The next kernel
+// brings the blocks to the peak as it loads them.
+
+// The unit that puts `largest` just below 2^15. It takes the bits of a magnitude, in which NaN is the largest.
+float unit_for(uint largest) { return uintBitsToFloat(max(largest >> 23, 15) - 14 << 23); }
+
+float inverse_unit(float unit) { return uintBitsToFloat(0x7F000000 - floatBitsToUint(unit)); }
+
+uint largest_of(vec4 values) {
+    uvec4 bits = floatBitsToUint(values) & 0x7FFFFFFF;
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+uvec2 pack_quad(vec4 values) { return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw)); }
+vec4 unpack_quad(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }

@@ -1,0 +1,93 @@
+// Expert weights as they lie on the device. vklab/kernels/layout.py puts them there, and has the drawing.
+//
+// A *strip* is 16 rows. A *step* is 64 columns. One step of a strip is 32 *cells*; cell c holds rows c / 4 and
+// c / 4 + 8, and the 16 columns of *quarter* c % 4. Neighbouring cells are neighbouring 16-byte loads.
+// A cell has 16 *pairs* of weights: pair p is columns 2·(p / 2) and the next, of its row p % 2.
+//
+// weight = scale · code + offset. The format, plugged in as format.glsl, says how to get those from a cell's bits.
+// CODE_BITS, FINE_BYTES and COARSE_BYTES are defined from its declaration in vklab/moe/formats.py.
+#extension GL_EXT_buffer_reference : require
+
+layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Matrices { uvec4 vectors[]; };
+layout(buffer_reference, buffer_reference_align = 8) restrict readonly buffer MatrixDoubles { uvec2 doubles[]; };
+layout(buffer_reference, buffer_reference_align = 4) restrict readonly buffer MatrixWords { uint words[]; };
+
+layout(constant_id = 20) const uint STEPS = 1;
+
+#define CODE_VECTORS (CODE_BITS / 4)
+#define HIGH_BITS (CODE_BITS % 4)  // the fifth and sixth bit of a code have a plane of their own
+// Where a strip's planes start, in words.
+const uint HIGH_PLANE = STEPS * 128 * CODE_VECTORS;
+const uint FINE_PLANE = HIGH_PLANE + STEPS * 32 * HIGH_BITS;
+const uint COARSE_PLANE = FINE_PLANE + STEPS * 4 * FINE_BYTES;
+const uint GAIN_WORD = COARSE_PLANE + STEPS * COARSE_BYTES;
+const uint STRIP_WORDS = (GAIN_WORD / 32 + 1) * 32;
+
+struct Cell {
+    uvec4 codes[CODE_VECTORS];
+    uvec2 high;
+    uint fine;     // two bytes of scale for each of the two rows
+    uvec2 coarse;  // four bytes for each
+};
+
+struct Scales {
+    vec2 scale, offset;  // of the cell's two rows
+};
+
+// `strip` counts through all experts.
+Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
+    uint start = strip * STRIP_WORDS;
+    Cell cell;
+    [[unroll]] for (uint v = 0; v < CODE_VECTORS; v++)
+        cell.codes[v] = matrices.vectors[start / 4 + (step * CODE_VECTORS + v) * 32 + position];
+#if HIGH_BITS == 1
+    cell.high.x = MatrixWords(matrices).words[start + HIGH_PLANE + step * 32 + position];
+#elif HIGH_BITS == 2
+    cell.high = MatrixDoubles(matrices).doubles[(start + HIGH_PLANE) / 2 + step * 32 + position];
+#endif
+#if FINE_BYTES
+    cell.fine = MatrixWords(matrices).words[start + FINE_PLANE + step * 4 * FINE_BYTES + position * FINE_BYTES / 8];
+#endif
+#if COARSE_BYTES
+    cell.coarse = MatrixDoubles(matrices).doubles[(start + COARSE_PLANE) / 2 + step / 4 * 8 + position / 4];
+#endif
+    return cell;
+}
+
+// A power of two that brings the strip's weights into the range of f16.
+float load_gain(Matrices matrices, uint strip) {
+    return uintBitsToFloat(MatrixWords(matrices).words[strip * STRIP_WORDS + GAIN_WORD]);
+}
+
+uint code_word(Cell cell, uint word) { return cell.codes[word / 4][word % 4]; }
+
+// A format defines `cell_scales`, and one of:
+//   uint code_halves(cell, pair)  two f16 that are the codes plus `code_bias(pair)`
+//   vec2 code_floats(cell, pair)  with WIDE_CODES, for codes that do not fit f16
+#include "format.glsl"
+
+#ifndef WIDE_CODES
+vec2 code_floats(Cell cell, uint pair) { return unpackHalf2x16(code_halves(cell, pair)) - code_bias(pair); }
+#endif
+
+// The codes of columns 4·quad … 4·quad + 3 in one of the cell's rows.
+vec4 code_quad(Cell cell, uint row, uint quad) {
+    return vec4(code_floats(cell, 4 * quad + row), code_floats(cell, 4 * quad + 2 + row));
+}
+
+// The cell's two rows times 16 inputs. The scales are applied once, to the sums.
+vec2 cell_dot(Cell cell, uint quarter, mat4 x) {
+    vec2 sums = vec2(0);
+    [[unroll]] for (uint quad = 0; quad < 4; quad++) {
+        [[unroll]] for (uint row = 0; row < 2; row++) {
+            vec4 codes = code_quad(cell, row, quad);
+            [[unroll]] for (uint i = 0; i < 4; i++) sums[row] += codes[i] * x[quad][i];
+        }
+    }
+    Scales scales = cell_scales(cell, quarter);
+#ifdef HAS_OFFSET
+    return scales.scale * sums + scales.offset * dot(x[0] + x[1] + x[2] + x[3], vec4(1));
+#else
+    return scales.scale * sums;
+#endif
+}

@@ -1,0 +1,66 @@
+#version 460
+// mul_mat_vec_id for the lowest latency: a workgroup for each strip of each pair, with its loads all in flight at once.
+// With ROUTE, each workgroup first finds its own expert from the logits. Repeating that little work everywhere is
+// cheaper than waiting for a dispatch that does it once.
+#include "include/common.glsl"
+#include "include/lanes.glsl"
+#if ROUTE
+#define CHOICES_ACCESS
+#endif
+#include "include/experts.glsl"
+#include "include/floats.glsl"
+#include "matvec/strip.glsl"
+
+#define own_pair (workgroup_index / PARTS_PER_MATRIX)
+
+#if ROUTE
+#include "include/top_k.glsl"
+
+shared int routed_expert;
+shared float routed_share;
+
+void emit_choice(uint slot, uint expert, float weight) {
+    if (team != 0 || slot != own_pair % top_k) return;
+    routed_expert = int(expert), routed_share = weight;
+    if (first_row_pair == 0) ids[own_pair] = int(expert), shares[own_pair] = weight;  // for the kernels that follow
+}
+#endif
+
+void emit_rows(uint row, vec4 totals) {
+    outputs[own_pair * ROWS + row] = activate(totals.xz);
+    outputs[own_pair * ROWS + row + 8] = activate(totals.yw);
+}
+
+void main() {
+#if ROUTE
+    bool needs_weight = WEIGHT_ON_INPUT || first_row_pair == 0;
+    if (LANES_MODE == EMULATED || gl_SubgroupID == 0) route(own_pair / top_k, needs_weight ? top_k : own_pair % top_k + 1);
+    barrier();
+    int expert = routed_expert;
+    float share = WEIGHT_ON_INPUT ? routed_share : 1;
+#else
+    int expert = ids[own_pair];
+    if (expert < 0) return;
+    float share = input_share(own_pair);
+#endif
+    uint strip = expert * STRIPS + own_strip, input_row = own_pair / pairs_per_input, quarter = thread % 4;
+    vec4 sums = vec4(0), biases = vec4(0);
+    if (own_first_step == 0 && quarter == 0)
+        biases.xz = load_biases(expert, own_row), biases.yw = load_biases(expert, own_row + 8);
+
+    for (uint first = own_first_step; first < STEPS; first += IN_FLIGHT * STEP_STRIDE) {
+        Cell cells[IN_FLIGHT][MATRICES];
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++)
+            [[unroll]] for (uint m = 0; m < MATRICES; m++)
+                cells[i][m] = load_cell(matrices_of(m), strip, min(first + i * STEP_STRIDE, STEPS - 1), own_position);
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            // Past the end, multiply by zero: behind a branch the compiler would delay the loads.
+            uint step = first + i * STEP_STRIDE;
+            float counts = float(step < STEPS);
+            mat4 x = load_inputs(input_row, min(step, STEPS - 1), quarter);
+            sums.xy += counts * cell_dot(cells[i][0], quarter, x);
+            if (MATRICES == 2) sums.zw += counts * cell_dot(cells[i][MATRICES - 1], quarter, x);
+        }
+    }
+    reduce_rows(sums * share + biases);
+}

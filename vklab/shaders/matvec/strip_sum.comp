@@ -1,0 +1,46 @@
+#version 460
+// The down projection and the weighted sum in one:
+//   output[token] = residual[token] + Σ over slots of share · (down[expert] · hidden[pair] + bias)
+// A workgroup takes one strip of one token through all of its experts, as if they were one long row.
+#include "include/common.glsl"
+#include "include/lanes.glsl"
+#include "include/experts.glsl"
+#include "include/floats.glsl"
+#include "matvec/strip.glsl"
+
+layout(constant_id = 42) const bool RESIDUAL = false;
+layout(binding = 6) restrict readonly buffer Residual { float residual[]; };
+
+#define own_token (workgroup_index / PARTS_PER_MATRIX)
+
+void emit_rows(uint row, vec4 totals) {  // zw is the residual: added last, it is rounded once
+    outputs[own_token * ROWS + row] = totals.x + totals.z;
+    outputs[own_token * ROWS + row + 8] = totals.y + totals.w;
+}
+
+float output_share(uint pair) { return WEIGHT_ON_INPUT ? 1 : shares[pair]; }
+
+void main() {
+    uint first_pair = own_token * top_k, long_steps = top_k * STEPS, quarter = thread % 4;
+    vec4 sums = vec4(0);
+    if (RESIDUAL && own_first_step == 0 && quarter == 0)
+        sums.zw = vec2(residual[own_token * ROWS + own_row], residual[own_token * ROWS + own_row + 8]);
+
+    for (uint first = own_first_step; first < long_steps; first += IN_FLIGHT * STEP_STRIDE) {
+        Cell cells[IN_FLIGHT];
+        vec2 biases[IN_FLIGHT];
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), expert = ids[first_pair + long_step / STEPS];
+            cells[i] = load_cell(first_matrices, expert * STRIPS + own_strip, long_step % STEPS, own_position);
+            biases[i] = vec2(0);
+            if (long_step % STEPS == 0 && quarter == 0)
+                biases[i] = vec2(load_biases(expert, own_row).x, load_biases(expert, own_row + 8).x);
+        }
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), pair = first_pair + long_step / STEPS;
+            float share = output_share(pair) * float(first + i * STEP_STRIDE < long_steps);
+            sums.xy += share * (cell_dot(cells[i], quarter, load_inputs(pair, long_step % STEPS, quarter)) + biases[i]);
+        }
+    }
+    reduce_rows(sums);
+}

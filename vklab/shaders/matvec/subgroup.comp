@@ -1,0 +1,25 @@
+#version 460
+// mul_mat_vec_id: a team for each two rows of each pair. Its lanes share out the columns, 16 bytes of weights a load,
+// and one subgroup reduction adds them up.
+#include "include/common.glsl"
+#include "include/lanes.glsl"
+#include "include/experts.glsl"
+#include "include/floats.glsl"
+
+void main() {
+    uint task = workgroup_index * TEAMS + team;
+    uint pair = min(task / (ROWS / 2), pairs - 1), strip = task % (ROWS / 2) / 8, row = task % 8;
+    uint expert = max(ids[pair], 0), quarter = lane % 4;
+
+    vec4 sums = vec4(0);  // xy: both rows of the first matrix; zw: of the second
+    for (uint step = lane / 4; step < STEPS; step += LANES / 4) {
+        mat4 x = load_inputs(pair / pairs_per_input, step, quarter);
+        sums.xy += cell_dot(load_cell(first_matrices, expert * STRIPS + strip, step, row * 4 + quarter), quarter, x);
+        if (MATRICES == 2)
+            sums.zw += cell_dot(load_cell(second_matrices, expert * STRIPS + strip, step, row * 4 + quarter), quarter, x);
+    }
+    sums = team_sum(sums);
+
+    if (lane < 2 && task < pairs * (ROWS / 2) && ids[pair] >= 0)
+        store_output(pair, expert, strip * 16 + row + 8 * lane, lane == 0 ? sums.xz : sums.yw);
+}
