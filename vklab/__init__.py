@@ -1,6 +1,7 @@
 """A lab for Mixture-of-Experts kernels on Vulkan. The names in `__all__` are the public API; submodules are not."""
 
 from vklab.bench.readers import read_bench
+from vklab.bench.results import load_results, save_results
 from vklab.bench.sweeps import measure, sweep
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device, open_device
@@ -19,6 +20,7 @@ __all__ = [
     "Quantized",
     "Unsupported",
     "explain",
+    "load_results",
     "load_spec",
     "measure",
     "mul_mat_id",
@@ -26,6 +28,7 @@ __all__ = [
     "preset",
     "quantize",
     "read_bench",
+    "save_results",
     "sweep",
     "topk_moe",
     "variants",

@@ -1,10 +1,19 @@
-"""Tables of results."""
+"""Tables of results, and their files. docs/comparing.md describes the format."""
 
-from collections.abc import Iterable, Mapping
+import csv
+import io
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+FORMAT_VERSION = 1
 STAGE_COLUMNS = tuple(
     f"{stage}_us" for stage in ("logits", "to_f16", "top_k", "gather", "gate_up", "glu", "down", "sum", "mul_mat_id")
 )
@@ -20,12 +29,208 @@ COLUMNS: dict[str, Any] = {
     "fuse_glu": "boolean",
     **dict.fromkeys(["subgroup_mode", "tunables", "method", "device", "driver", "shader_hash", "build"], "string"),
 }
+_ESSENTIAL = ("model", "tokens", "time_us", "status")
+_TYPES, _VERSION = "column_types", "format_version"  # the version comes last, so that a row cut short lacks it
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\0": "\\0"}  # a row is always one line
+_UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
+_NEEDS_GUARD = re.compile(r"[-=+@'\s]|$")  # the starts of a spreadsheet's formula, the guard itself, and no text
+_TRUTHS = {"true": True, "false": False}
+
+FilePath = str | os.PathLike[str]
 
 
 def to_table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
     """Every column is there, in order and typed. Text that does not apply is empty; further columns follow."""
     table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows))
-    table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table.columns]))).astype(COLUMNS)
-    texts = [name for name, dtype in COLUMNS.items() if dtype == "string"]
-    table[texts] = table[texts].fillna("").astype(str)
+    table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table.columns])))
+    for name, dtype in COLUMNS.items():
+        try:
+            column: pd.Series = table[name].astype("Int64" if dtype == "int64" else dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"column {name!r} must hold {dtype} values: {error}") from None
+        if dtype == "string":
+            column = column.fillna("").astype(str)
+        table[name] = column.astype("int64") if dtype == "int64" and not column.hasnans else column
     return table
+
+
+def check_path(name: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def check_table(name: str, table: Any) -> pd.DataFrame:
+    """A user's table of results, or one row of it, as `to_table` gives it."""
+    if isinstance(table, pd.Series):
+        table = pd.DataFrame([table.to_dict()])
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"{name} must be a DataFrame of results, as from vklab.sweep, not {type(table).__name__}")
+    table = table.reset_index([level for level in table.index.names if level and level not in table.columns])
+    if not table.columns.is_unique or not all(isinstance(column, str) for column in table.columns):
+        raise ValueError(f"the columns of {name} must have distinct strings as names")
+    if missing := [column for column in _ESSENTIAL if column not in table.columns]:
+        raise ValueError(f"{name} is not a table of results, as from vklab.sweep: it lacks {', '.join(missing)}")
+    return to_table(table.drop(columns=_VERSION, errors="ignore"))
+
+
+def save_results(table: pd.DataFrame | pd.Series, path: FilePath) -> None:
+    """Write a table from `sweep`, or a row from `measure`, as CSV. The file is replaced whole or not at all.
+
+    Columns of your own are kept. They may hold text, numbers, booleans, dates or durations.
+    """
+    replace_file(check_path("path", path), format_table(check_table("table", table)))
+
+
+def load_results(*paths: FilePath) -> pd.DataFrame:
+    """Read files of results into one table. Needs no device. The `device` column tells machines apart."""
+    if not paths:
+        raise TypeError("load_results needs at least one path")
+    files = [check_path("each of paths", path) for path in paths]
+    tables = [parse_table(file.read_bytes(), file) for file in files]
+    return to_table(pd.concat(tables, ignore_index=True))
+
+
+def replace_file(path: Path, text: str) -> None:
+    path = path.resolve()  # write through a link
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"cannot write {path}: it is read-only")
+    draft = path.with_name(f".vklab-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def format_table(table: pd.DataFrame) -> str:
+    """The header, and a line for each row."""
+    if _TYPES in table.columns:
+        raise ValueError(f"the column name {_TYPES!r} is the file's own: rename that column")
+    further = {name: _storable(table[name]) for name in table.columns if name not in COLUMNS}
+    types = json.dumps({name: str(column.dtype) for name, column in further.items()}) if further else ""
+    cells = [
+        [_format_value(value) if value != "" else "" for value in table[name].astype(object).fillna("")]
+        if name in COLUMNS
+        else [_format_value(value) for value in further[name].astype(object)]
+        for name in table.columns
+    ]
+    lines = io.StringIO()
+    writer = csv.writer(lines, lineterminator="\n")
+    writer.writerow([*map(_format_value, table.columns), _TYPES, _VERSION])
+    writer.writerows([*row, _format_value(types) if types else "", FORMAT_VERSION] for row in zip(*cells, strict=True))
+    return lines.getvalue()
+
+
+def _storable(column: pd.Series) -> pd.Series:
+    if column.dtype == object or isinstance(column.dtype, pd.CategoricalDtype):
+        plain = column.astype(object)
+        if pd.api.types.infer_dtype(plain.dropna()) in ("string", "empty"):
+            return plain
+        column = plain.convert_dtypes()
+    if column.dtype.kind not in "biufMm" and not isinstance(column.dtype, pd.StringDtype):
+        raise TypeError(f"column {column.name!r} must hold one of text, numbers, booleans, dates or durations")
+    return column
+
+
+def _format_value(value: Any) -> str:
+    if not isinstance(value, str):
+        return "" if pd.isna(value) else str(value)
+    text = value.translate(str.maketrans(_ESCAPES))
+    return f"'{text}" if _NEEDS_GUARD.match(value) else text
+
+
+def _parse_text(cell: str) -> str:
+    return re.sub(r"\\[\\nr0]", lambda found: _UNESCAPES[found[0]], cell.removeprefix("'"))
+
+
+def parse_table(data: bytes, path: Path) -> pd.DataFrame:
+    try:
+        records = _records(data.decode("utf-8-sig"))
+        header = [_parse_text(cell) for cell in next(records)[1]]
+        header = [name.strip() if name.strip() in (*COLUMNS, _TYPES, _VERSION) else name for name in header]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise ValueError(f"two columns are named {twice[0]!r}")
+        rows = {line: _check_row(line, cells, header) for line, cells in records}
+        if missing := [name for name in _ESSENTIAL if name not in header]:
+            raise ValueError(f"it is not a file of vklab's results: it lacks {', '.join(missing)}")
+        types = _further_types({row.get(_TYPES, "") for row in rows.values()}) | COLUMNS
+        columns = {
+            name: _parse_column(name, {line: row[name] for line, row in rows.items()}, types.get(name))
+            for name in header
+            if name not in (_TYPES, _VERSION) and (name or name in types)
+        }
+        return to_table(pd.DataFrame(columns))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text, or is truncated: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _records(text: str) -> Iterator[tuple[int, list[str]]]:
+    """From the header on, each row that is not blank, with its line's number."""
+    lines = list(io.StringIO(text, newline=None))
+    start = next((index for index, line in enumerate(lines) if _VERSION in line), None)
+    if start is None:
+        raise ValueError(f"it has no {_VERSION} column, so it is not a file of vklab's results, or is truncated")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(lines[start:], delimiter=max(",;\t", key=lines[start].count), strict=True)
+    try:
+        yield from ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
+    except csv.Error as error:
+        raise ValueError(f"line {start + reader.line_num} is truncated or damaged: {error}") from None
+
+
+def _check_row(line: int, cells: list[str], header: list[str]) -> dict[str, str]:
+    if _VERSION not in header:
+        raise ValueError(f"it has no {_VERSION} column, so it is not a file of vklab's results")
+    if len(cells) != len(header):
+        raise ValueError(f"line {line} is truncated or damaged: it has {len(cells)} of {len(header)} values")
+    row = dict(zip(header, cells, strict=True))
+    if not re.fullmatch(r"[1-9]\d*(\.0)?", version := row[_VERSION].strip()):
+        raise ValueError(f"line {line} is truncated or damaged: its {_VERSION} is {version!r}")
+    if float(version) > FORMAT_VERSION:
+        raise ValueError(f"its {_VERSION} is {version}, and this vklab reads up to {FORMAT_VERSION}: update vklab")
+    return row
+
+
+def _further_types(cells: set[str]) -> dict[str, Any]:
+    try:
+        declared = [json.loads(_parse_text(cell)) for cell in sorted(cells) if cell.strip()]
+        return {name: pd.api.types.pandas_dtype(dtype) for types in declared for name, dtype in types.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"its {_TYPES} column is damaged: {error}") from None
+
+
+def _parse_integer(cell: str) -> int:
+    return int(cell.removesuffix(".0"))  # pandas writes 8.0 in a column with gaps
+
+
+def _parse_column(name: str, cells: Mapping[int, str], dtype: Any) -> pd.Series:
+    if dtype is None:  # added in a spreadsheet
+        numeric = all(re.fullmatch(r"(-?(0|[1-9]\d{0,14})(\.\d+)?)?", cell) for cell in cells.values())
+        dtype = "float64" if numeric else "string"
+    dtype = pd.api.types.pandas_dtype("Int64" if name in COLUMNS and dtype == "int64" else dtype)
+    parsers: dict[str, Callable[[str], Any]] = {"i": _parse_integer, "u": _parse_integer, "f": float}
+    parsers |= {"b": lambda cell: _TRUTHS[cell.lower()], "M": pd.Timestamp, "m": pd.Timedelta, "O": _parse_text}
+    values = []
+    for line, written in cells.items():
+        cell = written if dtype.kind == "O" else written.strip()
+        try:
+            values.append(parsers[dtype.kind](cell) if cell else None)
+        except (ValueError, KeyError):
+            hint = "; write numbers with a decimal point and no separators" if dtype.kind in "iuf" else ""
+            raise ValueError(f"line {line}: {name} must be {str(dtype).lower()}, not {cell!r}{hint}") from None
+    try:
+        return pd.Series(values, dtype=dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} must be {dtype} in every row: {error}") from None

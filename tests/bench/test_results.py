@@ -1,0 +1,161 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vklab
+from vklab.bench.results import format_table, parse_table, to_table
+
+VERSION_1 = Path(__file__).parent / "data" / "results-v1.csv"  # must open in every release: never write it again
+SHAPE = {"model": "m", "experts": 4, "top_k": 2, "d_model": 32, "d_ff": 32, "tokens": 1, "status": "ok", "time_us": 1.5}
+
+
+def assert_same(table, expected):
+    pd.testing.assert_frame_equal(table, expected, check_exact=True)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "results.csv"
+
+
+def test_a_version_1_file_opens():
+    table = vklab.load_results(VERSION_1)
+    assert list(table.model) == ["NA", "NA"]
+    assert list(table.status) == ["ok", "unsupported"]
+    assert table.time_us[0] == 615.213 and np.isnan(table.time_us[1])
+    assert table.error[0] == 1.5444748040869817e-06
+    assert (table.top_k[1], table.samples[0], table.fuse_glu[0]) == (5, 9, True)
+    assert table.device[0].startswith("lavapipe, on the CPU")
+    assert list(table.note) == ['=1+1\n"x", µ', ""]
+    assert table.when[0] == pd.Timestamp("2026-01-01 10:00Z")
+
+
+def test_loading_needs_no_vulkan():
+    code = "import sys; sys.modules['vulkan'] = None; import vklab; print(len(vklab.load_results(sys.argv[1])))"
+    assert subprocess.check_output([sys.executable, "-c", code, VERSION_1], text=True) == "2\n"
+
+
+def test_further_columns_keep_their_values_and_types(path):
+    table = to_table([SHAPE] * 3).assign(
+        text=["007", "", None],
+        count=[1, -2, 2**62 + 1],
+        gaps=pd.array([2**62 + 1, None, 3], "Int64"),
+        narrow=np.float32([0.1, np.inf, np.nan]),
+        flag=[True, False, True],
+        when=pd.to_datetime(["2026-01-02 03:04:05.678", None, "2026-02-01 00:00:00.000"]),
+        took=pd.to_timedelta([1.5, None, -2], unit="s"),
+        nothing=None,
+        **{"=odd, name ": 1.0},
+    )
+    vklab.save_results(table, path)
+    assert_same(vklab.load_results(path), table)
+    bare = pd.read_csv(path)
+    assert list(bare.format_version) == [1, 1, 1] and list(bare.time_us) == [1.5] * 3
+
+
+@settings(max_examples=30, deadline=None)
+@given(st.lists(st.tuples(st.text("=+-@'\\\"nr0,; \t\r\n\0\x85\ufeffµNA"), st.floats()), min_size=1, max_size=20))
+def test_any_text_and_any_float_come_back(values):
+    table = to_table([SHAPE | {"model": text, "note": text, "time_us": number} for text, number in values])
+    text = format_table(table)
+    assert text.count("\n") == len(table) + 1
+    assert_same(parse_table(text.encode(), Path("x")), table)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1"])
+def test_text_is_never_a_formula(path, text):
+    vklab.save_results(to_table([SHAPE | {"model": text, text: text}]), path)
+    bare = pd.read_csv(path)
+    assert bare.model[0] == bare[f"'{text}"][0] == f"'{text}"
+
+
+def test_a_row_an_empty_table_and_an_indexed_table_save(path):
+    table = to_table([SHAPE])
+    for saved, expected in [(table.iloc[0], table), (table[:0], table[:0]), (table.set_index("tokens"), table)]:
+        vklab.save_results(saved, path)
+        assert_same(vklab.load_results(path), expected)
+
+
+def test_files_from_several_machines_combine(path):
+    vklab.save_results(to_table([SHAPE | {"device": "other"}]), path)
+    table = vklab.load_results(path, str(VERSION_1))
+    assert list(table.index) == [0, 1, 2] and list(table.time_us[:2]) == [1.5, 615.213]
+    assert table.device[0] == "other" and pd.isna(table.note[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: b"\n" + data.replace(b"\n", b"\n \n,,,\n"),
+        lambda data: data.rstrip(),
+        lambda data: data.replace(b"True", b"TRUE"),
+        lambda data: b"My results\n" + data,
+    ],
+)
+def test_the_way_a_file_was_saved_changes_nothing(path, change):
+    path.write_bytes(change(VERSION_1.read_bytes()))
+    assert_same(vklab.load_results(path), vklab.load_results(VERSION_1))
+
+
+def test_every_cut_within_a_line_is_noticed():
+    data = VERSION_1.read_bytes()
+    header_bytes = data.index(b"\n") + 1
+    for length in [*range(0, header_bytes, 50), *range(header_bytes, len(data))]:
+        if b"\n" not in data[max(length - 1, 0) : length + 1]:
+            with pytest.raises(ValueError, match="truncated"):
+                parse_table(data[:length], Path("x"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.replace(b",1\n", b",2\n"), "format_version is 2.*update vklab"),
+        (lambda data: b"model,t/s\nm,3\n", "not a file of vklab's results"),
+        (lambda data: b"a,format_version\n3,1\n", "lacks model"),
+        (lambda data: data.decode().encode("utf-16"), "not UTF-8"),
+        (lambda data: data.replace(b"615.213", b'"615,213"'), "line 2: time_us .*'615,213'.*decimal point"),
+        (lambda data: data.replace(b"best_us", b"time_us"), "two columns are named 'time_us'"),
+        (lambda data: data.replace(b"int64", b"nonsense"), "column_types column is damaged"),
+    ],
+)
+def test_other_files_are_refused_by_name(path, change, message):
+    path.write_bytes(change(VERSION_1.read_bytes()))
+    with pytest.raises(ValueError, match=f"results.csv.*{message}"):
+        vklab.load_results(path)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ([SHAPE], "table must be a DataFrame"),
+        (pd.DataFrame({"model": ["m"]}), "lacks tokens"),
+        (pd.DataFrame([SHAPE | {"tokens": 1.5}]), "'tokens' must hold int64"),
+        (pd.DataFrame([SHAPE | {"mine": [1]}]), "'mine' must hold"),
+        (pd.DataFrame([SHAPE | {"mine": 1}, SHAPE | {"mine": "1"}]), "'mine' must hold"),
+    ],
+)
+def test_a_bad_table_leaves_the_file_alone(path, table, message):
+    path.write_text("before")
+    with pytest.raises((TypeError, ValueError), match=message):
+        vklab.save_results(table, path)
+    assert path.read_text() == "before"
+
+
+def test_a_full_disk_leaves_the_file_alone(path, monkeypatch):
+    def fail(descriptor):
+        raise OSError("No space left on device")
+
+    path.write_text("before")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        vklab.save_results(to_table([SHAPE]), path)
+    assert path.read_text() == "before" and list(path.parent.iterdir()) == [path]
