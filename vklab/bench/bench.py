@@ -71,7 +71,7 @@ class Bench:
             try:
                 subjects[index] = self.prepare(point, twins)
             except (Unsupported, DeviceError, ChildError) as error:
-                rows[index] |= self._failure(error)
+                rows[index] |= _failure(error)
         samples = self._sample({index: each for index, each in subjects.items() if not each.verdict.fault}, rows)
         for index, subject in subjects.items():
             rows[index] |= subject.columns | {"error": subject.verdict.error, "tolerance": subject.verdict.tolerance}
@@ -103,7 +103,10 @@ class Bench:
     def _prepare_peer(self, stock: Stock, point: Point, twin: int) -> Subject:
         workload, layers, key = stock.workload, self.method.layers, (point.engine, point.ggml_dir, twin)
         self.device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec))
-        peer, loaded = self._peers.pop(key, None) or (open_peer(point.engine, self.device.name, point.ggml_dir), None)
+        if key not in self._peers or not self._peers[key][0].alive:
+            self._peers[key] = open_peer(point.engine, self.device.name, point.ggml_dir), None
+        peer, loaded = self._peers[key]
+        self._peers[key] = peer, None  # until all has gone well
         if point.op == "layer":
             routers = [workload.routers[stock.layer_index(layer)] for layer in range(layers)]
             if loaded is not workload.weights:
@@ -122,11 +125,6 @@ class Bench:
         columns = {"variant": peer.variant, "build": peer.description, "active_experts": mean_active(ids)}
         return Subject(verdict, columns, ids[0], layers, lambda: 1e6 * peer.run()[0] / layers)
 
-    def _failure(self, error: Exception) -> dict[str, str]:
-        if isinstance(error, ChildError):
-            self._peers = {key: entry for key, entry in self._peers.items() if entry[0].alive}
-        return {"status": "unsupported" if isinstance(error, Unsupported) else "failed", "reason": str(error)}
-
     def _sample(self, subjects: dict[int, Subject], rows: list[dict[str, Any]]) -> dict[int, list[float]]:
         method = self.method
         samples: dict[int, list[float]] = {index: [] for index in subjects}
@@ -139,7 +137,7 @@ class Bench:
                             eviction(self.device).run()
                         samples[index].append(subjects[index].run())
                 except (DeviceError, ChildError) as error:
-                    rows[index] |= self._failure(error)
+                    rows[index] |= _failure(error)
                     del samples[index]
 
         start = time.perf_counter()
@@ -164,6 +162,10 @@ class Bench:
             floor_us = device_limits(self.device).floor_us(point.op, moved_bytes, flops)
             figures |= {"floor_us": floor_us, "over_floor": time_us / floor_us}
         return figures
+
+
+def _failure(error: Exception) -> dict[str, str]:
+    return {"status": "unsupported" if isinstance(error, Unsupported) else "failed", "reason": str(error)}
 
 
 def work(point: Point, active_experts: float) -> tuple[float, float]:

@@ -40,8 +40,8 @@ class Limits:
         return work_us + FLOOR_DISPATCHES[op] * self.dispatch_us
 
 
-def _read_step(device: Device, source: Buffer) -> Dispatch:
-    values = {"WORKGROUP": 256, "source": source, "Sink": device.unused}
+def _read_step(source: Buffer) -> Dispatch:
+    values = {"WORKGROUP": 256, "source": source, "Sink": None}
     return Dispatch("probe", Shader("probes/read.comp"), source.size // (256 * 64), values)
 
 
@@ -50,13 +50,14 @@ def eviction(device: Device) -> Program:
     """A program that pushes everything else out of the caches. A GPU reads, so as to leave nothing to write back."""
     if device.capabilities.kind == "cpu":
         return Program(device, [Fill(device.allocate(CACHE_BYTES["cpu"]))])
-    return Program(device, [_read_step(device, device.allocate(CACHE_BYTES["gpu"]))])
+    return Program(device, [_read_step(device.allocate(CACHE_BYTES["gpu"]))])
 
 
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
     """The best time a step, over enough runs to warm the device up."""
     chained: list[Step] = [each for step in steps for each in (step, Barrier())]
-    program, times = Program(device, [Timestamp(), *chained, Timestamp()]), []
+    program = Program(device, [Timestamp(), *chained, Timestamp()])
+    times: list[float] = []
     end = time.perf_counter() + (0.02 if device.capabilities.kind == "cpu" else 0.15)
     while len(times) < 2 or time.perf_counter() < end:
         program.run()
@@ -68,7 +69,7 @@ def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
 def device_limits(device: Device) -> Limits:
     limits, on_cpu = device.capabilities, device.capabilities.kind == "cpu"
     workgroups, rounds = (8, 256) if on_cpu else (8 * limits.compute_units, 4096)
-    values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": device.unused}
+    values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": None}
     float_us = _best_us(device, [Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)])
     matrix_rate = 0.0
     with suppress(Unsupported):
@@ -86,7 +87,7 @@ def device_limits(device: Device) -> Limits:
     read_us = {}
     for mib in (4, total_mib) if on_cpu else (4, 16, 64, total_mib):
         pieces = [source.view(start * MIB, mib * MIB) for start in range(0, total_mib - mib + 1, mib)]
-        read_us[mib] = _best_us(device, [_read_step(device, piece) for piece in pieces])
+        read_us[mib] = _best_us(device, [_read_step(piece) for piece in pieces])
 
     nothing = Dispatch("probe", Shader("probes/dependent.comp"), 1, {"Counter": device.allocate(4)})
     float_rate = workgroups * 256 * rounds * 32 * 2 / float_us / 1e6

@@ -1,6 +1,6 @@
 """What is measured (a point), and how (a method)."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Point:
         check_bool("shared_input", self.shared_input)
         check_choice("engine", self.engine, ENGINES)
         check_choice("op", self.op, OPS)
-        for name, choices in {"variant": VARIANTS, "router": ROUTERS, "subgroup_size": SUBGROUP_SIZES}.items():
+        for name, choices in (("variant", [*VARIANTS]), ("router", [*ROUTERS]), ("subgroup_size", SUBGROUP_SIZES)):
             if (value := getattr(self.policy, name)) is not None:
                 check_choice(name, value, choices)
 
@@ -95,8 +95,8 @@ class Method:
     @classmethod
     def suited_to(cls, capabilities: Capabilities, **changes: Any) -> "Method":
         """A CPU has no clock to ramp up and no dispatch cost to spread, and is slow enough as it is."""
-        on_cpu = {"layers": 1, "samples": 9, "warm_up_s": 0.02, "budget_s": 0.5} if capabilities.kind == "cpu" else {}
-        return cls(**on_cpu | {name: value for name, value in changes.items() if value is not None})
+        method = cls(layers=1, samples=9, warm_up_s=0.02, budget_s=0.5) if capabilities.kind == "cpu" else cls()
+        return replace(method, **{name: value for name, value in changes.items() if value is not None})
 
     def describe(self, layers: int) -> str:
         clock = "median of device timestamps" if self.clock == "device" else "best wall time"

@@ -112,7 +112,9 @@ def _checked_chain(
         seconds = single.run()  # the first run also loads the pipelines
     layers = max(1, min(method.layers, int(method.submission_s / seconds)))
     chain = [first, *map(steps_of, range(1, layers))]
-    steps = [step for layer in chain for step in (*layer, Barrier())][:-1]  # a lone op would overlap the next
+    steps: list[Step] = [*first]
+    for layer in chain[1:]:
+        steps += [Barrier(), *layer]  # a lone op would overlap the one before
     program = Program(device, [Timestamp(), *steps, Timestamp()] if method.clock == "device" else steps)
 
     def run() -> float:
@@ -224,7 +226,8 @@ def router_subject(stock: Stock, point: Point) -> Subject:
         if spec.selection_bias
         else None
     )
-    values = routing_values(spec, tokens, scratch) | {"ROUTER_BIAS": False, "RouterBias": None}
+    values = routing_values(spec, tokens, scratch)
+    values |= {"ROUTER_BIAS": False, "RouterBias": None}
     values |= {"Logits": device.upload(logits), "SelectionBias": resident.upload_optional(device, bias)}
 
     def check() -> tuple[Verdict, np.ndarray]:

@@ -13,7 +13,7 @@ VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
 STATISTICS_EXTENSION = "VK_KHR_pipeline_executable_properties"
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
-_LAYER_SETTINGS = ("validate_sync", "syncval_shader_accesses_heuristic")
+_LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
 
 validation_messages: list[str] = []  # one list for the process, as the binding allows one callback
 
@@ -43,10 +43,10 @@ def _instance(validate: bool) -> Any:
     application = vk.VkApplicationInfo(pApplicationName="vklab", apiVersion=VULKAN_1_3)
     if not validate:
         return vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
-    on = vk.ffi.new("VkBool32*", 1)
+    switches = vk.ffi.new("VkBool32[]", list(_LAYER_SETTINGS.values()))
     settings = [
-        vk.VkLayerSettingEXT(pLayerName=VALIDATION_LAYER, pSettingName=name, valueCount=1, pValues=on)
-        for name in _LAYER_SETTINGS
+        vk.VkLayerSettingEXT(pLayerName=VALIDATION_LAYER, pSettingName=name, valueCount=1, pValues=switches + index)
+        for index, name in enumerate(_LAYER_SETTINGS)
     ]
     layer_settings = vk.VkLayerSettingsCreateInfoEXT(settingCount=len(settings), pSettings=settings)
     description = vk.VkInstanceCreateInfo(

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, wraps
+from itertools import pairwise
 from typing import Any
 
 from vklab.errors import DeviceError, Unsupported
@@ -87,7 +88,7 @@ def create(owner: object, device: Any, kind: str, **fields: Any) -> Any:
 
 def chain(*structs: Any) -> Any:
     """Link structs by `pNext` and return the first. The caller keeps them all alive."""
-    for struct, following in zip(structs, structs[1:], strict=False):
+    for struct, following in pairwise(structs):
         struct.pNext = vk.ffi.addressof(following)
     return structs[0]
 

@@ -58,20 +58,22 @@ def run_glslc(shader: Shader) -> bytes:
     """Compile, past every cache. Without -O: drivers optimize anyway, and the names must survive for reflection."""
     with tempfile.TemporaryDirectory() as plugs:
         for name, target in shader.plugs:
-            Path(plugs, name).write_text(f'#include "{target}"\n', encoding="utf-8")
+            shutil.copyfile(SHADERS / target, Path(plugs, name))
         options = ["--target-env=vulkan1.3", "-fshader-stage=compute", "-I", plugs, "-I", str(SHADERS), "-o", "-"]
         options += [f"-D{name}={int(value)}" for name, value in shader.defines]
         result = subprocess.run([glslc()[0], *options, SHADERS / shader.path], capture_output=True)
     if result.returncode:
         report = result.stderr.decode(errors="replace").replace(f"{SHADERS}{os.sep}", "")
+        for name, target in shader.plugs:
+            report = report.replace(str(Path(plugs, name)), target)
         raise CompileError(f"{shader.path} does not compile with {glslc()[1]}:\n{report.strip()}")
     return result.stdout
 
 
 def compile_shader(shader: Shader, library_hash: str) -> bytes:
     """SPIR-V for `shader`. `library_hash` is `shader_hash()`, which a caller with many shaders takes once."""
-    source = (SHADERS / shader.path).read_bytes()
-    key = repr((source, shader.defines, shader.plugs, library_hash, glslc()[1]))
+    sources = [(SHADERS / path).read_bytes() for path in (shader.path, *dict(shader.plugs).values())]
+    key = repr((sources, shader.defines, shader.plugs, library_hash, glslc()[1]))
     return _compile_cached(shader, hashlib.sha256(key.encode()).hexdigest())
 
 

@@ -1,9 +1,10 @@
 """An open device: its queue, its memory and its pipelines."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
+from itertools import cycle
 from numbers import Integral
 from typing import Any
 
@@ -102,9 +103,10 @@ class Device:
         return buffer
 
     @cached_property
-    def unused(self) -> Buffer:
-        """Stands in for an optional binding that the shader will not touch."""
-        return Buffer(self, 16)
+    def unused(self) -> Iterator[Buffer]:
+        """Stand-ins for bindings that a shader will not touch. They are apart, or validation would see hazards."""
+        whole = Buffer(self, 64 * 256)
+        return cycle([whole.view(offset, 16) for offset in range(0, whole.size, 256)])
 
     @cached_property
     def _staging(self) -> Buffer:

@@ -200,7 +200,7 @@ class Program:
         device, commands, interface = self._device, self._commands, pipeline.interface
         request = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._sets, pSetLayouts=[pipeline.set_layout])
         descriptors = vk.vkAllocateDescriptorSets(device.handle, request)[0]
-        buffers = {slot: step.values[name] or device.unused for name, (slot, _) in interface.buffers.items()}
+        buffers = {slot: step.values[name] or next(device.unused) for name, (slot, _) in interface.buffers.items()}
         ranges = vk.ffi.new("VkDescriptorBufferInfo[]", [(b.handle, b.offset, b.size) for b in buffers.values()])
         write = {
             "sType": vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
@@ -218,9 +218,11 @@ class Program:
         if step.workgroups > limit and "first_workgroup" not in interface.pushed:
             raise Unsupported(f"{step.shader.path} needs {step.workgroups:,} workgroups; the limit is {limit:,}.")
         for first in range(0, step.workgroups, limit):
+            if first:
+                self._barrier(shaders_only=True)  # the pieces may share atomics
             pushed = bytearray(PUSH_BYTES)
             for name, (offset, code) in interface.pushed.items():
-                value = first if name == "first_workgroup" else step.values[name]
+                value: Any = first if name == "first_workgroup" else step.values[name]
                 struct.pack_into(code, pushed, offset, value.address if code == "Q" else value)
             data = vk.ffi.from_buffer(pushed)
             vk.vkCmdPushConstants(commands, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, data)

@@ -92,7 +92,7 @@ class _Layer:
 
     def gate_up_apart(self, experts: DeviceExperts, operand: dict[str, Any]) -> dict[str, Any]:
         count = self.pairs * padded(self.spec.d_ff)
-        glu = self.common | self.plan.lanes.constants(256) | {"values": count}
+        glu: dict[str, Any] = self.common | self.plan.lanes.constants(256) | {"values": count}
         parts = [("Gate", experts.gate, experts.gate_bias), ("Up", experts.up, experts.up_bias)]
         for kernel, (name, matrices, bias) in zip(self.plan.gate_up, parts, strict=True):
             glu[name] = self.scratch.words(name.lower(), count)
@@ -121,7 +121,7 @@ class _Layer:
 def layer_steps(
     plan: Plan, router: DeviceRouter, experts: DeviceExperts, scratch: Scratch, x: Any, y: Any, residual: bool
 ) -> list[Dispatch]:
-    """x and y are two f32 buffers [tokens, d_model], padded. The chosen experts are left in the scratch buffer "ids"."""
+    """x and y are two f32 buffers [tokens, d_model], padded. The routing is left in the scratch buffer "ids"."""
     layer = _Layer(plan, scratch)
     operand = layer.route(router, x)
     hidden = layer.gate_up_fused(experts, operand) if len(plan.gate_up) == 1 else layer.gate_up_apart(experts, operand)

@@ -79,7 +79,7 @@ def _code_planes(codes: np.ndarray, name: str) -> list[np.ndarray]:
     words = _interleave(codes.view(f"u{2 * codes.itemsize}"), STEP // 2)  # [strips, steps, 32 cells × 16 pairs]
     high = []
     if bits <= 8:
-        pairs = words.view(np.uint8).astype(np.uint16).view(np.uint32)
+        pairs: np.ndarray = words.view(np.uint8).astype(np.uint16).view(np.uint32)
         if bits % 4:
             high, pairs = [_pack_pairs(pairs >> 4 & 0x00030003, bits % 4)], pairs & 0x000F000F
         words = _pack_pairs(pairs, bits // 4 * 4)

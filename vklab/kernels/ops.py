@@ -47,7 +47,8 @@ def topk_moe(
     logits = check_array("logits", logits, ("tokens", "experts"))
     tokens = check_int("the tokens of logits", len(logits), 0, MAX_TOKENS)
     experts = check_int("the experts of logits", logits.shape[1], 1, MAX_EXPERTS)
-    if bias is not None and (bias := check_array("bias", bias, ("experts",))).shape != (experts,):
+    bias = None if bias is None else check_array("bias", bias, ("experts",))
+    if bias is not None and bias.shape != (experts,):
         raise ValueError(f"bias must have shape [{experts}], not {list(bias.shape)}")
     spec = MoESpec(
         experts, top_k, 1, 1, gating=gating, renormalize=renormalize, scale=scale, selection_bias=bias is not None

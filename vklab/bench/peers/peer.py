@@ -39,6 +39,10 @@ class Peer:
         self.description: str = child.call("describe")
         self.variant = ""
 
+    @property
+    def alive(self) -> bool:
+        return self._child.alive
+
     def load_layer(self, weights: LayerWeights, routers: Sequence[np.ndarray], copies: int) -> None:
         """Upload a chain, in place of whatever was loaded. Layer i uses `routers[i]` and weight copy `i % copies`."""
         shape = weights.spec.experts, weights.spec.d_model

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+import vklab
+from vklab.gpu.adapters import has_validation_layer, validation_messages
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_tuning_folder(tmp_path_factory):
+    """A developer's own tuning must neither change what the tests run nor be changed by them."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The default device under the validation layer, where any message raises."""
+    assert has_validation_layer(), "the tests need the Vulkan validation layer"
+    return vklab.open_device(validate=True)
+
+
+@pytest.fixture(autouse=True)
+def no_validation_messages():
+    """Also catch those that came when nothing was being run, such as on freeing a buffer."""
+    yield
+    messages = validation_messages.copy()
+    validation_messages.clear()
+    assert not messages

@@ -1,0 +1,65 @@
+"""Whole layers with tunables that the default plan would not pick on this device."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from vklab import MoESpec
+from vklab.bench.battery.trial import pretending
+from vklab.bench.bench import Bench
+from vklab.bench.points import Method, Point
+from vklab.kernels.plan import Policy
+from vklab.kernels.variants import VARIANTS
+
+ONCE = Method(layers=2, samples=1, warm_up_s=0, submission_s=60, stages=False, floor=False, cache="warm")
+SPEC = MoESpec(3, 2, 320, 192, "mxfp4", expert_bias=True, router_bias=True, activation="swiglu_oai")
+
+
+def check(device, spec, tokens, variant, tunables, stages=("gate_up", "down")):
+    policy = Policy(variant, tunables=dict.fromkeys(stages, tunables))
+    row = Bench(device, ONCE).measure([Point(spec, tokens, policy=policy)])[0].row
+    assert (row["status"], row["variant"]) == ("ok", variant), row["reason"]
+
+
+@pytest.fixture
+def direct(device, monkeypatch):
+    """coopmat_direct, on emulated fragments where the device lacks the real ones."""
+    if not device.capabilities.matrix_shapes:
+        pytest.skip("the device has no f16 arithmetic")
+    if not device.capabilities.known_fragment_order:
+        variant = VARIANTS["coopmat_direct"]
+        plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
+        monkeypatch.setitem(VARIANTS, variant.name, replace(variant, shader=replace(variant.shader, plugs=plugs)))
+    with pretending(device, known_fragment_order=True):
+        yield device
+
+
+PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, depth=1, stage=1, fill_levels=1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "changes"),
+    [
+        (13, dict(k_split=2, depth=2, stage=2)),
+        (37, dict(tile_tokens=16, fill_levels=2, row_split=8)),
+        (29, dict(tile_tokens=16, token_split=2, depth=2)),
+    ],
+)
+def test_direct_fragments(direct, tokens, changes):
+    check(direct, SPEC, tokens, "coopmat_direct", PLAIN | changes)
+
+
+def test_direct_fragments_for_the_logits(direct):
+    check(direct, replace(SPEC, weights="q8_0"), 11, "coopmat_direct", PLAIN, ("logits", "gate_up", "down"))
+
+
+def test_coopmat_with_several_rounds_and_for_the_logits(device):
+    if not device.capabilities.matrix_shapes:
+        pytest.skip("the device has no cooperative matrices")
+    check(device, SPEC, 100, "coopmat", dict(tile_tokens=64, tile_rows=128, subgroups=8), ("logits", "gate_up", "down"))
+
+
+@pytest.mark.parametrize(("workgroup", "row_pairs", "in_flight"), [(64, 1, 1), (192, 4, 3)])
+def test_matvec_fused(device, workgroup, row_pairs, in_flight):
+    check(device, SPEC, 3, "matvec_fused", dict(workgroup=workgroup, row_pairs=row_pairs, in_flight=in_flight))

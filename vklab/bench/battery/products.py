@@ -1,0 +1,140 @@
+"""Hard cases for mul_mat_id, alone and inside a layer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vklab.bench.battery.trial import Trial, WrongResult, canaries, case, expect, pretending
+from vklab.errors import Unsupported
+from vklab.kernels.layer import MoELayer
+from vklab.kernels.layout import device_bytes
+from vklab.kernels.ops import mul_mat_id
+from vklab.kernels.variants import VARIANTS
+from vklab.moe import reference
+from vklab.moe.accuracy import TOLERANCES, judge
+from vklab.moe.quantized import Quantized, quantize
+from vklab.moe.spec import MoESpec
+
+product_case = case("mul_mat_id")
+
+
+def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
+    fault = judge(result, expected, TOLERANCES[VARIANTS[trial.variant].operands]).fault
+    expect(not fault, fault)
+
+
+def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
+    y = mul_mat_id(w, x, ids, device=trial.device, **trial.choice)
+    _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
+    return y
+
+
+def _small(trial: Trial, experts: int = 4) -> Quantized:
+    """Most cases share this shape, and so their pipelines."""
+    return quantize(trial.normal(experts, 33, 96), "q8_0")
+
+
+@product_case
+def every_token_to_one_expert(trial: Trial) -> None:
+    check_product(trial, _small(trial), trial.normal(2100, 96), np.full((2100, 2), 3))
+
+
+@product_case
+def ragged_rows_and_columns(trial: Trial) -> None:
+    with canaries(trial.device):
+        for format, cols in [("f16", 1), ("f16", 33), ("q8_0", 96), ("mxfp4", 2880)]:
+            ids = trial.rng.integers(3, size=(3, 1))
+            check_product(trial, quantize(trial.normal(3, 33, cols), format), trial.normal(3, cols), ids)
+
+
+@product_case
+def tiles_one_short_full_and_one_over(trial: Trial) -> None:
+    counts = [0] + [tile + offset for tile in (8, 16, 32, 64, 128) for offset in (-1, 0, 1)]
+    ids = trial.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(-1, 2)
+    with canaries(trial.device):
+        check_product(trial, _small(trial, len(counts)), trial.normal(len(ids), 2, 96), ids)
+
+
+@product_case
+def one_expert_twice_in_a_token(trial: Trial) -> None:
+    check_product(trial, _small(trial), trial.normal(9, 2, 96), np.full((9, 2), 3))
+
+
+@product_case
+def ids_out_of_range(trial: Trial) -> None:
+    w, x = _small(trial), trial.normal(3, 96)
+    y = check_product(trial, w, x, [[0, -1], [-1, -1], [3, 1]])
+    expect(not y[1].any() and not y[0, 1].any(), "an id of -1 did not give zeros")
+    check_product(trial, w, x, np.full((3, 2), -1))
+    try:
+        check_product(trial, w, x, [[0, 1], [2, 3], [4, 0]])
+    except ValueError as error:
+        expect("[2, 0]" in str(error), f"the error does not name the position: {error}")
+    else:
+        raise WrongResult("an id past the last expert was accepted")
+
+
+@product_case
+def sums_beyond_f16(trial: Trial) -> None:
+    y = check_product(trial, quantize(np.full((1, 33, 256), 16), "f16"), np.full((3, 256), 16), np.zeros((3, 1), int))
+    expect((y == 65536).all(), f"256 · 16 · 16 gave {y.flat[0]}")
+
+
+@product_case
+def values_beyond_f16(trial: Trial) -> None:
+    ids = [[0], [1], [2]]
+    spike = trial.normal(3, 96)
+    spike[1, 5] = 1e5
+    for x in (spike, 1e-9 * trial.normal(3, 96), 1e20 * trial.normal(3, 96)):
+        check_product(trial, _small(trial), x, ids)
+    for size in (1e-5, 1e6):
+        check_product(trial, quantize(size * trial.normal(3, 33, 96), "q8_0"), trial.normal(3, 96), ids)
+
+
+@product_case
+def values_beyond_f16_after_the_glu(trial: Trial) -> None:
+    layer = MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=trial.device)
+    x = trial.normal(4, 96) * np.array([[1], [1], [1e3], [1e-6]], np.float32)
+    x[1, 5] = 1e5
+    for row, expected in zip(layer(x, **trial.choice), reference.layer(layer.weights, x), strict=True):
+        _expect_close(trial, row[None], expected[None])
+
+
+@product_case
+def a_token_of_nan_stays_alone(trial: Trial) -> None:
+    layer = MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=trial.device)
+    x = trial.normal(4, 96)
+    expected = reference.layer(layer.weights, x)
+    x[1, 5] = np.nan
+    y = layer(x, **trial.choice)
+    expect(np.isnan(y[1]).all(), "a token with a NaN came out as numbers")
+    _expect_close(trial, y[[0, 2, 3]], expected[[0, 2, 3]])
+
+
+@product_case
+def weights_past_a_limit(trial: Trial) -> None:
+    w, x, ids = _small(trial, 64), trial.normal(3, 96), np.full((3, 1), 63)
+    size = device_bytes(w.format, *w.shape)
+    with pretending(trial.device, max_binding_bytes=size // 8):
+        check_product(trial, w, x, ids)
+    with pretending(trial.device, max_allocation_bytes=size - 1):
+        try:
+            check_product(trial, w, x, ids)
+        except Unsupported:
+            return
+    raise WrongResult("weights larger than one allocation were not refused")
+
+
+@product_case
+def too_many_workgroups(trial: Trial) -> None:
+    with pretending(trial.device, max_workgroups=7):
+        check_product(trial, _small(trial, 16), trial.normal(20, 96), trial.rng.integers(16, size=(20, 2)))
+
+
+@product_case
+def narrow_and_wide_subgroups(trial: Trial) -> None:
+    sizes = [trial.subgroup_size] if trial.subgroup_size or VARIANTS[trial.variant].operands == "f16" else [4, 128]
+    for size in sizes:
+        ids = trial.rng.integers(4, size=(70, 2))
+        check_product(replace(trial, subgroup_size=size), _small(trial), trial.normal(70, 96), ids)

@@ -1,0 +1,85 @@
+"""What a hard case works with: one variant on one device, checks, faked limits and canaries."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.device import Device
+from vklab.gpu.program import POISON, Fill, Program
+
+_CANARY_BYTES = 4096
+
+
+class WrongResult(Exception):
+    """A case has failed."""
+
+
+def expect(condition: object, fault: str) -> None:
+    if not condition:
+        raise WrongResult(fault)
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: Device
+    variant: str
+    subgroup_size: int | None = None
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        return {"variant": self.variant, "subgroup_size": self.subgroup_size}
+
+    def normal(self, *shape: int) -> np.ndarray:
+        return self.rng.standard_normal(shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    name: str
+    run: Callable[[Trial], None]
+
+
+CASES: list[Case] = []
+
+
+def case(op: str) -> Callable[[Callable[[Trial], None]], None]:
+    return lambda function: CASES.append(Case(op, function.__name__.replace("_", " "), function))
+
+
+@contextmanager
+def pretending(device: Device, **capabilities: Any) -> Iterator[None]:
+    """Let the device claim other capabilities for a while. Other threads wait."""
+    with device.lock:
+        real, device.capabilities = device.capabilities, replace(device.capabilities, **capabilities)
+        try:
+            yield
+        finally:
+            device.capabilities = real
+
+
+@contextmanager
+def canaries(device: Device) -> Iterator[None]:
+    """Surround every new buffer with NaN. A stray read spoils the result; a stray write is found at the end."""
+    made: list[Buffer] = []
+
+    def allocate(size: int) -> Buffer:
+        made.append(Buffer(device, size + 2 * _CANARY_BYTES))
+        Program(device, [Fill(made[-1])]).run()
+        return made[-1].view(_CANARY_BYTES, size)
+
+    with device.lock:
+        vars(device)["allocate"] = allocate
+        try:
+            yield
+        finally:
+            del vars(device)["allocate"]
+    for buffer in made:
+        for start in (0, buffer.size - _CANARY_BYTES):
+            words = device.read(buffer.view(start, _CANARY_BYTES), np.uint32)
+            expect((words == POISON).all(), f"a kernel wrote {'past' if start else 'before'} a buffer")
