@@ -1,0 +1,54 @@
+"""One colour for each kernel, the same in every chart. The colours are Paul Tol's, chosen for colour-blind readers."""
+
+import zlib
+from collections.abc import Iterable
+
+from vklab.bench.results import STAGE_COLUMNS
+from vklab.kernels.variants import ROUTERS, VARIANTS
+
+INK, GREY, PASS, FAIL = "#222222", "#888888", "#117733", "#CC3311"
+STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
+
+_MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
+_LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
+_SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
+_SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
+_COLOURS = {
+    "vklab": INK,
+    **dict(zip(VARIANTS, _MUTED, strict=False)),
+    **dict(zip(ROUTERS, ("#004488", "#DDAA33"), strict=False)),
+    "ggml": "#EE7733",
+    "torch": "#0077BB",
+    "floor": GREY,
+    **dict(zip(STAGES, _LIGHT, strict=False)),
+}
+_POSITIONS = {name: position for position, name in enumerate(_COLOURS)}
+
+
+def _position(name: str) -> int:
+    return _POSITIONS.get(name, len(_POSITIONS) + zlib.crc32(name.encode()))
+
+
+def colour(name: str) -> str:
+    """For a variant, router, engine, stage or "floor". Any other name has a spare colour, the same in every session."""
+    return _COLOURS.get(name) or _SPARE[_position(name) % len(_SPARE)]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Each name once: the lab's own in their usual order, then the others as they came."""
+    return sorted(dict.fromkeys(names), key=lambda name: _POSITIONS.get(name, len(_POSITIONS)))
+
+
+def colour_scale(names: Iterable[str]) -> dict[str, list[str]]:
+    """Where two names of one chart would share a spare colour, the later takes a free one."""
+    domain = in_order(names)
+    colours: list[str] = []
+    for name in domain:
+        colours.append(next((each for each in (colour(name), *_SPARE) if each not in colours), colour(name)))
+    return {"domain": domain, "range": colours}
+
+
+def shape_scale(names: Iterable[str]) -> dict[str, list[str]]:
+    """A second cue, since no dozen colours are all distinct to every eye."""
+    domain = in_order(names)
+    return {"domain": domain, "range": [_SHAPES[_position(name) % len(_SHAPES)] for name in domain]}
