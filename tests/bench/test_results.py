@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vklab
+from vklab.bench import sweeps
+from vklab.bench.bench import Bench, Result
 from vklab.bench.results import format_table, parse_table, to_table
 
 VERSION_1 = Path(__file__).parent / "data" / "results-v1.csv"  # must open in every release: never write it again
@@ -159,3 +163,123 @@ def test_a_full_disk_leaves_the_file_alone(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         vklab.save_results(to_table([SHAPE]), path)
     assert path.read_text() == "before" and list(path.parent.iterdir()) == [path]
+
+
+SPEC = vklab.MoESpec(4, 2, 32, 32, name="größe")
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The tokens of each point that is measured. A point's time is its place in this list, and 13 tokens crash."""
+    calls = []
+
+    def measure(bench, points):
+        for point in points:
+            calls.append(point.tokens)
+            outcome = {"status": "failed"} if point.tokens == 13 else {"status": "ok", "time_us": float(len(calls))}
+            yield Result(bench.blank_row(point) | outcome)
+
+    monkeypatch.setattr(Bench, "measure", lambda bench, points: list(measure(bench, points)))
+    return calls
+
+
+@pytest.fixture
+def sweep(device, path):
+    return lambda tokens=(1, 2, 3), spec=SPEC, **more: vklab.sweep(spec, tokens, path=path, device=device, **more)
+
+
+def test_a_killed_sweep_resumes(path, sweep, measured):
+    code = f"""if True:
+        import os, sys, vklab
+        from vklab import MoESpec
+        from vklab.bench.bench import Bench
+        measure = Bench.measure
+        Bench.measure = lambda bench, some: measure(bench, some) if some[0].tokens < 3 else os.kill(os.getpid(), 9)
+        vklab.sweep({SPEC!r}, [1, 2, 3], path=sys.argv[1])"""
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGKILL
+    before = vklab.load_results(path)
+    table = sweep()
+    assert measured == [3] and list(before.status) == ["ok", "ok"]
+    assert_same(table[:2], before)
+    assert_same(table, vklab.load_results(path))
+
+
+def test_a_cut_anywhere_loses_only_that_row(path, sweep, measured):
+    sweep()
+    whole = path.read_bytes()
+    header, first, second, _ = (index for index, byte in enumerate(whole) if byte == ord("\n"))
+    cuts = {0: [1, 2, 3], 40: [1, 2, 3], header + 1: [1, 2, 3], first: [2, 3], first + 4: [2, 3]}  # half of ö
+    cuts |= {whole.index(b"point_id", second) + 3: [3], len(whole) - 2: [3], len(whole) - 1: [], len(whole): []}
+    for length, lost in cuts.items():
+        path.write_bytes(whole[:length])
+        measured.clear()
+        table = sweep()
+        assert measured == lost
+        assert path.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, length) + 1])
+        assert_same(table, vklab.load_results(path))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"spec": replace(SPEC, gating="sigmoid")},
+        {"seed": 1},
+        {"cache": "warm"},
+        {"clock": "wall"},
+        {"variant": "naive"},
+        {"routing": np.array([[0, 1]])},
+        "name",
+        "driver",
+        "shader_hash",
+    ],
+    ids=str,
+)
+def test_rows_of_another_sweep_are_kept_and_not_used(path, sweep, measured, device, monkeypatch, change):
+    sweep(1)
+    before = path.read_bytes()
+    if change == "shader_hash":
+        monkeypatch.setattr(sweeps, "shader_hash", lambda: "other")
+    elif isinstance(change, str):
+        monkeypatch.setattr(device, "capabilities", replace(device.capabilities, **{change: "other"}))
+    assert list(sweep(1, **({} if isinstance(change, str) else change)).time_us) == [2]
+    assert path.read_bytes().startswith(before) and list(vklab.load_results(path).time_us) == [1, 2]
+
+
+def test_a_rebuilt_ggml_is_measured_again(sweep, measured, tmp_path, monkeypatch):
+    monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
+    for build, time_us in [("old", 1), ("old", 1), ("new", 2)]:
+        (tmp_path / "libggml-vulkan.so").write_text(build)
+        assert list(sweep(1, engine="ggml").time_us) == [time_us]
+
+
+def test_only_new_points_and_crashes_are_measured(path, sweep, measured):
+    sweep([2, 13], top_k=[2, 5])
+    table = sweep([1, 2, 13], top_k=[2, 5], variant=[None, None])
+    assert measured == [2, 13, 1, 13]
+    assert list(table.status) == ["ok", "ok", "failed", *["unsupported"] * 3]
+    assert len(vklab.load_results(path)) == 7
+
+
+def test_a_file_of_ones_own_keeps_everything(path, sweep, measured):
+    path.write_bytes(b"My notes\r\n" + VERSION_1.read_bytes().replace(b"\n", b"\r\n"))
+    sweep()
+    sweep()
+    table, old = vklab.load_results(path), vklab.load_results(VERSION_1)
+    assert measured == [1, 2, 3] and len(table) == 5 and path.read_bytes().startswith(b"My notes")
+    assert_same(table.loc[:1, old.columns].astype({"n": "int64"}), old)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: b"a shopping list",
+        lambda data: data[:-2] + b"2",
+        lambda data: data.replace(b",1\n", b"\n", 1),
+        lambda data: data[:-3] + b"\n",
+    ],
+)
+def test_a_sweep_leaves_a_file_that_it_cannot_read_alone(path, sweep, measured, change):
+    path.write_bytes(data := change(VERSION_1.read_bytes()))
+    with pytest.raises(ValueError, match=r"results\.csv"):
+        sweep()
+    assert path.read_bytes() == data and not measured

@@ -7,10 +7,12 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 FORMAT_VERSION = 1
@@ -37,6 +39,10 @@ _NEEDS_GUARD = re.compile(r"[-=+@'\s]|$")  # the starts of a spreadsheet's formu
 _TRUTHS = {"true": True, "false": False}
 
 FilePath = str | os.PathLike[str]
+
+
+class CutShort(ValueError):
+    """A file of results has a row that stops too soon."""
 
 
 def to_table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
@@ -91,14 +97,20 @@ def load_results(*paths: FilePath) -> pd.DataFrame:
     return to_table(pd.concat(tables, ignore_index=True))
 
 
-def replace_file(path: Path, text: str) -> None:
-    path = path.resolve()  # write through a link
+def check_writable(path: Path) -> Path:
+    """Returns the file itself, if `path` is a link."""
+    path = path.resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
-    if path.exists() and not os.access(path, os.W_OK):
-        raise PermissionError(f"cannot write {path}: it is read-only")
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise PermissionError(f"cannot write {path}: it or its folder is read-only")
+    return path
+
+
+def replace_file(path: Path, text: str) -> None:
+    path = check_writable(path)
     draft = path.with_name(f".vklab-{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
@@ -113,21 +125,30 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def format_table(table: pd.DataFrame) -> str:
-    """The header, and a line for each row."""
-    if _TYPES in table.columns:
+    return format_header(list(table.columns)) + format_rows(table, list(table.columns))
+
+
+def format_header(columns: Sequence[str]) -> str:
+    if _TYPES in columns:
         raise ValueError(f"the column name {_TYPES!r} is the file's own: rename that column")
+    return _lines([[*columns, _TYPES, _VERSION]])
+
+
+def format_rows(table: pd.DataFrame, columns: Sequence[str]) -> str:
+    """Those of `columns` that the table lacks are left empty."""
     further = {name: _storable(table[name]) for name in table.columns if name not in COLUMNS}
-    types = json.dumps({name: str(column.dtype) for name, column in further.items()}) if further else ""
-    cells = [
-        [_format_value(value) if value != "" else "" for value in table[name].astype(object).fillna("")]
-        if name in COLUMNS
-        else [_format_value(value) for value in further[name].astype(object)]
-        for name in table.columns
-    ]
+    types = json.dumps({name: str(column.dtype) for name, column in further.items()}) if further else None
+    values = {
+        name: [None if value == "" else value for value in table[name].astype(object).fillna("")] for name in COLUMNS
+    }
+    values |= {name: list(column.astype(object)) for name, column in further.items()}
+    rows = zip(*(values.get(name, [None] * len(table)) for name in columns), strict=True)
+    return _lines([*row, types, FORMAT_VERSION] for row in rows)
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> str:
     lines = io.StringIO()
-    writer = csv.writer(lines, lineterminator="\n")
-    writer.writerow([*map(_format_value, table.columns), _TYPES, _VERSION])
-    writer.writerows([*row, _format_value(types) if types else "", FORMAT_VERSION] for row in zip(*cells, strict=True))
+    csv.writer(lines, lineterminator="\n").writerows(map(_format_value, row) for row in rows)
     return lines.getvalue()
 
 
@@ -158,7 +179,9 @@ def parse_table(data: bytes, path: Path) -> pd.DataFrame:
         records = _records(data.decode("utf-8-sig"))
         header = [_parse_text(cell) for cell in next(records)[1]]
         header = [name.strip() if name.strip() in (*COLUMNS, _TYPES, _VERSION) else name for name in header]
-        if twice := [name for name in header if name and header.count(name) > 1]:
+        unnamed = {index: f"unnamed_{index + 1}" for index, name in enumerate(header) if not name}
+        header = [unnamed.get(index, name) for index, name in enumerate(header)]
+        if twice := [name for name in header if header.count(name) > 1]:
             raise ValueError(f"two columns are named {twice[0]!r}")
         rows = {line: _check_row(line, cells, header) for line, cells in records}
         if missing := [name for name in _ESSENTIAL if name not in header]:
@@ -167,13 +190,16 @@ def parse_table(data: bytes, path: Path) -> pd.DataFrame:
         columns = {
             name: _parse_column(name, {line: row[name] for line, row in rows.items()}, types.get(name))
             for name in header
-            if name not in (_TYPES, _VERSION) and (name or name in types)
+            if name not in (_TYPES, _VERSION)
+            and (name not in unnamed.values() or any(row[name] for row in rows.values()))
         }
         return to_table(pd.DataFrame(columns))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text, or is truncated: {error}") from None
+        if error.reason == "unexpected end of data":
+            raise CutShort(f"{path}: its last line is truncated") from None
+        raise ValueError(f"{path} is not UTF-8: save it as CSV in UTF-8 ({error})") from None
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise (CutShort if isinstance(error, CutShort) else ValueError)(f"{path}: {error}") from None
 
 
 def _records(text: str) -> Iterator[tuple[int, list[str]]]:
@@ -187,17 +213,21 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
     try:
         yield from ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
     except csv.Error as error:
-        raise ValueError(f"line {start + reader.line_num} is truncated or damaged: {error}") from None
+        raise CutShort(f"line {start + reader.line_num} is truncated or damaged: {error}") from None
 
 
 def _check_row(line: int, cells: list[str], header: list[str]) -> dict[str, str]:
     if _VERSION not in header:
         raise ValueError(f"it has no {_VERSION} column, so it is not a file of vklab's results")
-    if len(cells) != len(header):
-        raise ValueError(f"line {line} is truncated or damaged: it has {len(cells)} of {len(header)} values")
-    row = dict(zip(header, cells, strict=True))
+    if len(cells) > len(header):
+        raise ValueError(f"line {line} has {len(cells)} values, and the header names {len(header)}")
+    row = dict(zip_longest(header, cells, fillvalue=""))
+    if not row[_VERSION].strip():
+        raise CutShort(f"line {line} is truncated: it has no {_VERSION}")
+    if any(not name.startswith("unnamed_") for name in header[len(cells) :]):
+        raise ValueError(f"line {line} is truncated: it has {len(cells)} of {len(header)} values")
     if not re.fullmatch(r"[1-9]\d*(\.0)?", version := row[_VERSION].strip()):
-        raise ValueError(f"line {line} is truncated or damaged: its {_VERSION} is {version!r}")
+        raise ValueError(f"line {line} is damaged: its {_VERSION} is {version!r}")
     if float(version) > FORMAT_VERSION:
         raise ValueError(f"its {_VERSION} is {version}, and this vklab reads up to {FORMAT_VERSION}: update vklab")
     return row
@@ -230,7 +260,9 @@ def _parse_column(name: str, cells: Mapping[int, str], dtype: Any) -> pd.Series:
         except (ValueError, KeyError):
             hint = "; write numbers with a decimal point and no separators" if dtype.kind in "iuf" else ""
             raise ValueError(f"line {line}: {name} must be {str(dtype).lower()}, not {cell!r}{hint}") from None
+    if isinstance(dtype, np.dtype) and dtype.kind in "iub" and None in values:  # rows were added without this column
+        dtype = pd.array(np.zeros(0, dtype)).dtype
     try:
         return pd.Series(values, dtype=dtype)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{name} must be {dtype} in every row: {error}") from None
+        raise ValueError(f"{name} must be {dtype}: {error}") from None
