@@ -1,6 +1,7 @@
 """A lab for Mixture-of-Experts kernels on Vulkan. The names in `__all__` are the public API; submodules are not."""
 
 from vklab.bench.readers import read_bench
+from vklab.bench.rerun import rerun
 from vklab.bench.results import load_results, save_results
 from vklab.bench.sweeps import measure, sweep
 from vklab.errors import DeviceError, Unsupported
@@ -11,6 +12,7 @@ from vklab.moe.checkpoints import load_spec
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
+from vklab.ui.comparison import compare
 
 __all__ = [
     "Device",
@@ -19,6 +21,7 @@ __all__ = [
     "MoESpec",
     "Quantized",
     "Unsupported",
+    "compare",
     "explain",
     "load_results",
     "load_spec",
@@ -28,6 +31,7 @@ __all__ = [
     "preset",
     "quantize",
     "read_bench",
+    "rerun",
     "save_results",
     "sweep",
     "topk_moe",

@@ -1,0 +1,76 @@
+import pytest
+
+import vklab
+from vklab.bench.bench import Bench
+
+CASE = "MUL_MAT_ID(type_a={},type_b=f32,n_mats=4,n_used=2,b={},m={},n=3,k={}): 10 runs - {} us/run - 1 MFLOP/run"
+PASTED = "\n".join(
+    [
+        "before:",
+        CASE.format("q8_0", 0, 33, 64, 12.5),
+        CASE.format("iq2_xs", 0, 32, 256, 20),
+        CASE.format("q4_K", 0, 32, 64, 30),
+        "ADD(type=f32,ne=[1,1,1,1],nr=[1,1,1,1]): 10 runs - 1.0 us/run - 1 kB/run - 1 GB/s",
+        "after:",
+        CASE.format("q8_0", 0, 33, 64, 10),
+        CASE.format("f32", 1, 65536, 65536, 40),
+    ]
+)
+
+
+@pytest.fixture
+def points(monkeypatch):
+    seen, measure = [], Bench.measure
+    monkeypatch.setattr(Bench, "measure", lambda bench, points: seen.extend(points) or measure(bench, points))
+    return seen
+
+
+def test_shapes_run_beside_their_pasted_times(device, points):
+    table = vklab.rerun(vklab.read_bench(PASTED), device=device)
+    assert list(table.status) == ["ok", "unsupported", "unsupported", "ok", "unsupported"]
+    assert list(table.pasted_time_us) == [12.5, 20, 30, 10, 40]
+    assert list(table.pasted_side) == ["before"] * 3 + ["after"] * 2
+    assert list(table.pasted_line) == [2, 3, 4, 7, 8]
+    assert "iq2_xs" in table.reason[1] and "multiple of 256" in table.reason[2] and "bytes" in table.reason[4]
+    assert table.time_us[0] == table.time_us[3] > 0 and table.time_us[[1, 2, 4]].isna().all()
+    assert table.error[0] < table.tolerance[0] and set(table.device) == {device.capabilities.label}
+    assert [(point.spec.d_ff, point.spec.d_model, point.tokens, point.shared_input) for point in points] == [
+        (33, 64, 3, False),
+        (65536, 65536, 3, True),
+    ]
+
+
+def test_the_perf_logger_and_its_incomplete_shapes(device, tmp_path):
+    text = """Vulkan Timings:
+        MUL_MAT_ID q8_0 m=32 n=2 k=64 n_expert=4 batch=3: 2 x 5.5 us = 11 us
+        MUL_MAT_ID_MUL MUL_MAT_ID_VEC q8_0 m=64 n=2 k=32 n_expert=4: 2 x 6.5 us = 13 us
+        MUL_MAT_ID_VEC q8_0 m=64 n=2 k=32: 2 x 7.5 us = 15 us
+    """
+    table = vklab.rerun(vklab.read_bench(text), variant="naive", device=device)
+    assert list(table.status) == ["ok", "ok", "unsupported"] and "does not give experts" in table.reason[2]
+    assert list(table.tokens) == [3, 1, 1] and list(table.shared_input[:2]) == [True, False]
+    assert set(table.variant) == {"naive"}
+    vklab.save_results(table, tmp_path / "rerun.csv")
+    assert vklab.load_results(tmp_path / "rerun.csv")[table.columns].equals(table)
+
+
+def test_one_row_of_a_filtered_table(device):
+    table = vklab.rerun(vklab.read_bench(PASTED).iloc[1], device=device)
+    assert (list(table.weights), list(table.pasted_time_us)) == (["iq2_xs"], [20])
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (PASTED, {}, "rows must be a DataFrame"),
+        (vklab.read_bench("| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |"), {}, "names no MoE shape"),
+        (vklab.read_bench(PASTED).assign(tokens=1.5), {}, "'tokens' of rows must hold whole numbers"),
+        (vklab.read_bench(PASTED), {"engine": "torch"}, "engine must be"),
+        (vklab.read_bench(PASTED), {"variant": "best"}, "variant must be"),
+        (vklab.read_bench(PASTED), {"engine": "ggml", "variant": "naive"}, "vklab engine only"),
+    ],
+    ids=range(6),
+)
+def test_bad_arguments(device, rows, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        vklab.rerun(rows, device=device, **options)

@@ -1,0 +1,245 @@
+"""Two sides, row by row: the speed-up, its interval and a verdict. docs/comparing.md gives the reasons."""
+
+import itertools
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from vklab.arguments import check_choice, check_int
+from vklab.bench.bench import Bench
+from vklab.bench.peers.ggml_library import find_libraries
+from vklab.bench.points import Method, Point
+from vklab.bench.results import check_path, check_table, load_results
+from vklab.bench.sweeps import axis_values
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.device import Device
+from vklab.kernels.plan import Policy
+from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.moe.presets import PRESETS, preset
+from vklab.moe.spec import MAX_TOKENS, MoESpec
+
+CONFIDENCE = 0.99  # that all of a table's intervals hold at once
+MARGIN = 0.02  # a smaller difference can come from where a process happens to lie in memory
+DRIFT = {"gpu": 0.02, "cpu": 0.1}  # assumed standard deviation of log(time) from one saved run to the next
+MAX_ROWS = 1000  # of live sides
+ROLES = ("before", "after")
+NAMED_SIDES: dict[str, dict[str, Any]] = {
+    "vklab": {},
+    "ggml": {"engine": "ggml"},
+    **{name: {"policy": Policy(variant=name)} for name in VARIANTS},
+    **{name: {"policy": Policy(router=name)} for name in ROUTERS},
+}
+_SHAPE = ["model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op"]
+_RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu"]
+_SOURCE = ["device", "driver", "shader_hash", "build", "method"]
+_FIGURES = ["before_us", "after_us", "speedup", "speedup_low", "speedup_high"]
+
+Row = Mapping[Any, Any]
+
+
+@dataclass
+class Side:
+    """Either the `settings` of a point to time now, or `saved` results."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    saved: pd.DataFrame | None = None
+
+
+def read_side(role: str, given: Any) -> Side:
+    """A name wins over a path, so a folder called ggml is "./ggml"."""
+    if isinstance(given, pd.DataFrame):
+        return Side("a table", saved=check_table(role, given))
+    if isinstance(given, str) and given in NAMED_SIDES:
+        return Side(given, NAMED_SIDES[given])
+    path = check_path(role, given)
+    if not (os.fspath(given) and path.exists()):
+        raise ValueError(
+            f"{role} must be a folder of ggml's libraries, a file of results, or one of {', '.join(NAMED_SIDES)}; "
+            f"{os.fspath(given)!r} is none of these"
+        )
+    if not path.is_dir():
+        return Side(os.fspath(given), saved=load_results(path))
+    find_libraries(path)  # a wrong folder is a slip to report now, not a result
+    return Side(os.fspath(given), {"engine": "ggml", "ggml_dir": path.absolute()})
+
+
+def default_cases(capabilities: Capabilities) -> tuple[list[MoESpec], list[int]]:
+    """Models and batches that take minutes at most, and leave room for both sides' copies of the weights."""
+    if capabilities.kind == "cpu":
+        return [MoESpec(8, 2, 256, 256, "q8_0", name="small")], [1, 16]
+    if capabilities.kind != "discrete":
+        return [preset("granite-1b")], [1, 8, 64]
+    first, *more = map(preset, ("granite-3b", "qwen3-30b", "gpt-oss-20b"))
+    fitting = [spec for spec in more if 16 * spec.experts * spec.expert_bytes <= capabilities.memory_bytes]
+    return [first, *fitting], [1, 8, 64, 512]
+
+
+def make_cases(presets: Any, tokens: Any, capabilities: Capabilities) -> list[list[Point]]:
+    """For each model, its batches."""
+    specs, batches = default_cases(capabilities)
+    if presets is not None:
+        given = axis_values("presets", presets)
+        for name in (each for each in given if not isinstance(each, MoESpec)):
+            check_choice("each of presets", name, PRESETS)
+        specs = [each if isinstance(each, MoESpec) else preset(each) for each in given]
+    batches = batches if tokens is None else axis_values("tokens", tokens)
+    check_int("the number of presets times the number of tokens", len(specs) * len(batches), 1, MAX_ROWS)
+    batches = list(dict.fromkeys(check_int("tokens", each, 1, MAX_TOKENS) for each in batches))
+    return [[Point(spec, each) for each in batches] for spec in dict.fromkeys(specs)]
+
+
+@cache
+def student_quantile(coverage: float, degrees: int) -> float:
+    """The t with P(|T| < t) = coverage. With t = √degrees · tan θ, the density of θ is cos θ ^ (degrees − 1)."""
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(coverage, mass / mass[-1], edges[1:]))
+
+
+def _coverage(rows: int) -> float:
+    return 1 - (1 - CONFIDENCE) / rows
+
+
+def _estimate(before_us: float, after_us: float, log_radius: float) -> dict[str, Any]:
+    speedup = before_us / after_us
+    low, high = speedup * math.exp(-log_radius), speedup * math.exp(log_radius)
+    verdict = "faster" if low > 1 + MARGIN else "slower" if high < 1 / (1 + MARGIN) else "within noise"
+    return dict(zip(_FIGURES, (before_us, after_us, speedup, low, high), strict=True)) | {"verdict": verdict}
+
+
+def paired_estimate(before_us: Sequence[float], after_us: Sequence[float], rows: int) -> dict[str, Any]:
+    """From a time for each round. Samples taken back to back share their luck, so only rounds count as evidence."""
+    logs = np.log([before_us, after_us])
+    standard_error = np.std(logs[0] - logs[1], ddof=1) / math.sqrt(len(before_us))
+    radius = student_quantile(_coverage(rows), len(before_us) - 1) * standard_error
+    return _estimate(math.exp(logs[0].mean()), math.exp(logs[1].mean()), min(radius, 100))
+
+
+def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:
+    """A saved run is one draw, however many samples it had: its scatter is not divided by their number."""
+    variance = 0.0
+    for row in (before, after):
+        variance += DRIFT["cpu" if "on the CPU" in row["device"] else "gpu"] ** 2
+        variance += np.nan_to_num(row["spread"] / 1.349) ** 2  # a normal's quartiles lie 1.349 deviations apart
+    radius = NormalDist().inv_cdf((1 + _coverage(rows)) / 2) * math.sqrt(variance)
+    return _estimate(before["time_us"], after["time_us"], min(radius, 100))
+
+
+def _describe(pair: Sequence[Row]) -> dict[str, Any]:
+    """Where each side comes from, and what is amiss. Only a side that was right has a time."""
+    sides = dict(zip(ROLES, pair, strict=True))
+    columns = {f"{role}_{name}": row.get(name) or "" for role, row in sides.items() for name in _SOURCE}
+    columns |= {f"{role}_shader_hash": "" for role, row in sides.items() if row.get("engine") in ("ggml", "torch")}
+    columns |= {f"{role}_us": row["time_us"] for role, row in sides.items() if row["status"] == "ok"}
+    faults = {role: row for role, row in sides.items() if row["status"] != "ok"}
+    columns["reason"] = "; ".join(f"{role}: {row['reason'] or row['status']}" for role, row in faults.items())
+    if faults:
+        statuses = [row["status"] for row in faults.values()]
+        columns["verdict"] = next((status for status in ("wrong", "failed") if status in statuses), statuses[0])
+    return columns
+
+
+def _to_table(rows: Sequence[Row]) -> pd.DataFrame:
+    sources = [f"{role}_{name}" for role in ROLES for name in _SOURCE]
+    table = pd.DataFrame(list(rows), columns=[*_SHAPE, "setting", *_FIGURES, "verdict", "reason", *sources])
+    return table.astype(dict.fromkeys(_FIGURES, float))
+
+
+def compare_live(
+    sides: Sequence[Side], cases: Sequence[Sequence[Point]], rounds: int, device: Device, progress: bool
+) -> pd.DataFrame:
+    """`cases` has a list of batches for each model. An interrupt keeps the models that are done."""
+    clock = "wall" if any("engine" in side.settings for side in sides) else "device"
+    method = Method.suited_to(device.capabilities, clock=clock, samples=6, stages=False, floor=False)
+    rows: list[Row] = []
+    count = sum(map(len, cases))
+    bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress, file=sys.stderr)
+    try:
+        with bar, Bench(device, method) as bench:
+            for batches in cases:
+                history: list[list[list[Row]]] = [[] for _ in batches]  # [batch][round][side]
+                for _ in _run_rounds(bench, sides, batches, rounds, history):
+                    bar.update()
+                rows += [_live_row(pairs, count) for pairs in history]
+    except KeyboardInterrupt:
+        if not rows:
+            raise
+        warnings.warn(f"Interrupted: keeping the first {len(rows)} of {count} rows.", stacklevel=3)
+    return _to_table(rows)
+
+
+def _run_rounds(
+    bench: Bench, sides: Sequence[Side], batches: Sequence[Point], rounds: int, history: list[list[list[Row]]]
+) -> Iterator[None]:
+    """Each round builds and checks both sides anew, and the other one goes first. A batch ends at its first fault."""
+    for round, (batch, pairs) in itertools.product(range(rounds), zip(batches, history, strict=True)):
+        if not pairs or all(row["status"] == "ok" for row in pairs[-1]):
+            order = slice(None, None, -1 if round % 2 else 1)
+            results = bench.measure([replace(batch, **side.settings) for side in sides[order]])
+            pairs.append([result.row for result in results[order]])
+        yield
+
+
+def _live_row(pairs: Sequence[Sequence[Row]], rows: int) -> Row:
+    row = {name: pairs[-1][0][name] for name in _SHAPE} | {"setting": ""} | _describe(pairs[-1])
+    if "verdict" in row:
+        return row
+    return row | paired_estimate([pair[0]["time_us"] for pair in pairs], [pair[1]["time_us"] for pair in pairs], rows)
+
+
+def compare_saved(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
+    """Rows pair up by shape. Engine, variant and the like count only where a side has several for one shape."""
+    tables = [_pairable(role, table) for role, table in zip(ROLES, (before, after), strict=True)]
+    keys = list(_SHAPE)
+    for name in _RIVALS:
+        if any((table.groupby(keys)[name].nunique() > 1).any() for table in tables):
+            keys.append(name)
+    indexed = [_by_key(role, table, keys) for role, table in zip(ROLES, tables, strict=True)]
+    if not (shared := indexed[0].keys() & indexed[1].keys()):
+        raise ValueError(f"before and after have no point in common; rows pair up by {', '.join(keys)}")
+    rows = []
+    for key in indexed[0] | indexed[1]:
+        pair = [side.get(key, {"status": "missing", "reason": "it has no such row"}) for side in indexed]
+        named = dict(zip(keys, key[:-1], strict=True))
+        setting = [f"{name}={named[name]}" for name in keys[len(_SHAPE) :] if named[name] != ""]
+        row = named | {"setting": " ".join(setting)} | _describe(pair)
+        if "verdict" not in row:
+            methods = [", ".join(side["method"].split(", ")[:2]) for side in pair]  # the clock and the cache
+            if methods[0] == methods[1]:
+                row |= saved_estimate(pair[0], pair[1], len(shared))
+            else:
+                row |= {"verdict": "not comparable", "reason": f"before: {methods[0]}; after: {methods[1]}"}
+        rows.append(row)
+    return _to_table(rows)
+
+
+def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
+    if "point_id" in table:  # a resumed sweep tries a crash again
+        table = table[~(table["point_id"].notna() & table.duplicated("point_id", keep="last"))]
+    if not table.loc[table["status"] == "ok", "time_us"].between(0, math.inf, "neither").all():
+        raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
+    table = table.assign(variant=table["variant"].mask(table["engine"].isin(["ggml", "torch"]), ""))  # a peer's choice
+    return table.assign(**{name: table[name].astype(object).fillna("") for name in _SHAPE + _RIVALS})
+
+
+def _by_key(role: str, table: pd.DataFrame, keys: list[str]) -> dict[tuple[Any, ...], Row]:
+    """Rows that no column tells apart, such as those of several seeds, pair up in their order."""
+    for name in _SOURCE[:4]:
+        if (table[table[name] != ""].groupby(keys)[name].nunique() > 1).any():
+            raise ValueError(
+                f"{role} has the same point with more than one {name}. Read it with vklab.load_results, keep the rows "
+                f"of one {name}, and compare that table"
+            )
+    rows = zip(table.to_dict("records"), table.groupby(keys).cumcount(), strict=True)
+    return {(*(row[name] for name in keys), repeat): row for row, repeat in rows}

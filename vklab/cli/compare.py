@@ -1,0 +1,55 @@
+"""`vklab compare`: two builds, variants or files of results, as a table for a pull request."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vklab.bench.results import check_writable, replace_file
+from vklab.ui.comparison import ROUNDS, compare
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="compare two builds of ggml, two variants or two files of results",
+        description="Prints a Markdown table for a pull request. The exit code is 1 if a side was wrong or crashed, "
+        "or if no row could be compared.",
+    )
+    side = 'a folder of ggml\'s libraries, "ggml", "vklab", a variant\'s name, or a file of results'
+    parser.add_argument("before", help=side)
+    parser.add_argument("after", help="the same, after the change")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **many)
+    parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **many)
+    parser.add_argument("--rounds", type=int, help=f"more give narrower intervals (default: {ROUNDS})")
+    parser.add_argument("--device", help="an index, or part of a name")
+    parser.add_argument("--markdown", metavar="FILE", type=Path, help="also write the table to this file")
+    parser.add_argument("--chart", metavar="FILE", type=Path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chart, markdown = (path and path.expanduser() for path in (arguments.chart, arguments.markdown))
+    if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
+        raise ValueError(f"--chart must end in one of {', '.join(_CHART_SUFFIXES)}, not {chart.name!r}")
+    taken = [Path(side).expanduser().resolve() for side in (arguments.before, arguments.after)]
+    for path in filter(None, (chart, markdown)):  # before minutes of measuring
+        if check_writable(path) in taken:
+            raise ValueError(f"{path} is named twice, and would be overwritten")
+        taken.append(path.resolve())
+    outcome = compare(
+        arguments.before,
+        arguments.after,
+        arguments.presets,
+        arguments.tokens,
+        rounds=arguments.rounds,
+        device=arguments.device,
+    )
+    print(outcome.markdown, end="", flush=True)
+    if markdown:
+        replace_file(markdown, outcome.markdown)
+    if chart:
+        outcome.chart().save(chart, format=chart.suffix.lower()[1:], ppi=144)
+    return int(outcome.table["verdict"].isin(["wrong", "failed"]).any() or outcome.table["speedup"].isna().all())
