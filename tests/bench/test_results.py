@@ -101,6 +101,7 @@ def test_files_from_several_machines_combine(path):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: b"\n" + data.replace(b"\n", b"\n \n,,,\n"),
         lambda data: data.rstrip(),
+        lambda data: data.replace(b",ok,", b", ok ,").replace(b",note,", b", note ,").replace(b',"', b', "'),
         lambda data: data.replace(b"True", b"TRUE"),
         lambda data: b"My results\n" + data,
     ],
@@ -204,6 +205,7 @@ def test_a_killed_sweep_resumes(path, sweep, measured):
     assert_same(table, vklab.load_results(path))
 
 
+@pytest.mark.filterwarnings("ignore:.*Dropped")
 def test_a_cut_anywhere_loses_only_that_row(path, sweep, measured):
     sweep()
     whole = path.read_bytes()
@@ -217,6 +219,13 @@ def test_a_cut_anywhere_loses_only_that_row(path, sweep, measured):
         assert measured == lost
         assert path.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, length) + 1])
         assert_same(table, vklab.load_results(path))
+
+
+def test_what_is_dropped_is_reported(path, sweep, measured):
+    path.write_bytes(VERSION_1.read_bytes() + b"NA,f16,4")
+    with pytest.warns(UserWarning, match="Dropped.*NA,f16,4"):
+        sweep(1)
+    assert len(vklab.load_results(path)) == 3
 
 
 @pytest.mark.parametrize(

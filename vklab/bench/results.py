@@ -35,7 +35,7 @@ _ESSENTIAL = ("model", "tokens", "time_us", "status")
 _TYPES, _VERSION = "column_types", "format_version"  # the version comes last, so that a row cut short lacks it
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\0": "\\0"}  # a row is always one line
 _UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
-_NEEDS_GUARD = re.compile(r"[-=+@'\s]|$")  # the starts of a spreadsheet's formula, the guard itself, and no text
+_NEEDS_GUARD = re.compile(r"^[-=+@'\s]|\s\Z|^\Z")  # a spreadsheet's formula, the guard itself, outer spaces, no text
 _TRUTHS = {"true": True, "false": False}
 
 FilePath = str | os.PathLike[str]
@@ -167,18 +167,18 @@ def _format_value(value: Any) -> str:
     if not isinstance(value, str):
         return "" if pd.isna(value) else str(value)
     text = value.translate(str.maketrans(_ESCAPES))
-    return f"'{text}" if _NEEDS_GUARD.match(value) else text
+    return f"'{text}" if _NEEDS_GUARD.search(value) else text
 
 
 def _parse_text(cell: str) -> str:
-    return re.sub(r"\\[\\nr0]", lambda found: _UNESCAPES[found[0]], cell.removeprefix("'"))
+    text = cell[1:] if cell.startswith("'") else cell.strip()
+    return re.sub(r"\\[\\nr0]", lambda found: _UNESCAPES[found[0]], text)
 
 
 def parse_table(data: bytes, path: Path) -> pd.DataFrame:
     try:
         records = _records(data.decode("utf-8-sig"))
         header = [_parse_text(cell) for cell in next(records)[1]]
-        header = [name.strip() if name.strip() in (*COLUMNS, _TYPES, _VERSION) else name for name in header]
         unnamed = {index: f"unnamed_{index + 1}" for index, name in enumerate(header) if not name}
         header = [unnamed.get(index, name) for index, name in enumerate(header)]
         if twice := [name for name in header if header.count(name) > 1]:
@@ -209,7 +209,9 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
     if start is None:
         raise ValueError(f"it has no {_VERSION} column, so it is not a file of vklab's results, or is truncated")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(lines[start:], delimiter=max(",;\t", key=lines[start].count), strict=True)
+    reader = csv.reader(
+        lines[start:], delimiter=max(",;\t", key=lines[start].count), skipinitialspace=True, strict=True
+    )
     try:
         yield from ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
     except csv.Error as error:
@@ -223,7 +225,7 @@ def _check_row(line: int, cells: list[str], header: list[str]) -> dict[str, str]
         raise ValueError(f"line {line} has {len(cells)} values, and the header names {len(header)}")
     row = dict(zip_longest(header, cells, fillvalue=""))
     if not row[_VERSION].strip():
-        raise CutShort(f"line {line} is truncated: it has no {_VERSION}")
+        raise CutShort(f"line {line} has no {_VERSION}, so it is truncated or is not a row of results")
     if any(not name.startswith("unnamed_") for name in header[len(cells) :]):
         raise ValueError(f"line {line} is truncated: it has {len(cells)} of {len(header)} values")
     if not re.fullmatch(r"[1-9]\d*(\.0)?", version := row[_VERSION].strip()):

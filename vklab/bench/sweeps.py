@@ -133,6 +133,7 @@ class Journal:
         except CutShort:
             data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             table = parse_table(data, self.path)
+            warnings.warn(f"Dropped the unfinished last line of {self.path}: {found[len(data) :]!r}", stacklevel=4)
         table = table.assign(**{name: None for name in columns if name not in table})
         self._columns = list(table.columns)
         if not data.endswith(b"\n") or format_header(self._columns).encode() not in data:
