@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from vklab.arguments import check_choice, check_int
 from vklab.bench.bench import Bench
@@ -160,11 +158,13 @@ def compare_live(
     sides: Sequence[Side], cases: Sequence[Sequence[Point]], rounds: int, device: Device, progress: bool
 ) -> pd.DataFrame:
     """`cases` has a list of batches for each model. An interrupt keeps the models that are done."""
+    from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
+
     clock = "wall" if any("engine" in side.settings for side in sides) else "device"
     method = Method.suited_to(device.capabilities, clock=clock, samples=6, stages=False, floor=False)
     rows: list[Row] = []
     count = sum(map(len, cases))
-    bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress, file=sys.stderr)
+    bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress)
     try:
         with bar, Bench(device, method) as bench:
             for batches in cases:

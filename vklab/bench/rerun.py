@@ -86,7 +86,8 @@ def _shares_input(row: Mapping[str, Any]) -> bool:
 def _make_point(template: Point, shape: Mapping[str, Any]) -> Point:
     if missing := [_SIZES.get(name, name) for name, value in shape.items() if value is None]:
         raise ValueError(f"the pasted row does not give {', '.join(missing)}")
-    check_choice("weights", shape["weights"], FORMATS)
+    if shape["weights"] not in FORMATS:
+        raise ValueError(f"vklab has no {shape['weights']} weights")
     fields = {name: shape[name] for name in ("experts", "top_k", "d_model", "d_ff", "weights")}
     spec = MoESpec(**fields, down_weights="f16")  # no down: any number of rows will do
     return replace(template, spec=spec, tokens=shape["tokens"], shared_input=shape["shared_input"])

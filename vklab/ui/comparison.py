@@ -210,18 +210,22 @@ def pasted_chart(rows: pd.DataFrame) -> "alt.Chart | None":
     if not figures:
         return None
     drawn = rows[rows[figures[0]] > 0].head(_MOST_DRAWN)
-    names = ["model", "test", "op", "weights", "rows", "cols", "tokens", "sequences"]
-    names += ["prompt_tokens", "generated_tokens"] * ("test" not in rows)
+    names = ["model", "test", "op", "weights", "tokens", "sequences"]
+    others = ["device", "backend", "flash_attn", "n_gpu_layers", "fusion", "experts", "top_k", "rows", "cols"]
+    others += ["prompt_tokens", "generated_tokens"] * ("test" not in rows)
+    names += [name for name in others if name in drawn and drawn[name].nunique(dropna=False) > 1]
     cases = [
         " ".join(value if isinstance(value, str) else f"{name}={value}" for name, value in row.dropna().items())
         for _, row in drawn.reindex(columns=names).astype(object).iterrows()
     ]
     sides = drawn["side"].astype(object).fillna("pasted")
     data = pd.DataFrame({"case": cases, "side": sides, "figure": drawn[figures[0]], "line": drawn["line"]})
-    ticks = alt.Axis(format=",~g", gridColor="#eee", values=_ticks(data["figure"].min() / 2, data["figure"].max() * 2))
+    wide = data["figure"].max() > 10 * data["figure"].min()
+    scale = alt.Scale(type="log", nice=False, padding=20) if wide else alt.Scale(zero=True)
+    axis = alt.Axis(format=",~g", gridColor="#eee", tickCount=5)
     dots = alt.Chart(_inline(data)).mark_point(filled=True, size=80)
     chart = dots.encode(
-        x=alt.X("figure:Q", title=TITLES[figures[0]], scale=alt.Scale(type="log", nice=False, padding=20), axis=ticks),
+        x=alt.X("figure:Q", title=TITLES[figures[0]], scale=scale, axis=axis),
         y=alt.Y("case:N", sort=None, title=None, axis=alt.Axis(labelLimit=360)),
         color=alt.Color("side:N", title=None, scale=colour_scale(sides)),
         shape=alt.Shape("side:N", title=None, scale=alt.Scale(domain=list(sides.unique()))),
@@ -267,8 +271,9 @@ class PasteBox:
 
 
 def _summary(rows: pd.DataFrame) -> str:
-    names = ["line", "tool", "side", "model", "test", "sequences", "tokens_per_s", "op", "weights", "experts", "top_k"]
-    shown = rows.reindex(columns=[*names, "rows", "cols", "tokens", "time_us", "note"]).dropna(axis=1, how="all")
+    names = ["line", "device", "side", "model", "test", "sequences", "tokens_per_s", "op", "weights", "experts"]
+    names += ["top_k", "rows", "cols", "tokens", "time_us", "note"]
+    shown = rows.reindex(columns=names).dropna(axis=1, how="all")
     table = shown.head(_MOST_DRAWN).astype(object).fillna("").to_html(index=False, border=0)
     more = f"; the first {_MOST_DRAWN} are shown" if len(rows) > _MOST_DRAWN else ""
     return (
