@@ -86,7 +86,8 @@ def _data(table: pd.DataFrame, **columns: str) -> dict[str, Any]:
     return {"values": json.loads(rows.to_json(orient="records", double_precision=15))}
 
 
-def _marks(data: Any, mark: Any, encoding: dict[str, Any]) -> alt.Chart:
+def marks(data: Any, mark: Any, encoding: dict[str, Any]) -> alt.Chart:
+    """One layer, from Vega-Lite's own dictionaries."""
     return _unchecked(alt.Chart(), data=data, mark=mark, encoding=_unchecked(alt.FacetedEncoding(), **encoding))
 
 
@@ -143,17 +144,17 @@ def curves(
     series = _series(rows, by, *["floor"] * floor)
     line = place | {"color": series["color"], "detail": {"field": "curve", "type": "nominal"}}
     dashes = {"strokeDash": {"field": "dash", "type": "nominal", "title": TITLES.get(dash, dash)}} if dash else {}
-    marks = place | series | {"tooltip": _tooltip(rows, **columns)}
+    points = place | series | {"tooltip": _tooltip(rows, **columns)}
     layers = [
-        _marks(data, {"type": "line", "strokeWidth": 2}, line | dashes),
-        _marks(data, {"type": "point", "filled": True, "size": 55, "opacity": 1}, marks),
+        marks(data, {"type": "line", "strokeWidth": 2}, line | dashes),
+        marks(data, {"type": "point", "filled": True, "size": 55, "opacity": 1}, points),
     ]
     if floor:
         check_choice("y, with the floor,", y, ("time_us", "tokens_per_s", "gb_per_s", "tflop_per_s"))
         best = rows.dropna(subset="over_floor").drop_duplicates([x, "curve"])
         best = best.assign(**{y: best[y] * best["over_floor"] ** (-1 if y == "time_us" else 1)}, name="floor")
         data = _data(best, x=x, y=y, by="name", curve="curve")
-        layers.insert(0, _marks(data, {"type": "line", "strokeDash": [6, 4]}, line))
+        layers.insert(0, marks(data, {"type": "line", "strokeDash": [6, 4]}, line))
     return frame(
         _unchecked(alt.LayerChart(), layer=layers), table, title or f"{TITLES.get(y, y)} against {TITLES.get(x, x)}"
     )
@@ -178,8 +179,8 @@ def bars(table: pd.DataFrame, y: str = "time_us", by: str = "kernel", *, title: 
     fill = {"color": _series(rows, by)["color"] | {"legend": None}}
     figure = {"text": {"field": "y", "type": "quantitative", "format": ",.3~r"}}
     layers = [
-        _marks(data, {"type": "bar"}, place | fill),
-        _marks(data, {"type": "text", "align": "left", "dx": 4}, place | figure),
+        marks(data, {"type": "bar"}, place | fill),
+        marks(data, {"type": "text", "align": "left", "dx": 4}, place | figure),
     ]
     return frame(
         _unchecked(alt.LayerChart(), layer=layers), table, title or TITLES.get(y, y), height=26 * max(1, len(rows))
@@ -200,8 +201,8 @@ def stages(table: pd.DataFrame, by: str = "kernel", *, title: str = "Time per st
         "order": {"field": "order", "type": "quantitative"},
         "tooltip": _tooltip(parts, stage="stage"),
     }
-    chart = _marks(_data(parts, by="name", stage="stage", order="order"), {"type": "bar"}, encoding)
-    return frame(chart, table, title, height=26 * max(1, len(rows)))
+    chart = marks(_data(parts, by="name", stage="stage", order="order"), {"type": "bar"}, encoding)
+    return frame(chart, table, title, height=26 * max(1, parts["name"].nunique()))
 
 
 def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error against tolerance") -> alt.LayerChart:
@@ -212,10 +213,10 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
         verdict=np.where(rows["status"] == "ok", "pass", "FAIL"), shown=rows["error"].fillna(1).clip(1e-8, 1)
     )
     data = _data(rows, by=by, x="shown", tolerance="tolerance", verdict="verdict")
-    x = {"type": "quantitative", "title": "relative error (● measured, | allowed)"}
+    x = {"type": "quantitative", "title": "● error, | tolerance"}
     scale = {
         "scale": {"type": "log", "domain": [1e-8, 1]},
-        "axis": {"format": ".0e", "values": [1e-8, 1e-6, 1e-4, 0.01, 1]},
+        "axis": {"format": ".0e", "values": [1e-7, 1e-4, 0.1]},
     }
     row = {"y": _names(rows, by), "tooltip": _tooltip(rows, tolerance="tolerance", verdict="verdict")}
     verdicts = {"domain": ["pass", "FAIL"], "range": [PASS, FAIL]}
@@ -226,9 +227,9 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
         "fill": {"field": "verdict", "type": "nominal", "scale": verdicts, "legend": None},
     }
     layers = [
-        _marks(data, {"type": "circle", "size": 90, "opacity": 1}, dot),
-        _marks(data, {"type": "tick", "color": INK, "thickness": 2}, row | {"x": x | {"field": "tolerance"}}),
-        _marks(data, {"type": "text", "align": "left", "dx": 6, "fontWeight": "bold"}, word),
+        marks(data, {"type": "circle", "size": 90, "opacity": 1}, dot),
+        marks(data, {"type": "tick", "color": INK, "thickness": 2}, row | {"x": x | {"field": "tolerance"}}),
+        marks(data, {"type": "text", "align": "left", "dx": 6, "fontWeight": "bold"}, word),
     ]
     return frame(
         _unchecked(alt.LayerChart(), layer=layers),
@@ -252,8 +253,8 @@ def expert_load(ids: np.ndarray, experts: int, device: str, *, title: str = "Tok
         },
         "tooltip": [{"field": "expert", "type": "ordinal"}, {"field": "tokens", "type": "quantitative"}],
     }
-    chart = _marks(data, {"type": "bar", "color": colour("fused")}, encoding)
-    note = f"{np.count_nonzero(counts)} of {experts} experts are read; the busiest has {counts.max()}"
+    chart = marks(data, {"type": "bar", "color": colour("fused")}, encoding)
+    note = f"{np.count_nonzero(counts)} of {experts} experts are read"
     return frame(chart, pd.DataFrame({"device": [device]}), title, note, height=160)
 
 
@@ -267,10 +268,10 @@ def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: 
     roof["tflop_per_s"] = np.minimum(roof["flop_per_byte"] * limits.gb_per_s / 1e3, limits.tflop_per_s)
     columns = {"x": "flop_per_byte", "y": "tflop_per_s"}
     place = {field: _axis(field, rows, column, True) for field, column in columns.items()}
-    marks = place | _series(rows, by) | {"tooltip": _tooltip(rows, **columns)}
+    points = place | _series(rows, by) | {"tooltip": _tooltip(rows, **columns)}
     layers = [
-        _marks(_data(roof, **columns), {"type": "line", "color": GREY, "strokeDash": [6, 4]}, place),
-        _marks(_data(rows, **columns, by=by), {"type": "point", "filled": True, "size": 55}, marks),
+        marks(_data(roof, **columns), {"type": "line", "color": GREY, "strokeDash": [6, 4]}, place),
+        marks(_data(rows, **columns, by=by), {"type": "point", "filled": True, "size": 55}, points),
     ]
-    note = f"the roof: {limits.gb_per_s:,.1f} GB/s and {limits.tflop_per_s:.3g} TFLOP/s, measured"
+    note = f"measured roof: {limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s"
     return frame(_unchecked(alt.LayerChart(), layer=layers), table, title, note)

@@ -12,7 +12,8 @@ STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 _MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
 _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
-_SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
+_SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
+_DASH = "M-1,-.2H1V.2H-1Z"
 _COLOURS = {
     "vklab": INK,
     **dict(zip(VARIANTS, _MUTED, strict=False)),
@@ -34,6 +35,15 @@ def colour(name: str) -> str:
     return _COLOURS.get(name) or _SPARE[_position(name) % len(_SPARE)]
 
 
+def _shape(name: str) -> str:
+    return list(_SHAPES)[_position(name) % len(_SHAPES)]
+
+
+def glyph(name: str) -> str:
+    """The shape of this name's points, as a character."""
+    return _SHAPES[_shape(name)]
+
+
 def in_order(names: Iterable[str]) -> list[str]:
     """Each name once: the lab's own in their usual order, then the others as they came."""
     return sorted(dict.fromkeys(names), key=lambda name: _POSITIONS.get(name, len(_POSITIONS)))
@@ -51,4 +61,4 @@ def colour_scale(names: Iterable[str]) -> dict[str, list[str]]:
 def shape_scale(names: Iterable[str]) -> dict[str, list[str]]:
     """A second cue, since no dozen colours are all distinct to every eye."""
     domain = in_order(names)
-    return {"domain": domain, "range": [_SHAPES[_position(name) % len(_SHAPES)] for name in domain]}
+    return {"domain": domain, "range": [_DASH if name == "floor" else _shape(name) for name in domain]}

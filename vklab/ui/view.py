@@ -1,17 +1,30 @@
 """A chart on the page, without a network.
 
-altair's own JupyterChart keeps every earlier drawing alive in the browser and draws every update, however many wait.
+altair's own JupyterChart sends all of Vega with each chart, and draws every update, however many are waiting.
 """
 
+import gzip
+import hashlib
+import zlib
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import altair as alt
 import anywidget
+import ipywidgets
 import traitlets
 import vl_convert  # type: ignore[import-untyped]
 
+from vklab.gpu.compiler import cache_folder
+
+_VEGA = "export default vegaEmbed;"  # vl_convert puts the libraries in front of this
 _SCRIPT = """
+const libraries = (globalThis.vklabLibraries ??= {});
+async function load(model, id) {
+  const source = (await model.widget_manager.get_model(id)).get("value");
+  return (await import(URL.createObjectURL(new Blob([source], { type: "text/javascript" })))).default;
+}
 function render({ model, el }) {
   let drawn, drawing = false, outdated = false;
   async function draw() {
@@ -22,7 +35,13 @@ function render({ model, el }) {
       outdated = false;
       const sheet = document.createElement("div"), previous = drawn;
       try {
+        const id = model.get("library"), vegaEmbed = await (libraries[id] ??= load(model, id));
         const spec = structuredClone(model.get("spec"));
+        if (spec.width === "container") {
+          spec.width = el.clientWidth;
+          spec.autosize = { type: "fit", contains: "padding" };
+          if (spec.title?.text) spec.title.limit = spec.width - 10;
+        }
         if (spec.$schema) drawn = await vegaEmbed(sheet, spec, { renderer: "svg", actions: false });
       } catch (error) {
         sheet.textContent = `This chart cannot be drawn: ${error.message}`;
@@ -34,26 +53,51 @@ function render({ model, el }) {
   }
   el.classList.add("vklab-chart");
   model.on("change:spec", draw);
+  let width = el.clientWidth;
+  const resizing = new ResizeObserver(() => {
+    if (el.clientWidth && el.clientWidth !== width && model.get("spec").width === "container") draw();
+    width = el.clientWidth;
+  });
+  resizing.observe(el);
   draw();
-  return () => drawn?.finalize();
+  return () => {
+    resizing.disconnect();
+    drawn?.finalize();
+  };
 }
 export default { render };
 """
 
 
-@cache
 def _bundle() -> str:
-    return vl_convert.javascript_bundle(_SCRIPT)
+    """Vega as one script. Bundling takes seconds, so it is kept on disk, where gzip's checksum guards it."""
+    key = hashlib.sha256(f"{vl_convert.__version__}{_VEGA}".encode()).hexdigest()
+    entry = cache_folder() / "charts" / f"{key}.js.gz"
+    with suppress(OSError, EOFError, zlib.error):
+        if stored := gzip.decompress(entry.read_bytes()):
+            return stored.decode()
+    bundle = vl_convert.javascript_bundle(_VEGA)
+    with suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.write_bytes(gzip.compress(bundle.encode(), 1))
+    return bundle
+
+
+@cache
+def _library() -> ipywidgets.Label:
+    """A widget that is never shown carries Vega's 0.9 MB to the page, once for all views."""
+    return ipywidgets.Label(_bundle())
 
 
 class ChartView(anywidget.AnyWidget):
-    """Each view sends 0.9 MB of JavaScript to the page, so make it once and `draw` in it again."""
+    """A chart whose width is "container" takes that of the view, and its height then includes titles and axes."""
 
+    _esm = _SCRIPT
+    library = traitlets.Unicode().tag(sync=True)
     spec = traitlets.Dict().tag(sync=True)
 
     def __init__(self, **options: Any) -> None:
-        self._esm = _bundle()
-        super().__init__(**options)
+        super().__init__(library=_library().model_id, **options)
 
     def draw(self, chart: alt.TopLevelMixin | None) -> None:
         """Replace the chart, from any thread. None leaves the view empty."""

@@ -1,0 +1,102 @@
+import json
+
+import numpy as np
+import pytest
+import vl_convert
+
+from vklab.bench.limits import Limits
+from vklab.bench.results import to_table
+from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.ui import charts, palette, view
+
+LIMITS = Limits(2.0, {64: 100.0}, 10.0, 0.0)
+CHARTS = {
+    "curves": lambda table: charts.curves(table, floor=True),
+    "bars": charts.bars,
+    "stages": charts.stages,
+    "roofline": lambda table: charts.roofline(table, LIMITS),
+}
+
+
+def row(variant, **changes):
+    shape = dict(experts=8, top_k=2, d_model=64, d_ff=64, tokens=4, op="layer", engine="vklab", device="lavapipe")
+    figures = dict(time_us=40.0, down_us=9.0, tokens_per_s=1e5, gb_per_s=2.0, tflop_per_s=0.5, over_floor=4.0)
+    return shape | figures | dict(variant=variant, status="ok", error=1e-7, tolerance=1e-5) | changes
+
+
+def drawn(chart):
+    spec = chart.to_dict()
+    return [record for records in spec["datasets"].values() for record in records]
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_only_right_rows_are_drawn_and_the_subtitle_says_so(name):
+    table = to_table([row("matvec", subgroup_mode="emulated"), row("naive", status="wrong")])
+    chart = CHARTS[name](table)
+    assert {record["by"] for record in drawn(chart) if "by" in record} - {"floor"} == {"matvec"}
+    assert chart.title["subtitle"][0] == "lavapipe"
+    assert chart.title["subtitle"][1].endswith("emulated subgroups; 1 wrong, not drawn")
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_a_table_without_results_gives_an_empty_chart(name):
+    assert not [record for record in drawn(CHARTS[name](to_table([row("naive", status="failed")]))) if "by" in record]
+
+
+def test_a_wrong_row_fails_its_kernel_however_small_its_error():
+    rows = [row("naive", error=9e-6), row("naive", status="wrong"), row("matvec", error=0.0)]
+    rows.append(row("coopmat", status="wrong", error=np.inf))
+    records = drawn(charts.errors(to_table(rows)))
+    verdicts = {record["by"]: (record["verdict"], record["x"]) for record in records}
+    assert verdicts == {"naive": ("FAIL", 1e-7), "matvec": ("pass", 1e-8), "coopmat": ("FAIL", 1)}
+
+
+@pytest.mark.parametrize(("y", "expected"), [("time_us", 10), ("tokens_per_s", 4e5)])
+def test_the_floor_is_on_the_better_side(y, expected):
+    records = drawn(charts.curves(to_table([row("naive")]), y=y, floor=True))
+    assert [record["y"] for record in records if record["by"] == "floor"] == [expected]
+
+
+def test_a_kernel_is_a_variant_a_router_or_a_peer():
+    rows = [row("naive"), row("", op="topk_moe", router="chain"), row("mul_mat_vec_id", engine="ggml")]
+    assert list(charts.with_kernel(to_table(rows))["kernel"]) == ["naive", "chain", "ggml"]
+
+
+def test_rows_of_other_settings_are_neither_joined_nor_stacked():
+    table = to_table([row("naive"), row("naive", top_k=4)])
+    assert len({record["curve"] for record in drawn(charts.curves(table))}) == 2
+    with pytest.raises(ValueError, match="by='kernel' names several rows"):
+        charts.bars(table)
+    with pytest.raises(ValueError, match=r"y must be one of .*not 'speed'"):
+        charts.curves(table, y="speed")
+
+
+def test_every_kernel_has_a_colour_of_its_own():
+    names = [*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor", "mine"]
+    assert len({palette.colour(name) for name in names}) == len(names)
+    alone, together = palette.colour_scale(["mine"]), palette.colour_scale(names)
+    assert alone["range"] == together["range"][-1:]
+    assert len(set(palette.colour_scale([f"mine {index}" for index in range(6)])["range"])) == 6
+
+
+def test_a_users_names_stay_text():
+    name = "<b>'mine'.v2[0]"
+    table = to_table([row(name)]).assign(**{"a.b[0]": 7.5})
+    picture = vl_convert.vegalite_to_svg(json.dumps(charts.bars(table, y="a.b[0]").to_dict()))
+    assert "&lt;b&gt;'mine'.v2[0]" in picture and ">7.5<" in picture
+
+
+def test_expert_load_counts_idle_experts_too():
+    records = drawn(charts.expert_load(np.array([[0, 2], [2, 1]]), 4, "lavapipe"))
+    assert [record["tokens"] for record in records] == [1, 1, 2, 0]
+
+
+@pytest.mark.parametrize("damage", [lambda stored: stored[:-9], lambda stored: b"", lambda stored: stored[::-1]])
+def test_a_damaged_copy_of_vega_is_made_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    bundles = iter(["first", "second"])
+    monkeypatch.setattr(vl_convert, "javascript_bundle", lambda snippet: next(bundles))
+    assert view._bundle() == view._bundle() == "first"
+    (entry,) = tmp_path.rglob("*.gz")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert view._bundle() == "second"
