@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
@@ -70,7 +71,7 @@ class Survey:
         """The rows, each with its "kernel", and with its distance from the floor once the limits are known."""
         rows = []
         for (kernel, _), result in self.results.items():
-            row = dict(result.row, kernel=kernel)
+            row: dict[str, Any] = result.row | {"kernel": kernel}
             if self.limits and row["status"] == "ok":
                 moved_bytes, flops = 1e3 * row["gb_per_s"] * row["time_us"], self.settings.spec.flops(row["tokens"])
                 floor_us = self.limits.floor_us("layer", moved_bytes, flops)
