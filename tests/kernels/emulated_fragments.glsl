@@ -17,3 +17,5 @@ Sums multiply_add(uvec4 weight_words, uvec2 activation_words, Sums sums) {
     barrier();
     return sums;
 }
+
+float sum_at(Sums sums, int i) { return sums[i]; }

@@ -3,14 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import vklab
 from vklab import MoESpec
 from vklab.bench.battery.trial import pretending
 from vklab.bench.bench import Bench
 from vklab.bench.points import Method, Point
+from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.plan import Policy
 from vklab.kernels.variants import VARIANTS
+from vklab.moe import reference
+from vklab.moe.accuracy import relative_error
 
 ONCE = Method(layers=2, samples=1, warm_up_s=0, submission_s=60, stages=False, floor=False, cache="warm")
 SPEC = MoESpec(3, 2, 320, 192, "mxfp4", expert_bias=True, router_bias=True, activation="swiglu_oai")
@@ -27,23 +32,23 @@ def direct(device, monkeypatch):
     """coopmat_direct, on emulated fragments where the device lacks the real ones."""
     if not device.capabilities.matrix_shapes:
         pytest.skip("the device has no f16 arithmetic")
-    if not device.capabilities.known_fragment_order:
+    if not device.capabilities.fragment_order:
         variant = VARIANTS["coopmat_direct"]
         plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
         monkeypatch.setitem(VARIANTS, variant.name, replace(variant, shader=replace(variant.shader, plugs=plugs)))
-    with pretending(device, known_fragment_order=True):
+    with pretending(device, fragment_order=device.capabilities.fragment_order or PLAIN_ORDER):
         yield device
 
 
-PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, depth=1, stage=1, fill_levels=1)
+PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, depth=2, stage=1, fill_levels=1)
 
 
 @pytest.mark.parametrize(
     ("tokens", "changes"),
     [
-        (13, dict(k_split=2, depth=2, stage=2)),
+        (13, dict(depth=4, stage=2)),
         (37, dict(tile_tokens=16, fill_levels=2, row_split=8)),
-        (29, dict(tile_tokens=16, token_split=2, depth=2)),
+        (29, dict(tile_tokens=16, token_split=2, depth=3, stage=3)),
     ],
 )
 def test_direct_fragments(direct, tokens, changes):
@@ -51,7 +56,14 @@ def test_direct_fragments(direct, tokens, changes):
 
 
 def test_direct_fragments_for_the_logits(direct):
-    check(direct, replace(SPEC, weights="q8_0"), 11, "coopmat_direct", PLAIN, ("logits", "gate_up", "down"))
+    check(
+        direct,
+        replace(SPEC, weights="q8_0", d_model=256, d_ff=128),
+        11,
+        "coopmat_direct",
+        PLAIN | dict(k_split=2),
+        ("logits", "gate_up", "down"),
+    )
 
 
 def test_coopmat_with_several_rounds_and_for_the_logits(device):
@@ -63,3 +75,10 @@ def test_coopmat_with_several_rounds_and_for_the_logits(device):
 @pytest.mark.parametrize(("workgroup", "row_pairs", "in_flight"), [(64, 1, 1), (192, 4, 3)])
 def test_matvec_fused(device, workgroup, row_pairs, in_flight):
     check(device, SPEC, 3, "matvec_fused", dict(workgroup=workgroup, row_pairs=row_pairs, in_flight=in_flight))
+
+
+def test_the_sort_routes_a_small_batch_as_on_a_gpu(device):
+    with pretending(device, kind="discrete"):
+        assert vklab.explain(SPEC, 5, variant="tiled_sorted", device=device).routed_by == "gather"
+        layer, x = vklab.MoELayer.random(SPEC, device=device), np.random.default_rng(0).standard_normal((5, 320))
+        assert relative_error(layer(x, variant="tiled_sorted"), reference.layer(layer.weights, x)) < 1e-5

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from vklab.bench.child import ChildError
-from vklab.bench.limits import device_limits, eviction
+from vklab.bench.limits import device_limits, eviction, wake
 from vklab.bench.peers import Peer, open_peer
-from vklab.bench.points import Method, Point
+from vklab.bench.points import CACHE_BYTES, Method, Point
 from vklab.bench.subjects import SUBJECTS, Stock, Subject, mean_active
 from vklab.bench.workload import Workload
 from vklab.errors import DeviceError, Unsupported
@@ -69,7 +69,8 @@ class Bench:
         for index, point in enumerate(points):
             twins = sum((other.engine, other.ggml_dir) == (point.engine, point.ggml_dir) for other in points[:index])
             try:
-                subjects[index] = self.prepare(point, twins)
+                subjects[index] = subject = self.prepare(point, twins)
+                subject.read_bytes = subject.layers * work(point, len(np.unique(subject.ids)))[0]
             except (Unsupported, DeviceError, ChildError) as error:
                 rows[index] |= _failure(error)
         samples = self._sample({index: each for index, each in subjects.items() if not each.verdict.fault}, rows)
@@ -133,13 +134,15 @@ class Bench:
             for index in list(samples):
                 try:
                     for _ in range(count):
-                        if evict:
+                        if evict and subjects[index].read_bytes < 1.5 * CACHE_BYTES["gpu"]:  # else it evicts itself
                             eviction(self.device).run()
                         samples[index].append(subjects[index].run())
                 except (DeviceError, ChildError) as error:
                     rows[index] |= _failure(error)
                     del samples[index]
 
+        if samples:
+            wake(self.device)
         start = time.perf_counter()
         while samples and time.perf_counter() - start < method.warm_up_s:
             take_turns(1, evict=False)

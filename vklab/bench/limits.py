@@ -1,5 +1,6 @@
 """The device's own limits, measured by probe shaders, and the floor that they put under a layer's time."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from vklab.gpu.program import Barrier, Dispatch, Fill, Program, Step, Timestamp
 from vklab.kernels.launches import matrix_shape
 
 MIB = 1 << 20
+_WAKING_S = 2.0
 FLOOR_DISPATCHES = {"layer": 3, "mul_mat_id": 1, "topk_moe": 1}  # the fewest that can do the work
 
 
@@ -53,12 +55,37 @@ def eviction(device: Device) -> Program:
     return Program(device, [_read_step(device.allocate(CACHE_BYTES["gpu"]))])
 
 
+def _float_probe(device: Device) -> Dispatch:
+    limits = device.capabilities
+    workgroups, rounds = (8, 256) if limits.kind == "cpu" else (8 * limits.compute_units, 2048)
+    values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": None}
+    return Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)
+
+
+@cache
+def _pace(device: Device) -> tuple[Program, float]:
+    """A fixed piece of arithmetic, and the seconds that it takes on this device at full speed."""
+    program, best, end = Program(device, [_float_probe(device)] * 2), math.inf, time.perf_counter() + _WAKING_S
+    while time.perf_counter() < end:
+        best = min(best, program.run())
+    return program, best
+
+
+def wake(device: Device) -> None:
+    """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at its pace."""
+    if device.capabilities.kind != "cpu":
+        (program, best), end = _pace(device), time.perf_counter() + _WAKING_S
+        while program.run() > 1.1 * best and time.perf_counter() < end:
+            continue
+
+
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
-    """The best time a step, over enough runs to warm the device up."""
+    """The best time a step."""
     chained: list[Step] = [each for step in steps for each in (step, Barrier())]
     program = Program(device, [Timestamp(), *chained, Timestamp()])
     times: list[float] = []
-    end = time.perf_counter() + (0.02 if device.capabilities.kind == "cpu" else 0.15)
+    wake(device)
+    end = time.perf_counter() + 0.03
     while len(times) < 2 or time.perf_counter() < end:
         program.run()
         times.append(program.intervals_us()[0])
@@ -68,14 +95,14 @@ def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
 @cache
 def device_limits(device: Device) -> Limits:
     limits, on_cpu = device.capabilities, device.capabilities.kind == "cpu"
-    workgroups, rounds = (8, 256) if on_cpu else (8 * limits.compute_units, 4096)
-    values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": None}
-    float_us = _best_us(device, [Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)])
+    float_probe = _float_probe(device)
+    workgroups, rounds = float_probe.workgroups, float_probe.values["rounds"]
+    float_us = _best_us(device, [float_probe])
     matrix_rate = 0.0
     with suppress(Unsupported):
         m, n, k = matrix_shape(limits)
         operands = device.upload(np.random.default_rng(0).standard_normal(6 * 2048).astype(np.float16))
-        values |= {"M": m, "N": n, "K": k, "Operands": operands}
+        values = {**float_probe.values, "M": m, "N": n, "K": k, "Operands": operands}
         probe = Dispatch("probe", Shader("probes/matrix_rate.comp"), workgroups, values, limits.subgroup_size)
         matrix_rate = (
             workgroups * 256 / limits.subgroup_size * rounds * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6

@@ -80,7 +80,7 @@ class Method:
     clock: str = "device"
     layers: int = 32
     samples: int = 15
-    warm_up_s: float = 0.25
+    warm_up_s: float = 0.1
     budget_s: float = 5.0
     submission_s: float = 0.5
     stages: bool = True

@@ -41,6 +41,7 @@ class Subject:
     run: Callable[[], float] = float  # one submission; returns µs a layer
     finish: Callable[[], dict[str, Any]] = dict  # after the timing: more columns, or a "fault"
     program: Program | None = field(default=None, repr=False)
+    read_bytes: float = 0  # in one submission
 
 
 class Stock:

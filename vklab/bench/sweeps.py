@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from vklab.bench.bench import Bench
 from vklab.bench.points import SPEC_FIELDS, Method, Point
@@ -194,9 +193,11 @@ def resume_groups(
 
 def collect(rows: Iterator[dict[str, Any]], total: int, progress: bool = True) -> pd.DataFrame:
     """Show progress if it takes a while, and keep the rows so far on an interrupt."""
+    from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
+
     kept: list[dict[str, Any]] = []
     try:
-        for row in tqdm(rows, total=total, unit="point", delay=2, leave=False, disable=not progress, file=sys.stderr):
+        for row in tqdm(rows, total=total, unit="point", delay=2, leave=False, disable=not progress):
             kept.append(row)
     except KeyboardInterrupt:
         warnings.warn(f"Interrupted: keeping the first {len(kept)} of {total} points.", stacklevel=3)

@@ -131,6 +131,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         size_control=bool(v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT),
         subgroup_ballot=bool(operations & vk.VK_SUBGROUP_FEATURE_BALLOT_BIT),
         subgroup_clustered=bool(operations & vk.VK_SUBGROUP_FEATURE_CLUSTERED_BIT),
+        subnormal_halves=bool(v12.shaderDenormPreserveFloat16),
         matrix_shapes=_matrix_shapes(instance, handle) if has_matrices else (),
         compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or Capabilities.compute_units,
         shared_bytes=limits.maxComputeSharedMemorySize,

@@ -16,8 +16,9 @@ class Capabilities:
     size_control: bool = True  # a pipeline may ask for any size in that range
     subgroup_ballot: bool = True
     subgroup_clustered: bool = True
+    subnormal_halves: bool = True  # a shader may ask for subnormal f16 numbers to be kept
     matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # (M, N, K) of f16 cooperative matrices with f32 sums
-    known_fragment_order: bool = False  # 16×8×16 fragments lie in the lanes as shaders/include/fragments.glsl expects
+    fragment_order: tuple[int, ...] = ()  # where the elements of 16×8×16 matrices lie, if known: see fragments.py
     compute_units: int = 32  # a guess where the driver does not say
     shared_bytes: int = 32_768
     max_invocations: int = 1024

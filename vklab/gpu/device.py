@@ -15,6 +15,7 @@ from vklab.gpu.adapters import MATRIX_EXTENSION, STATISTICS_EXTENSION, Adapter, 
 from vklab.gpu.binding import chain, vk
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.compiler import Shader
+from vklab.gpu.fragments import derive_order
 from vklab.gpu.pipeline import Pipeline
 from vklab.gpu.program import Copy, Dispatch, Program
 
@@ -37,7 +38,7 @@ class Device:
         self.unfinished: Program | None = None  # an interrupted program, kept alive until the device is done with it
         self.pipeline = lru_cache(maxsize=256)(lambda *recipe: Pipeline(self, *recipe))
         if (16, 8, 16) in self.capabilities.matrix_shapes and self.capabilities.subgroup_size == 32:
-            self.capabilities = replace(self.capabilities, known_fragment_order=self._probe_fragment_order())
+            self.capabilities = replace(self.capabilities, fragment_order=derive_order(self._probe_fragments()))
 
     @property
     def name(self) -> str:
@@ -70,12 +71,11 @@ class Device:
         )
         return vk.vkCreateDevice(adapter.handle, description, None)
 
-    def _probe_fragment_order(self) -> bool:
-        """Which lane holds which element is the driver's choice, so ask it."""
-        mismatches = self.upload(np.ones(32, np.uint32))
-        probe = Dispatch("probe", Shader("probes/fragment_order.comp"), 1, {"Mismatches": mismatches}, 32)
+    def _probe_fragments(self) -> np.ndarray:
+        found = self.upload(np.zeros((32, 16), np.uint32))
+        probe = Dispatch("probe", Shader("probes/fragment_order.comp"), 1, {"Found": found, "WORKGROUP": 32}, 32)
         Program(self, [probe]).run()
-        return not self.read(mismatches, np.uint32).any()
+        return self.read(found, np.uint32).reshape(32, 16)
 
     def check_fits(self, bound: Mapping[str, int], addressed: Mapping[str, int] | None = None, copies: int = 1) -> None:
         """Refuse buffers, named with their bytes, before any is made. Those reached by address may be larger."""

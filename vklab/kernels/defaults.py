@@ -1,9 +1,11 @@
-"""The tunables that each variant starts from, as rules of the product's shape. `vklab tune` may find better."""
+"""The tunables that each variant starts from, as rules of the product's shape. `vklab tune` may find better.
+
+The GPU rules were fitted on an H100, and scale with the number of compute units.
+"""
 
 import math
 
 from vklab.kernels.launches import Product, Tunables, matrix_shape
-from vklab.kernels.layout import ceil_div
 from vklab.moe.formats import FORMATS
 
 
@@ -28,12 +30,15 @@ def per_row(product: Product) -> Tunables:
 
 
 def matvec_strip(product: Product) -> Tunables:
-    if product.capabilities.kind == "cpu":
+    """As many invocations as the device holds at once: their number is what keeps loads in flight."""
+    limits = product.capabilities
+    if limits.kind == "cpu":
         return {"workgroup": 32, "row_pairs": 8, "in_flight": 1}
-    steps = product.steps * (product.top_k if product.sums_slots else 1)
-    row_pairs = 4 if product.sums_slots else 8
-    most = 4 if FORMATS[product.format].code_bits * product.matrices <= 16 else 2
-    return {"workgroup": 256, "row_pairs": row_pairs, "in_flight": min(most, ceil_div(steps * row_pairs, 64))}
+    per_unit = (product.tokens if product.sums_slots else product.pairs) * product.strips * 2 / limits.compute_units
+    if product.sums_slots:
+        workgroup = min(512 if per_unit <= 4 else 256, limits.max_invocations)
+        return {"workgroup": workgroup, "row_pairs": 4, "in_flight": 2 if per_unit <= 2 else 1}
+    return {"workgroup": 256 if per_unit <= 6 else 128, "row_pairs": 4, "in_flight": 1}
 
 
 def tiled(product: Product) -> Tunables:
@@ -45,16 +50,47 @@ def coopmat(product: Product) -> Tunables:
     return {"tile_tokens": tile_tokens, "tile_rows": 128 if tile_tokens > 16 else 64, "subgroups": 4}
 
 
+def _direct(
+    tile_tokens: int, slices: int, row_split: int, k_split: int = 1, stage: int = 1, levels: int = 1
+) -> Tunables:
+    tile = {"tile_tokens": tile_tokens, "slices": slices, "row_split": row_split, "token_split": 1, "k_split": k_split}
+    return tile | {"depth": 2, "stage": stage, "fill_levels": levels}
+
+
+def _k_split(product: Product, most: int) -> int:
+    return max(split for split in (1, 2, 3, 4, 5, 6, 8) if split <= most and product.steps % split == 0)
+
+
+def _direct_dense(product: Product) -> Tunables:
+    """The router's product has few outputs, so it finds its parallelism along K."""
+    per_unit = product.tokens * product.strips / product.capabilities.compute_units
+    if per_unit <= 32:
+        return _direct(16, 1, 1, _k_split(product, 8))
+    if per_unit <= 128:
+        return _direct(16, 1, 2, _k_split(product, 5))
+    if per_unit <= 1024:
+        return _direct(32, 1, 4, _k_split(product, 3 if per_unit <= 320 else 1))
+    return _direct(64, 2, 4)
+
+
 def coopmat_direct(product: Product) -> Tunables:
-    tile_tokens = _tile_tokens(product, 8, 128)
-    depth = 2 if tile_tokens <= 64 else 1
-    return {
-        "tile_tokens": tile_tokens,
-        "slices": 2,
-        "row_split": 8 if tile_tokens >= 64 else 4,
-        "token_split": 1,
-        "k_split": 1,
-        "depth": depth,
-        "stage": depth,
-        "fill_levels": min(4, max(1, tile_tokens // 16)),
-    }
+    """Narrow tiles stream weights at the speed of memory. Wide ones dequantize less often, but are few and large."""
+    if product.experts == 1 and product.matrices == 1 and product.format == "f16":
+        return _direct_dense(product)
+    rows, bits = product.pairs / product.experts, FORMATS[product.format].code_bits
+    if rows <= 5:
+        k_split = _k_split(product, 3) if product.steps >= 16 else 1
+        k_split = 2 if k_split == 3 and product.steps % 2 == 0 else k_split
+        return _direct(8, 2, 2, k_split) if k_split > 1 else _direct(8, 2, 4, stage=2)
+    if rows <= 18:
+        return _direct(16 if rows <= 10 else 24, 2, 4, stage=2)
+    if rows <= 28:
+        return _direct(32, 2, 8 if product.steps <= 8 else 4, stage=2)
+    plenty = product.pairs * product.rows * product.cols >= 6e7 * product.capabilities.compute_units
+    if plenty and bits <= 6:
+        return _direct(64, 4, 4, levels=4)
+    if plenty and rows >= 96 and bits <= 16:
+        return _direct(128, 2, 4, levels=4)
+    if rows <= 42:
+        return _direct(48, 2, 4, stage=2, levels=3)
+    return _direct(32 if bits <= 8 and not plenty else 64, 2, 4, stage=2, levels=2)

@@ -78,7 +78,7 @@ def _fit(product: Product, workgroup: int, shared_bytes: int) -> None:
 
 
 def _emulation_bytes(product: Product, workgroup: int) -> int:
-    return 48 * workgroup // product.lanes.hardware if product.lanes.mode == "emulated" else 0
+    return 56 * workgroup // product.lanes.hardware if product.lanes.mode == "emulated" else 0
 
 
 def naive(product: Product, tunables: Tunables) -> Launch:
@@ -133,6 +133,7 @@ def _half_tile(
 ) -> Launch:
     """What matmul/half_tile.glsl needs. Results leave in the largest rounds that cost no further shared memory."""
     slices = strips * product.matrices
+    require(slices <= workgroup, f"{slices} strips need as many invocations")
     stride = k_split * slices * 5 | 1
     fitting = max(staging_vectors, 1400) // stride // least_round * least_round
     round_tokens = min(max(fitting, least_round), tile_tokens)
@@ -170,13 +171,13 @@ def coopmat(product: Product, tunables: Tunables) -> Launch:
 
 
 def coopmat_direct(product: Product, tunables: Tunables) -> Launch:
-    require(product.capabilities.known_fragment_order, "the device has no 16×8×16 matrices in the known lane order")
+    require(product.capabilities.fragment_order, "the device has no 16×8×16 matrices in a lane order that it knows")
     _require_own_subgroups(product)
     tile_tokens, token_split, k_split = tunables["tile_tokens"], tunables["token_split"], tunables["k_split"]
     slices, stage = tunables["slices"], tunables["stage"]
     require(slices % product.matrices == 0, "a subgroup must hold as many strips of gate as of up")
     require(tunables["depth"] % stage == 0, "stage must divide depth")
-    require(k_split <= product.steps, f"{product.steps} steps cannot be split {k_split} ways")
+    require(product.steps % k_split == 0, f"{product.steps} steps cannot be split {k_split} ways")
     require(
         tile_tokens % (8 * token_split * tunables["fill_levels"]) == 0,
         "each subgroup and fill level needs whole columns of 8 tokens",
@@ -188,4 +189,7 @@ def coopmat_direct(product: Product, tunables: Tunables) -> Launch:
         product, workgroup, tile_tokens, own_strips * tunables["row_split"], staging, 8 * token_split, k_split
     )
     constants = {name.upper(): value for name, value in tunables.items()}
+    order = product.capabilities.fragment_order
+    constants["WEIGHT_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[:8]))
+    constants["SUM_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[8:]))
     return Launch(launch.workgroups, {**constants, **launch.constants, "OWN_STRIPS": own_strips})

@@ -53,7 +53,7 @@ class _Layer:
         if plan.logits:
             values = operand | {"Output": logits, "DENSE": True, "pairs_per_input": 1}
             self.steps.append(product_step("logits", plan.logits, [router.halves], values))
-        if not plan.routes_in_place:
+        if plan.routed_by == "top_k":
             self.steps += top_k_steps(plan.router, plan.lanes, self.common, self.scratch)
         return operand
 
@@ -61,7 +61,8 @@ class _Layer:
         """Kernels with the same tile share one pre-pass."""
         tile_tokens = kernel.tunables["tile_tokens"] if kernel.variant.gather == "sorted" else None
         if tile_tokens not in self.gathered:
-            steps, self.gathered[tile_tokens] = gather_steps(kernel, self.common["Ids"], self.scratch, peaks)
+            routing = self.common if self.plan.routed_by == "gather" and not self.gathered else None
+            steps, self.gathered[tile_tokens] = gather_steps(kernel, self.common["Ids"], self.scratch, peaks, routing)
             self.steps += steps
         return self.gathered[tile_tokens]
 
@@ -81,7 +82,7 @@ class _Layer:
         values |= {"OutputPeaks": peaks, "OUTPUT_PEAKS": self.in_halves}
         self.gather(self.plan.down)  # now, where it needs no barrier of its own
         self.steps.append(
-            product_step("gate_up", kernel, [experts.gate, experts.up], values, self.plan.routes_in_place)
+            product_step("gate_up", kernel, [experts.gate, experts.up], values, self.plan.routed_by == "gate_up")
         )
         return {
             "Input": hidden["Output"],

@@ -1,19 +1,36 @@
 """Which kernels run, and why: a pure function of spec, tokens, capabilities and policy."""
 
 import html
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from vklab.arguments import check_bool, check_choice, check_int
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
+from vklab.kernels.defaults import next_power_of_two
 from vklab.kernels.lanes import Lanes, choose_lanes
 from vklab.kernels.launches import Product, Tunables
 from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel, configure
 from vklab.moe.accuracy import TOLERANCES
+from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 
 STAGES = ("logits", "gate_up", "down")  # those that have tunables
+
+# A rough model of cost, fitted on an H100 and on lavapipe. The tiled variants stand in order of preference.
+_WEIGHT_COSTS = {
+    "coopmat_direct": 0.8,
+    "coopmat": 1.4,
+    "tiled_sorted": 4.0,
+}  # of one pass of a narrow tile over a weight
+_BYTE_COST = 1.45  # of reading a byte from memory
+_DISPATCHES_COST = 3e5  # of the further dispatches that tiles need, for each compute unit
+_SHARING_ON_CPU = {"coopmat": 16, "tiled_sorted": 32}  # tokens for each active expert, from which tiles pay
+
+ROUTED_PAIRS = 256  # the most that the sort routes itself
+_ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
+_ROUTED_BY = {"gate_up": "The gate and up kernel does it on the way.", "gather": "The sort does it on the way."}
 _MATRIX_LOGITS_FROM = 1 << 24  # multiply-adds in the router, above which three extra products on matrix units pay
 
 
@@ -58,9 +75,17 @@ class Plan:
         return self.down.product.lanes
 
     @property
-    def routes_in_place(self) -> bool:
-        """The gate and up kernel does the top-k itself."""
-        return self.router == "fused" and self.down.product.sums_slots and len(self.gate_up) == 1
+    def routed_by(self) -> str:
+        """The stage that does the top-k: "top_k" itself or, to save a dispatch, "gate_up" or "gather"."""
+        product = self.down.product
+        if self.router != "fused" or len(self.gate_up) > 1:
+            return "top_k"
+        if product.sums_slots:
+            return "gate_up"
+        one_workgroup = next_power_of_two(self.tokens) * self.lanes.size <= product.capabilities.max_invocations
+        little = product.pairs <= ROUTED_PAIRS and product.pairs * product.experts <= _ROUTED_COMPARISONS
+        sorts = self.down.variant.gather == "sorted" and product.capabilities.kind != "cpu"
+        return "gather" if sorts and one_workgroup and little else "top_k"
 
     @property
     def kernels(self) -> dict[str, Kernel]:
@@ -77,12 +102,7 @@ class Plan:
             ("device", self.down.product.capabilities.label),
             ("subgroup", f"{lanes.size}, {lanes.mode}{caveat}"),
             ("logits", f"{self.logits.variant.name}, on high and low f16 parts" if self.logits else "f32 dot products"),
-            (
-                "router",
-                "fused, inside the gate and up kernel"
-                if self.routes_in_place
-                else f"{self.router}. {ROUTERS[self.router]}",
-            ),
+            ("router", f"{self.router}. {_ROUTED_BY.get(self.routed_by, ROUTERS[self.router])}"),
             ("experts", f"{self.variant}. {self.down.variant.technique}"),
             ("because", self.reason),
             ("GLU", glu),
@@ -108,25 +128,25 @@ def describe_tunables(tunables: Tunables) -> str:
     return " ".join(f"{name}={value}" for name, value in tunables.items())
 
 
-def _preferences(product: Product) -> list[tuple[str, str]]:
-    """The variants that the plan may pick, best first, each with what speaks against it here (or nothing)."""
+def _tiles_pay(product: Product, name: str) -> bool:
+    """Whether sorting into tiles beats a mat-vec, which works through the weights once for every token."""
     limits, sharing = product.capabilities, product.pairs / product.active_experts
-    few = f"an expert gets only {sharing:.1f} tokens, too few to pay for sorting them into tiles"
-    f32 = "f32 weights keep f32 operands unless this is asked for by name" if product.format == "f32" else ""
     if limits.kind == "cpu":
-        return [
-            ("coopmat", f32 or (few if sharing < 16 else "")),
-            ("tiled_sorted", few if sharing < 32 else ""),
-            ("matvec", ""),
-            ("matvec_fused", ""),
-        ]
-    return [
-        ("coopmat_direct", f32 or (few if product.tokens < 3 else "")),
-        ("coopmat", f32 or (few if sharing < 1.5 else "")),
-        ("tiled_sorted", few if sharing < 4 else ""),
-        ("matvec_fused", ""),
-        ("matvec", ""),
-    ]
+        return sharing >= _SHARING_ON_CPU.get(name, math.inf)
+    # In the time that a mat-vec takes for one weight of up to 8 bits:
+    weights, format = 3 * product.rows * product.cols, FORMATS[product.format]
+    matvec = product.pairs * weights * max(1, format.code_bits / 10)
+    passes = max(format.bytes_for(weights) * _BYTE_COST, weights * _WEIGHT_COSTS[name]) * product.active_experts
+    return passes + _DISPATCHES_COST * limits.compute_units < matvec
+
+
+def _objection(name: str, product: Product) -> str:
+    """What speaks against a variant that could run."""
+    if VARIANTS[name].operands == "f16" and product.format == "f32":
+        return "f32 weights keep f32 operands unless this is asked for by name"
+    if VARIANTS[name].gather and not _tiles_pay(product, name):
+        return "too few tokens share an expert to pay for sorting them into tiles"
+    return ""
 
 
 def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str, str]]:
@@ -134,24 +154,25 @@ def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str
     if policy.variant is not None:
         check_choice("variant", policy.variant, VARIANTS)
         return policy.variant, policy.reason, {}
-    rejected: dict[str, str] = {}
-    chosen = ""
-    for name, objection in _preferences(product):
-        rejected[name] = obstacle(name, product) or objection or (f"{chosen} is faster here" if chosen else "")
-        chosen = chosen or ("" if rejected[name] else name)
+    # On a CPU, barriers cost more than dispatches.
+    matvecs = ["matvec", "matvec_fused"] if product.capabilities.kind == "cpu" else ["matvec_fused", "matvec"]
+    against = {name: obstacle(name, product) for name in VARIANTS}
+    against |= {name: against[name] or _objection(name, product) for name in _WEIGHT_COSTS}
+    ranking = [*_WEIGHT_COSTS, *matvecs]
+    chosen = next((name for name in ranking if not against[name]), "")
     if not chosen:
-        raise Unsupported(f"no variant can run: {rejected}")
-    del rejected[chosen]
-    rungs = {
-        name: obstacle(name, product) or "it runs only when asked for"
-        for name in VARIANTS
-        if name not in {chosen, *rejected}
+        raise Unsupported(f"no variant can run: {against[matvecs[0]]}")
+    rejected = {
+        name: reason or (f"{chosen} is expected to be faster" if name in ranking else "it runs only when asked for")
+        for name, reason in against.items()
+        if name != chosen
     }
-    sharing = product.pairs / product.active_experts
-    benefit = (
-        "a tile reads its weights once for them all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
+    benefit = "a tile reads its weights once for all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
+    return (
+        chosen,
+        f"an active expert gets about {product.pairs / product.active_experts:.1f} tokens, and {benefit}",
+        rejected,
     )
-    return chosen, f"an active expert gets about {sharing:.1f} tokens, and {benefit}", rejected | rungs
 
 
 def obstacle(name: str, product: Product) -> str:

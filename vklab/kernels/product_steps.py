@@ -9,6 +9,7 @@ from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
 from vklab.kernels.launches import Product
 from vklab.kernels.layout import ceil_div, padded
+from vklab.kernels.plan import ROUTED_PAIRS
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.variants import Kernel
 from vklab.moe.formats import FORMATS
@@ -35,12 +36,21 @@ def _tiles(kernel: Kernel) -> int:
 
 
 def gather_steps(
-    kernel: Kernel, ids: Any, scratch: Scratch, peaks: Any = None
+    kernel: Kernel, ids: Any, scratch: Scratch, peaks: Any = None, routing: Mapping[str, Any] | None = None
 ) -> tuple[list[Dispatch], dict[str, Any]]:
-    """The pre-pass that the kernel needs, if any, and the buffers that it fills. A sort also clears `peaks`."""
+    """The pre-pass that the kernel needs, if any, and the buffers that it fills.
+
+    A sort also clears `peaks`. Given the `routing` values, it first does the top-k.
+    """
     product, gather = kernel.product, kernel.variant.gather
     lanes, limits = product.lanes, product.capabilities
-    values = {"Ids": ids, "tokens": product.tokens, "top_k": product.top_k}
+    values = {
+        **(routing or {}),
+        "Ids": ids,
+        "tokens": product.tokens,
+        "experts": product.experts,
+        "top_k": product.top_k,
+    }
     if gather == "counted":
         counts = {"Counts": scratch.words("expert counts", product.experts)}
         values |= counts | lanes.constants(128)
@@ -55,10 +65,13 @@ def gather_steps(
     on_cpu = limits.kind == "cpu"
     sorters = 1 if on_cpu else min(ceil_div(product.pairs, _PAIRS_PER_SORTER), 32)
     workgroup = 32 if on_cpu else min(256 if product.pairs <= 1024 else 1024, limits.max_invocations)
+    if routing:
+        workgroup = max(workgroup, next_power_of_two(product.tokens) * lanes.size)
     values |= lists | lanes.constants(workgroup)
     values |= {"PADDED_EXPERTS": next_power_of_two(product.experts), "TILE_TOKENS": tile_tokens, "tile_limit": tiles}
     values |= {"slice_pairs": ceil_div(product.pairs, sorters), "OutputPeaks": peaks, "CLEAR_PEAKS": peaks is not None}
-    return [Dispatch("gather", Shader("gather/sort.comp"), sorters, values, lanes.hardware)], lists
+    shader = Shader("gather/sort.comp", (lanes.define, ("ROUTED_PAIRS", ROUTED_PAIRS if routing else 0)))
+    return [Dispatch("gather", shader, sorters, values, lanes.hardware)], lists
 
 
 def halves_step(
@@ -85,6 +98,7 @@ def product_step(
         "CODE_BITS": format.code_bits,
         "FINE_BYTES": format.fine_bytes,
         "COARSE_BYTES": format.coarse_bytes,
+        "KEEPS_SUBNORMAL_HALVES": product.capabilities.subnormal_halves,
         "ROUTE": route,
     }
     shader = replace(
@@ -96,6 +110,7 @@ def product_step(
         "STEPS": product.steps,
         "ROWS": padded(product.rows),
         "MATRICES": product.matrices,
+        "FUSED_HALVES": product.capabilities.kind != "cpu",
         "tokens": product.tokens,
         "experts": product.experts,
         "top_k": product.top_k,

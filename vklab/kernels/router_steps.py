@@ -20,6 +20,7 @@ def routing_values(spec: MoESpec, tokens: int, scratch: Scratch) -> dict[str, An
         "experts": spec.experts,
         "top_k": spec.top_k,
         "PADDED_EXPERTS": next_power_of_two(spec.experts),
+        "PADDED_TOP_K": max(8, next_power_of_two(spec.top_k)),
         "GATING": GATINGS.index(spec.gating),
         "RENORMALIZE": bool(spec.renormalize or spec.gating == "topk_softmax"),
         "ROUTER_BIAS": bool(spec.router_bias),
@@ -41,7 +42,11 @@ def logits_step(spec: MoESpec, capabilities: Capabilities, lanes: Lanes, values:
     workgroups = expert_tiles * ceil_div(tokens, tile_tokens)
     # Few workgroups spread wide, for latency. Many stay narrow, which saves on reductions.
     wide = (
-        512 if workgroups <= capabilities.compute_units else 256 if workgroups <= 4 * capabilities.compute_units else 64
+        1024
+        if workgroups <= capabilities.compute_units
+        else 256
+        if workgroups <= 4 * capabilities.compute_units
+        else 64
     )
     workgroup = 1 if capabilities.kind == "cpu" else min(wide, next_power_of_two(quads), capabilities.max_invocations)
     constants = lanes.constants(workgroup) | {"QUADS": quads, "TILE_TOKENS": tile_tokens}

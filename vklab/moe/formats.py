@@ -110,16 +110,16 @@ def _split_q6_k(blocks: np.ndarray) -> Planes:
     return Planes(codes, 128 * 32 * _magnitude(blocks, 208), blocks[:, 192:208], np.tile(blocks[:, 208:], 2))
 
 
+# Where the kernels read codes as tiny f16 numbers, the scale that makes up for it must fit f16: hence a low half_peak.
 FORMATS = {
     "f32": Format(GGMLType.F32, 32, _split_f32),
     "f16": Format(GGMLType.F16, 16, _split_f16, half_peak=None),
     "bf16": Format(GGMLType.BF16, 16, _split_bf16),
-    "q8_0": Format(GGMLType.Q8_0, 8, _split_q8_0, 4),
-    "q6_k": Format(GGMLType.Q6_K, 6, _split_q6_k, 4, 4, k_quants.encode_q6_k),
+    "q8_0": Format(GGMLType.Q8_0, 8, _split_q8_0, 4, half_peak=2.0**-2),
+    "q6_k": Format(GGMLType.Q6_K, 6, _split_q6_k, 4, 4, k_quants.encode_q6_k, half_peak=2.0**-4),
     "q5_k": Format(GGMLType.Q5_K, 5, partial(_split_k, bits=5), 4, 4, partial(k_quants.encode_with_minimum, bits=5)),
-    "q5_0": Format(GGMLType.Q5_0, 5, _split_q5_0, 4),
+    "q5_0": Format(GGMLType.Q5_0, 5, _split_q5_0, 4, half_peak=2.0**-5),
     "q4_k": Format(GGMLType.Q4_K, 4, partial(_split_k, bits=4), 4, 4, partial(k_quants.encode_with_minimum, bits=4)),
-    "q4_0": Format(GGMLType.Q4_0, 4, _split_q4_0, 4),
-    # The kernels read an MXFP4 code as an f16 that is 2^14 too small, and its scale must make up for that in f16.
+    "q4_0": Format(GGMLType.Q4_0, 4, _split_q4_0, 4, half_peak=2.0**-6),
     "mxfp4": Format(GGMLType.MXFP4, 4, _split_mxfp4, 2, half_peak=8.0),
 }

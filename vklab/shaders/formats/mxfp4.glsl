@@ -4,10 +4,11 @@
 uint code_halves(Cell cell, uint pair) {
     uint word = code_word(cell, pair / 4), n = pair % 4;
     if (n < 2) return word << 3 * n & 0x8E008E00;
-    return word << n - 1 & 0x80008000 | word << 3 * n & 0x0E000E00;
+    // One multiplication makes two shifts. The copies that it leaves elsewhere miss the bits that are kept.
+    return (n == 2 ? (word & 0x40384038) * (2 + 64) : (word & 0x20072007) * (4 + 512)) & 0x8E008E00;
 }
 
-float code_bias(uint pair) { return 0; }
+vec2 code_floats(Cell cell, uint pair) { return unpackHalf2x16(code_halves(cell, pair)); }
 
 Scales cell_scales(Cell cell, uint quarter) {
     uint exponents = (cell.fine >> quarter / 2 * 8 & 0x00FF00FF) + 14 * 0x10001;

@@ -3,29 +3,47 @@
 //
 // Every workgroup counts the whole table, so none waits for another, and then places its own slice. The order within
 // an expert's list varies from run to run. No result does: a pair's output does not depend on its place in a tile.
+//
+// With ROUTED_PAIRS, the batch has at most that many pairs. Then a single workgroup first does the top-k as well.
 #include "include/common.glsl"
 
-layout(constant_id = 10) const uint PADDED_EXPERTS = 64;
 layout(constant_id = 40) const uint TILE_TOKENS = 32;
 layout(constant_id = 41) const bool CLEAR_PEAKS = false;
-layout(push_constant) uniform Arguments { uint first_workgroup, tokens, top_k, tile_limit, slice_pairs; };
-layout(binding = 0) restrict readonly buffer Ids { int ids[]; };
+layout(push_constant) uniform Arguments { uint first_workgroup, tokens, experts, top_k, tile_limit, slice_pairs; };
 layout(binding = 1) restrict writeonly buffer Tiles { uvec2 tiles[]; };
 layout(binding = 2) restrict writeonly buffer SortedPairs { uint sorted_pairs[]; };
 layout(binding = 3) restrict writeonly buffer OutputPeaks { uint peaks[]; };  // see include/halves.glsl
 
+#if ROUTED_PAIRS
+#include "include/lanes.glsl"
+#include "include/top_k.glsl"
+layout(binding = 0) restrict writeonly buffer Ids { uint routed_ids[]; };
+layout(binding = 4) restrict writeonly buffer Shares { float shares[]; };
+shared int ids[ROUTED_PAIRS];
+
+void emit_choice(uint slot, uint expert, float weight) {
+    if (team >= tokens) return;
+    uint pair = team * top_k + slot;
+    ids[pair] = int(expert), routed_ids[pair] = expert, shares[pair] = weight;
+}
+#else
+layout(constant_id = 10) const uint PADDED_EXPERTS = 64;
+layout(binding = 0) restrict readonly buffer Ids { int ids[]; };
+#endif
+
+const uint IN_FLIGHT = ROUTED_PAIRS > 0 ? 1 : 4;
 const uint OWN_EXPERTS = CEIL_DIV(PADDED_EXPERTS, WORKGROUP);
 shared uint cursors[PADDED_EXPERTS];  // first an expert's pairs in earlier slices, then its next free place
 shared uint later[PADDED_EXPERTS];    // its pairs in this slice and after
 shared uint subgroup_tiles[WORKGROUP / 4];
 
 void count(uint slice_start) {
-    for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP) cursors[expert] = later[expert] = 0;
+    [[dont_unroll]] for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP) cursors[expert] = later[expert] = 0;
     barrier();
-    for (uint first = thread; first < tokens * top_k; first += 4 * WORKGROUP) {
-        int batch[4];
-        [[unroll]] for (uint i = 0; i < 4; i++) batch[i] = first + i * WORKGROUP < tokens * top_k ? ids[first + i * WORKGROUP] : -1;
-        [[unroll]] for (uint i = 0; i < 4; i++) {
+    [[dont_unroll]] for (uint first = thread; first < tokens * top_k; first += IN_FLIGHT * WORKGROUP) {
+        int batch[IN_FLIGHT];
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) batch[i] = first + i * WORKGROUP < tokens * top_k ? ids[first + i * WORKGROUP] : -1;
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             if (batch[i] < 0) continue;
             if (first + i * WORKGROUP < slice_start) atomicAdd(cursors[batch[i]], 1);
             else atomicAdd(later[batch[i]], 1);
@@ -36,30 +54,33 @@ void count(uint slice_start) {
 
 void lay_out_tiles() {
     uint first_expert = thread * OWN_EXPERTS, end_expert = min(first_expert + OWN_EXPERTS, PADDED_EXPERTS), own_tiles = 0;
-    for (uint expert = first_expert; expert < end_expert; expert++) own_tiles += CEIL_DIV(cursors[expert] + later[expert], TILE_TOKENS);
+    [[dont_unroll]] for (uint expert = first_expert; expert < end_expert; expert++) own_tiles += CEIL_DIV(cursors[expert] + later[expert], TILE_TOKENS);
     uint tile = subgroupExclusiveAdd(own_tiles), used = 0;
     if (gl_SubgroupInvocationID == gl_SubgroupSize - 1) subgroup_tiles[gl_SubgroupID] = tile + own_tiles;
     barrier();
-    for (uint other = 0; other < gl_NumSubgroups; other++) {
+    [[dont_unroll]] for (uint other = 0; other * gl_SubgroupSize * OWN_EXPERTS < PADDED_EXPERTS; other++) {
         if (other == gl_SubgroupID) tile += used;
         used += subgroup_tiles[other];
     }
-    for (uint expert = first_expert; expert < end_expert; expert++) {
+    [[dont_unroll]] for (uint expert = first_expert; expert < end_expert; expert++) {
         uint rows = cursors[expert] + later[expert];
         cursors[expert] += tile * TILE_TOKENS;
-        for (uint row = 0; row < rows; row += TILE_TOKENS, tile++)
+        [[dont_unroll]] for (uint row = 0; row < rows; row += TILE_TOKENS, tile++)
             if (workgroup_index == 0) tiles[tile] = uvec2(expert, min(rows - row, TILE_TOKENS));
     }
     if (workgroup_index == 0)
-        for (uint unused = used + thread; unused < tile_limit; unused += WORKGROUP) tiles[unused] = uvec2(0);
+        [[dont_unroll]] for (uint unused = used + thread; unused < tile_limit; unused += WORKGROUP) tiles[unused] = uvec2(0);
     barrier();
 }
 
 void main() {
+#if ROUTED_PAIRS
+    if (LANES_MODE != NATIVE || team < tokens) route(min(team, tokens - 1), top_k);
+#endif
     uint start = workgroup_index * slice_pairs, end = min(start + slice_pairs, tokens * top_k);
     count(start);
     lay_out_tiles();
-    for (uint pair = start + thread; pair < end; pair += WORKGROUP) {
+    [[dont_unroll]] for (uint pair = start + thread; pair < end; pair += WORKGROUP) {
         if (ids[pair] >= 0) sorted_pairs[atomicAdd(cursors[ids[pair]], 1)] = pair;
         if (CLEAR_PEAKS) peaks[pair] = 0;
     }

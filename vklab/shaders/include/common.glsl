@@ -1,7 +1,7 @@
 // What every shader starts with. Workgroups are one-dimensional.
 //
 // Values come from Python by name: specialization constants (UPPER_CASE), push constants, and storage blocks.
-// Constant ids: 0–9 here and in lanes.glsl, 10–19 routing, 20–39 weights and outputs, from 40 the shader's own.
+// Constant ids: 0–9 subgroups, 10–19 routing, 20–39 weights and outputs, from 40 the shader's own.
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_KHR_shader_subgroup_arithmetic : require

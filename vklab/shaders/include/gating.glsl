@@ -64,19 +64,17 @@ float load_logit(uint token, uint expert) {
     return logits[high] + (logits[high + 1] + logits[low] + logits[low + 1]) + bias;
 }
 
-uint keys[PLACES];         // what the experts are ranked by
-float log_scores[PLACES];  // what their weights come from
+uint keys[PLACES];  // what the experts are ranked by
 #define expert_at(place) ((place) * LANES + lane)
 
 // The best key among experts first … first + count − 1 except `skipped`, and the lowest id that has it.
 uvec2 best_expert(uint first, uint count, uint skipped) {
-    uint key = PADDING_KEY, id = 0;
-    [[unroll]] for (uint place = 0; place < PLACES; place++) {
-        bool runs = GROUPS == 1 || (expert_at(place) - first < count && expert_at(place) != skipped);
-        if (runs && keys[place] > key) key = keys[place], id = expert_at(place);
-    }
-    uint best = team_max(key);
-    return uvec2(best, ~team_max(key == best ? ~id : 0));
+#define entrant(place) (GROUPS == 1 || (expert_at(place) - first < count && expert_at(place) != skipped) ? keys[place] : PADDING_KEY)
+    uint own_best = PADDING_KEY, own_id = ~0u;
+    [[unroll]] for (uint place = 0; place < PLACES; place++) own_best = max(own_best, entrant(place));
+    uint best = team_max(own_best);
+    [[unroll]] for (uint place = PLACES; place > 0; place--) own_id = entrant(place - 1) == best ? expert_at(place - 1) : own_id;
+    return uvec2(best, team_min(own_id));
 }
 
 // Turn all but the best groups into padding. A group's score is the sum of its two best.
@@ -96,32 +94,38 @@ void drop_groups() {
         if ((kept >> expert_at(place) / size % 32 & 1) == 0) keys[place] = PADDING_KEY;
 }
 
-// Subtract the logarithm of the sum, so that the scores add up to one.
-void normalize_scores() {
-    uint peak_key = LOWEST_KEY;
-    [[unroll]] for (uint place = 0; place < PLACES; place++) peak_key = max(peak_key, to_key(log_scores[place]));
-    float peak = from_key(team_max(peak_key)), total = 0;
-    [[unroll]] for (uint place = 0; place < PLACES; place++) total += softmax_term(log_scores[place], peak);
-    float log_total = log(max(team_sum(total), 1));
-    [[unroll]] for (uint place = 0; place < PLACES; place++) {
-        float own = log_scores[place];
-        if (to_key(own) > LOWEST_KEY) log_scores[place] = (own == peak ? 0 : own - peak) - log_total;
-    }
+// A softmax is described by its largest logarithm, and its sum relative to that.
+float log_share(float logarithm, vec2 softmax) {
+    return to_key(logarithm) <= LOWEST_KEY ? MINUS_INFINITY : (logarithm == softmax.x ? 0 : logarithm - softmax.x) - log(softmax.y);
 }
 
-// Fill `keys` and `log_scores`.
-void score_experts(uint token) {
+#define TEAM_SOFTMAX(softmax, logarithms)                                                                     \
+    {                                                                                                         \
+        uint peak_key = LOWEST_KEY;                                                                           \
+        [[unroll]] for (int i = 0; i < logarithms.length(); i++) peak_key = max(peak_key, to_key(logarithms[i])); \
+        float peak = from_key(team_max(peak_key)), total = 0;                                                 \
+        [[unroll]] for (int i = 0; i < logarithms.length(); i++) total += softmax_term(logarithms[i], peak);  \
+        softmax = vec2(peak, max(team_sum(total), 1));                                                        \
+    }
+
+vec2 whole_softmax = vec2(0, 1);  // over all experts, where that is needed
+
+// The logarithm of an expert's weight before renormalising. Call `rank_experts` first.
+float log_weight(float logit) { return GATING == SOFTMAX ? log_share(logit, whole_softmax) : log_score(logit); }
+
+// Fill `keys`.
+void rank_experts(uint token) {
     // With nothing added to them, logits rank as the scores do, and unlike the scores they never saturate.
     // (Variables, because glslang miscompiles nested && and || of specialization constants.)
     bool adds = SELECTION_BIAS || GROUPS > 1, rank_scores = adds && GATING != TOPK_SOFTMAX;
     float ranking[PLACES];
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
-        ranking[place] = load_logit(token, min(expert_at(place), experts - 1));
-        log_scores[place] = expert_at(place) < experts ? log_score(ranking[place]) : MINUS_INFINITY;
+        float logit = load_logit(token, min(expert_at(place), experts - 1));
+        ranking[place] = expert_at(place) < experts ? logit : MINUS_INFINITY;
     }
-    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE)) normalize_scores();  // otherwise the sum cancels
+    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE)) TEAM_SOFTMAX(whole_softmax, ranking)  // otherwise it cancels
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
-        if (rank_scores && !is_nan(ranking[place])) ranking[place] = exp(log_scores[place]);
+        if (rank_scores && !is_nan(ranking[place])) ranking[place] = exp(log_weight(ranking[place]));
         if (SELECTION_BIAS) ranking[place] += selection_bias[min(expert_at(place), experts - 1)];
         keys[place] = expert_at(place) < experts ? to_key(ranking[place]) : PADDING_KEY;
     }

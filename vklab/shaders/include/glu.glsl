@@ -8,7 +8,7 @@ layout(constant_id = 27) const float GLU_ALPHA = 1.702;
 float glu(float gate, float up) {
     if (ACTIVATION != SWIGLU) {  // comparisons, because min and clamp would turn NaN into a number
         gate = gate > GLU_LIMIT ? GLU_LIMIT : gate;
-        up = abs(up) > GLU_LIMIT ? sign(up) * GLU_LIMIT : up;
+        up = up > GLU_LIMIT ? GLU_LIMIT : up < -GLU_LIMIT ? -GLU_LIMIT : up;
     }
     if (ACTIVATION == SWIGLU_OAI) return gate / (1 + exp(min(-GLU_ALPHA * gate, 80))) * (up + 1);
     return gate / (1 + exp(min(-gate, 80))) * up;

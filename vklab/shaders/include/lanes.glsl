@@ -51,3 +51,4 @@ const uint PARTS = LANES / HARDWARE_LANES;
 REDUCTION(team_sum, float, Add, PLUS)
 REDUCTION(team_sum, vec4, Add, PLUS)
 REDUCTION(team_max, uint, Max, max)
+REDUCTION(team_min, uint, Min, min)

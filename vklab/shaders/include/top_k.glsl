@@ -2,22 +2,30 @@
 // Needs the push constant `top_k`, and a function that takes the results.
 #include "include/gating.glsl"
 
+// Slot s is kept by lane s % LANES, so top_k may exceed LANES.
+layout(constant_id = 19) const uint PADDED_TOP_K = 32;
+const uint OWN_SLOTS = CEIL_DIV(PADDED_TOP_K, LANES);
+
 void emit_choice(uint slot, uint expert, float weight);
 
-// Find the first `rounds` choices. Weights are only right if that is all top_k of them.
+// Find the first `rounds` choices. With fewer than top_k of them, their weights are left at zero.
 void route(uint token, uint rounds) {
-    score_experts(token);
-    uint slots[PLACES];
-    [[unroll]] for (uint place = 0; place < PLACES; place++) slots[place] = top_k;
-    for (uint slot = 0; slot < rounds; slot++) {
+    rank_experts(token);
+    uint winners[OWN_SLOTS];
+    float logarithms[OWN_SLOTS];
+    for (uint i = 0; i < OWN_SLOTS; i++) winners[i] = 0, logarithms[i] = MINUS_INFINITY;
+    [[dont_unroll]] for (uint slot = 0; slot < rounds; slot++) {
         uint winner = best_expert(0, experts, ~0u).y;
-        [[unroll]] for (uint place = 0; place < PLACES; place++)
-            if (expert_at(place) == winner) keys[place] = PADDING_KEY, slots[place] = slot;
+        [[unroll]] for (uint place = 0; place < PLACES; place++) keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
+        if (slot % LANES == lane) winners[OWN_SLOTS == 1 ? 0 : slot / LANES] = winner;
     }
-    // The losers score nothing. Winners stay in their own lanes, so top_k may exceed LANES.
-    [[unroll]] for (uint place = 0; place < PLACES; place++)
-        if (slots[place] == top_k) log_scores[place] = MINUS_INFINITY;
-    if (RENORMALIZE && rounds == top_k) normalize_scores();
-    [[unroll]] for (uint place = 0; place < PLACES; place++)
-        if (slots[place] < top_k) emit_choice(slots[place], expert_at(place), ROUTE_SCALE * exp(log_scores[place]));
+    vec2 softmax = vec2(0, 1);
+    if (rounds == top_k) {
+        for (uint i = 0; i < OWN_SLOTS; i++)
+            if (i * LANES + lane < top_k) logarithms[i] = log_weight(load_logit(token, winners[i]));
+        if (RENORMALIZE) TEAM_SOFTMAX(softmax, logarithms)
+    }
+    for (uint i = 0; i < OWN_SLOTS; i++)
+        if (i * LANES + lane < rounds)
+            emit_choice(i * LANES + lane, winners[i], ROUTE_SCALE * softmax_term(logarithms[i], softmax.x) / softmax.y);
 }

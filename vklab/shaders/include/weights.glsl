@@ -7,6 +7,10 @@
 // weight = scale · code + offset. The format, plugged in as format.glsl, says how to get those from a cell's bits.
 // CODE_BITS, FINE_BYTES and COARSE_BYTES are defined from its declaration in vklab/moe/formats.py.
 #extension GL_EXT_buffer_reference : require
+#if KEEPS_SUBNORMAL_HALVES
+#extension GL_EXT_spirv_intrinsics : require
+spirv_execution_mode(capabilities = [4464], 4459, 16);  // DenormPreserve for 16 bits
+#endif
 
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Matrices { uvec4 vectors[]; };
 layout(buffer_reference, buffer_reference_align = 8) restrict readonly buffer MatrixDoubles { uvec2 doubles[]; };
@@ -61,14 +65,9 @@ float load_gain(Matrices matrices, uint strip) {
 
 uint code_word(Cell cell, uint word) { return cell.codes[word / 4][word % 4]; }
 
-// A format defines `cell_scales`, and one of:
-//   uint code_halves(cell, pair)  two f16 that are the codes plus `code_bias(pair)`
-//   vec2 code_floats(cell, pair)  with WIDE_CODES, for codes that do not fit f16
+// A format defines `cell_scales` and `vec2 code_floats(cell, pair)`. Unless it says WIDE_CODES, it also has the codes
+// as two f16, `uint code_halves(cell, pair)`.
 #include "format.glsl"
-
-#ifndef WIDE_CODES
-vec2 code_floats(Cell cell, uint pair) { return unpackHalf2x16(code_halves(cell, pair)) - code_bias(pair); }
-#endif
 
 // The codes of columns 4·quad … 4·quad + 3 in one of the cell's rows.
 vec4 code_quad(Cell cell, uint row, uint quad) {

@@ -9,6 +9,7 @@ layout(constant_id = 31) const bool HALF_OUTPUT = false;
 layout(constant_id = 32) const bool OUTPUT_PEAKS = false;
 layout(constant_id = 33) const bool DENSE = false;            // one expert takes every row in order: the router
 layout(constant_id = 34) const uint ROUND_TOKENS = 8;         // results leave through shared memory, so many at a time
+layout(constant_id = 35) const bool FUSED_HALVES = true;
 
 layout(binding = 4) restrict readonly buffer Input { uvec4 inputs[]; };
 layout(binding = 5) restrict writeonly buffer Output { uvec4 outputs[]; };
@@ -43,13 +44,14 @@ uint strip_of(uint own) { return expert * STRIPS + min(first_strip + own, STRIPS
 
 // Load what the results will need. Call it after the first operands have been asked for.
 void prepare_results() {
-    for (uint token = thread; token < count; token += WORKGROUP) {
+    [[unroll]] for (uint first = 0; first < TILE_TOKENS; first += WORKGROUP) {
+        uint token = first + thread;
+        if (token >= count) continue;
         uint pair = pair_of(token);
         tile_pairs[token] = pair, tile_peaks[token] = 0;
         tile_factors[token] = input_peaks[pair / pairs_per_input] * input_share(pair);
     }
-    for (uint slice = thread; slice < SLICES; slice += WORKGROUP)
-        slice_factors[slice] = inverse_unit(load_gain(matrices_of(slice / GROUP_STRIPS), strip_of(slice % GROUP_STRIPS)));
+    if (thread < SLICES) slice_factors[thread] = inverse_unit(load_gain(matrices_of(thread / GROUP_STRIPS), strip_of(thread % GROUP_STRIPS)));
 }
 
 // Pair `pair` of a cell as two f16 weights, times the strip's gain.
@@ -59,17 +61,17 @@ uint weight_halves(Cell cell, Scales scales, float gain, uint pair) {
     return code_halves(cell, pair);
 #elif defined(WIDE_CODES)
     return packHalf2x16(code_floats(cell, pair) * scale);
-#else
-    f16vec2 codes = unpackFloat2x16(code_halves(cell, pair));
-    if (code_bias(pair) != 0) {
-        precise f16vec2 centred = codes - float16_t(code_bias(pair));  // exact, unless merged with the product below
-        codes = centred;
-    }
-#ifdef HAS_OFFSET
+#elif defined(HAS_OFFSET)
+    precise f16vec2 codes = unpackFloat2x16(biased_halves(cell, pair)) - float16_t(code_bias(pair));  // exact
     return packFloat2x16(fma(codes, f16vec2(scale), f16vec2(scales.offset[pair % 2] * gain)));
+#elif defined(CODE_ZERO)
+    // The bare bits are a subnormal f16, and the zero is a power of two: one multiply-add, rounded once.
+    float16_t raised = float16_t(scale / code_unit(pair)), zero = float16_t(-CODE_ZERO * code_unit(pair));
+    f16vec2 codes = unpackFloat2x16(code_halves(cell, pair));
+    precise f16vec2 centred = codes + zero;  // for a CPU, which would round the product too
+    return packFloat2x16(FUSED_HALVES ? fma(codes, f16vec2(raised), f16vec2(raised * zero)) : centred * raised);
 #else
-    return packFloat2x16(codes * f16vec2(scale));
-#endif
+    return packFloat2x16(unpackFloat2x16(code_halves(cell, pair)) * f16vec2(scale));
 #endif
 }
 
@@ -105,7 +107,7 @@ mat4 finish_block(uint token, uint strip) {
         [[unroll]] for (uint m = 0; m < MATRICES; m++) {
             uint slice = m * GROUP_STRIPS + strip;
             [[unroll]] for (uint part = 0; part < K_SPLIT; part++) sums[m] += uintBitsToFloat(scratch[result_vector(token, part, slice) + quad]);
-            sums[m] = sums[m] * slice_factors[slice] * tile_factors[token];
+            sums[m] *= slice_factors[slice] * tile_factors[token];
             if (EXPERT_BIAS) sums[m] += load_bias_quad(m, expert, (first_strip + strip) * 4 + quad);
         }
         [[unroll]] for (uint i = 0; i < 4; i++) results[quad][i] = activate(vec2(sums[0][i], sums[1][i]));

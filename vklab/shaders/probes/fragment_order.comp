@@ -1,9 +1,9 @@
 #version 460
-// Load matrices whose elements are their own indices, and count those that are not where fragments.glsl expects them.
+// Load matrices whose elements are their own indices, and write down what each lane was given.
 #include "include/common.glsl"
 #include "include/fragments.glsl"
 
-layout(binding = 0) restrict writeonly buffer Mismatches { uint mismatches[]; };
+layout(binding = 0) restrict writeonly buffer Found { uint found[]; };
 
 shared uint half_indices[128];
 shared float indices[128];
@@ -18,11 +18,8 @@ void main() {
     coopMatLoad(activations, half_indices, 0, 8, gl_CooperativeMatrixLayoutColumnMajor);
     coopMatLoad(sums, indices, 0, 8, gl_CooperativeMatrixLayoutRowMajor);
 
-    uint g = thread / 4, t = thread % 4, wrong = uint(weights.length() != 8 || activations.length() != 4 || sums.length() != 4);
-    if (wrong == 0) {
-        [[unroll]] for (int i = 0; i < 8; i++) wrong += uint(uint(weights[i]) != (g + i / 2 % 2 * 8) * 16 + 2 * t + i % 2 + i / 4 * 8);
-        [[unroll]] for (int i = 0; i < 4; i++) wrong += uint(uint(activations[i]) != g * 16 + 2 * t + i % 2 + i / 2 * 8);
-        [[unroll]] for (int i = 0; i < 4; i++) wrong += uint(uint(sums[i]) != (g + i / 2 * 8) * 8 + 2 * t + i % 2);
-    }
-    mismatches[thread] = wrong;
+    if (weights.length() != 8 || activations.length() != 4 || sums.length() != 4) return;
+    [[unroll]] for (int i = 0; i < 8; i++) found[16 * thread + i] = uint(weights[i]);
+    [[unroll]] for (int i = 0; i < 4; i++) found[16 * thread + 8 + i] = uint(activations[i]);
+    [[unroll]] for (int i = 0; i < 4; i++) found[16 * thread + 12 + i] = uint(sums[i]);
 }

@@ -22,5 +22,7 @@ void main() {
     for (uint turn = 0; turn < rounds; turn++)
         [[unroll]] for (uint i = 0; i < 8; i++) sums[i] = coopMatMulAdd(a[i / 2], b[i % 2], sums[i]);
     [[unroll]] for (uint i = 1; i < 8; i++) sums[0] += sums[i];
-    if (sums[0][0] == 0.1234) sink = 1;
+    float total = 0;  // every element counts, or the compiler drops a part of each product
+    for (int i = 0; i < sums[0].length(); i++) total += sums[0][i];
+    if (total == 0.1234) sink = 1;
 }

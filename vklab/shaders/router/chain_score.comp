@@ -11,10 +11,10 @@ layout(binding = 1) restrict writeonly buffer LogScores { float all_log_scores[]
 
 void main() {
     uint token = workgroup_index * TEAMS + team;
-    score_experts(min(token, tokens - 1));
+    rank_experts(min(token, tokens - 1));
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         if (token >= tokens || expert_at(place) >= experts) continue;
         all_keys[token * experts + expert_at(place)] = keys[place];
-        all_log_scores[token * experts + expert_at(place)] = log_scores[place];
+        all_log_scores[token * experts + expert_at(place)] = log_weight(load_logit(token, expert_at(place)));
     }
 }

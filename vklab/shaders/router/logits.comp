@@ -19,7 +19,7 @@ void main() {
     uint first_expert = workgroup_index % expert_tiles * 4, first_token = workgroup_index / expert_tiles * TILE_TOKENS;
     vec4 sums[TILE_TOKENS];
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);
-    for (uint quad = thread; quad < QUADS; quad += WORKGROUP) {
+    [[dont_unroll]] for (uint quad = thread; quad < QUADS; quad += WORKGROUP) {
         mat4 rows;
         [[unroll]] for (uint e = 0; e < 4; e++) rows[e] = router[min(first_expert + e, experts - 1) * QUADS + quad];
         [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] += x[min(first_token + t, tokens - 1) * QUADS + quad] * rows;

@@ -1,0 +1,5 @@
+import sys
+
+from vklab.cli import main
+
+sys.exit(main())

@@ -1,0 +1,25 @@
+"""The `vklab` command. Each module listed here adds its own subcommands."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vklab.cli import compare
+from vklab.errors import DeviceError, Unsupported
+
+_MODULES = (compare,)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vklab", description="A lab for Mixture-of-Experts kernels on Vulkan.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _MODULES:
+        module.add_parser(subparsers)
+    parsed = parser.parse_args(arguments)
+    try:
+        return parsed.run(parsed)
+    except (ValueError, TypeError, OSError, Unsupported, DeviceError) as error:
+        print(f"vklab: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
