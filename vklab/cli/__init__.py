@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vklab.cli import compare
+from vklab.cli import compare, record
 from vklab.errors import DeviceError, Unsupported
 
-_MODULES = (compare,)
+_MODULES = (compare, record)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

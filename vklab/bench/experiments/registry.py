@@ -1,0 +1,75 @@
+"""An experiment is a named function from a device to a tidy table: small on a CPU, at a model's size on a GPU."""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vklab.bench.bench import Bench
+from vklab.bench.points import Method
+from vklab.bench.results import COLUMNS, load_results, replace_file, save_results, to_table
+from vklab.bench.sweeps import expand, run_groups
+from vklab.gpu.device import Device
+from vklab.moe.spec import MoESpec
+from vklab.paths import DATA
+
+Experiment = Callable[[Device], pd.DataFrame]
+_EXPERIMENTS: dict[str, Experiment] = {}
+
+
+def experiment(function: Experiment) -> Experiment:
+    """Make this function known to `vklab record`, by its name."""
+    _EXPERIMENTS[function.__name__] = function
+    return function
+
+
+def experiments() -> dict[str, Experiment]:
+    """Those of every module in this package."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
+    return dict(_EXPERIMENTS)
+
+
+def on_cpu(device: Device) -> bool:
+    return device.capabilities.kind == "cpu"
+
+
+def quick_bench(device: Device, **changes: Any) -> Bench:
+    """Few samples, so that a reader waits seconds. `changes` are fields of `Method`."""
+    pace = {"layers": 1, "warm_up_s": 0, "budget_s": 0.05} if on_cpu(device) else {"layers": 8, "warm_up_s": 0.02}
+    usual: dict[str, Any] = {"samples": 5, "budget_s": 0.2, "submission_s": 0.02, "stages": False, "floor": False}
+    return Bench(device, Method(**usual | pace | changes))
+
+
+def grid(bench: Bench, spec: MoESpec, **axes: Any) -> pd.DataFrame:
+    """As `vklab.sweep`, on a bench that keeps its workload from one call to the next."""
+    return to_table(run_groups(bench, expand(spec, axes)))
+
+
+def run_experiment(function: Experiment, device: Device) -> pd.DataFrame:
+    """Every row names the device."""
+    return function(device).reset_index(drop=True).assign(device=device.capabilities.label)
+
+
+def recording_path(function: Experiment, device_name: str = "H100", folder: Path = DATA) -> Path:
+    """The lessons read the H100's files. Another device's have its own name, so they never replace those."""
+    short = "h100" if "H100" in device_name else "-".join(re.findall(r"[a-z0-9]+", device_name.split("(")[0].lower()))
+    return folder / f"{short}-{function.__name__}.csv"
+
+
+def save_recording(table: pd.DataFrame, path: Path) -> None:
+    if set(COLUMNS) <= set(table.columns):
+        save_results(table, path)
+    else:
+        replace_file(path, table.to_csv(index=False, lineterminator="\n"))
+
+
+def load_recording(path: Path) -> pd.DataFrame:
+    """The `device` column says that the rows are recorded, and charts print it."""
+    are_results = "format_version" in pd.read_csv(path, nrows=0).columns
+    table = load_results(path) if are_results else pd.read_csv(path, keep_default_na=False, na_values=[""])
+    return table.assign(device="recorded on " + table["device"])
