@@ -1,1 +1,1 @@
-"""The pictures and widgets of the lessons: a module for each. `source` has the switch and the panels that they share."""
+"""The pictures and widgets of the lessons: a module for each. They share the switch and the panels of `source`."""
