@@ -4,6 +4,7 @@ from vklab.bench.readers import read_bench
 from vklab.bench.rerun import rerun
 from vklab.bench.results import load_results, save_results
 from vklab.bench.sweeps import measure, sweep
+from vklab.bench.tuning import tune
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device, open_device
 from vklab.kernels.layer import MoELayer, explain
@@ -35,5 +36,6 @@ __all__ = [
     "save_results",
     "sweep",
     "topk_moe",
+    "tune",
     "variants",
 ]

@@ -1,7 +1,7 @@
 """Check points, then time them against each other."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from vklab.moe.formats import FORMATS
 PEER_TOLERANCE = 3e-2
 PEER_NEAR_TIE = 1e-2
 _SAMPLES_PER_TURN = 3
+_MOST_RIVALS = 12  # each holds its buffers while the others run
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,15 @@ class Bench:
             floor_us = device_limits(self.device).floor_us(point.op, moved_bytes, flops)
             figures |= {"floor_us": floor_us, "over_floor": time_us / floor_us}
         return figures
+
+
+def run_groups(bench: Bench, groups: Sequence[Sequence[Point | dict[str, Any]]]) -> Iterator[dict[str, Any]]:
+    """A row for each entry, in order."""
+    for group in groups:
+        for start in range(0, len(group), _MOST_RIVALS):
+            entries = group[start : start + _MOST_RIVALS]
+            results = iter(bench.measure([entry for entry in entries if isinstance(entry, Point)]))
+            yield from [next(results).row if isinstance(entry, Point) else entry for entry in entries]
 
 
 def _failure(error: Exception) -> dict[str, str]:

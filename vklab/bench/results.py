@@ -27,7 +27,7 @@ COLUMNS: dict[str, Any] = {
     **dict.fromkeys(["time_us", "error", "tolerance", "median_us", "best_us", "spread"], "float64"),
     **dict.fromkeys(["tokens_per_s", "gb_per_s", "tflop_per_s", "floor_us", "over_floor", "active_experts"], "float64"),
     **dict.fromkeys(STAGE_COLUMNS, "float64"),
-    **dict.fromkeys(["samples", "dispatches", "barriers", "subgroup_size"], "Int64"),
+    **dict.fromkeys(["samples", "dispatches", "barriers", "registers", "subgroup_size"], "Int64"),
     "fuse_glu": "boolean",
     **dict.fromkeys(["subgroup_mode", "tunables", "method", "device", "driver", "shader_hash", "build"], "string"),
 }

@@ -29,6 +29,8 @@ from vklab.kernels.tuned import tuned_plan
 from vklab.moe import reference
 from vklab.moe.accuracy import TOLERANCES, Verdict, judge, routing_fault
 
+_REGISTER_STATISTICS = ("Register Count", "VGPRs")  # as NVIDIA's driver and RADV name it
+
 
 @dataclass
 class Subject:
@@ -107,6 +109,8 @@ def _checked_chain(
     seconds = single.run()
     verdict, ids = check()
     columns |= {"dispatches": len(first), "barriers": single.barriers + 1}
+    counts = [pipeline.statistics().get(name, 0) for pipeline in single.pipelines for name in _REGISTER_STATISTICS]
+    columns["registers"] = max(counts) or None
     if verdict.fault:
         return Subject(verdict, columns, ids)
     if seconds * method.layers > method.submission_s and method.layers > 1:

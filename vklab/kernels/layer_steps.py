@@ -57,7 +57,7 @@ class _Layer:
             self.steps += top_k_steps(plan.router, plan.lanes, self.common, self.scratch)
         return operand
 
-    def gather(self, kernel: Kernel, peaks: Any = None) -> dict[str, Any]:
+    def gather(self, kernel: Kernel, peaks: bool = False) -> dict[str, Any]:
         """Kernels with the same tile share one pre-pass."""
         tile_tokens = kernel.tunables["tile_tokens"] if kernel.variant.gather == "sorted" else None
         if tile_tokens not in self.gathered:
@@ -77,7 +77,7 @@ class _Layer:
         (kernel,) = self.plan.gate_up
         hidden = self.output("hidden activations", self.spec.d_ff, self.in_halves)
         peaks = self.scratch.words("hidden peaks", self.pairs) if self.in_halves else None
-        values = self.common | self.gather(kernel, peaks) | operand | hidden
+        values = self.common | self.gather(kernel, self.in_halves) | operand | hidden
         values |= {"FirstBias": experts.gate_bias, "SecondBias": experts.up_bias, "pairs_per_input": self.spec.top_k}
         values |= {"OutputPeaks": peaks, "OUTPUT_PEAKS": self.in_halves}
         self.gather(self.plan.down)  # now, where it needs no barrier of its own
@@ -130,10 +130,15 @@ def layer_steps(
     return layer.steps
 
 
+def dry_steps(plan: Plan, scratch: Scratch | None = None) -> list[Dispatch]:
+    """The plan's steps without any buffers: enough to count them, or to build their pipelines."""
+    return layer_steps(plan, DeviceRouter(), DeviceExperts(), scratch or Scratch(), None, None, True)
+
+
 def scratch_sizes(plan: Plan) -> dict[str, int]:
     """The bytes of every buffer that the plan needs apart from the weights, found without allocating any."""
     scratch = Scratch()
-    layer_steps(plan, DeviceRouter(), DeviceExperts(), scratch, None, None, True)
+    dry_steps(plan, scratch)
     return dict.fromkeys(("input", "output"), 4 * plan.tokens * padded(plan.spec.d_model)) | scratch.sizes
 
 

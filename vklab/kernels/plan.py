@@ -149,19 +149,22 @@ def _objection(name: str, product: Product) -> str:
     return ""
 
 
+def contenders(capabilities: Capabilities) -> list[str]:
+    """The variants that the plan may pick, in order of preference. On a CPU, barriers cost more than dispatches."""
+    return [*_WEIGHT_COSTS, *(("matvec", "matvec_fused") if capabilities.kind == "cpu" else ("matvec_fused", "matvec"))]
+
+
 def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str, str]]:
     """The variant's name, the reason for it, and the reasons against each of the others."""
     if policy.variant is not None:
         check_choice("variant", policy.variant, VARIANTS)
         return policy.variant, policy.reason, {}
-    # On a CPU, barriers cost more than dispatches.
-    matvecs = ["matvec", "matvec_fused"] if product.capabilities.kind == "cpu" else ["matvec_fused", "matvec"]
+    ranking = contenders(product.capabilities)
     against = {name: obstacle(name, product) for name in VARIANTS}
     against |= {name: against[name] or _objection(name, product) for name in _WEIGHT_COSTS}
-    ranking = [*_WEIGHT_COSTS, *matvecs]
     chosen = next((name for name in ranking if not against[name]), "")
     if not chosen:
-        raise Unsupported(f"no variant can run: {against[matvecs[0]]}")
+        raise Unsupported(f"no variant can run: {against[ranking[-1]]}")
     rejected = {
         name: reason or (f"{chosen} is expected to be faster" if name in ranking else "it runs only when asked for")
         for name, reason in against.items()

@@ -36,11 +36,12 @@ def _tiles(kernel: Kernel) -> int:
 
 
 def gather_steps(
-    kernel: Kernel, ids: Any, scratch: Scratch, peaks: Any = None, routing: Mapping[str, Any] | None = None
+    kernel: Kernel, ids: Any, scratch: Scratch, peaks: bool = False, routing: Mapping[str, Any] | None = None
 ) -> tuple[list[Dispatch], dict[str, Any]]:
     """The pre-pass that the kernel needs, if any, and the buffers that it fills.
 
-    A sort also clears `peaks`. Given the `routing` values, it first does the top-k.
+    With `peaks`, a sort also clears the scratch buffer "hidden peaks". Given the `routing` values, it first does
+    the top-k.
     """
     product, gather = kernel.product, kernel.variant.gather
     lanes, limits = product.lanes, product.capabilities
@@ -69,7 +70,8 @@ def gather_steps(
         workgroup = max(workgroup, next_power_of_two(product.tokens) * lanes.size)
     values |= lists | lanes.constants(workgroup)
     values |= {"PADDED_EXPERTS": next_power_of_two(product.experts), "TILE_TOKENS": tile_tokens, "tile_limit": tiles}
-    values |= {"slice_pairs": ceil_div(product.pairs, sorters), "OutputPeaks": peaks, "CLEAR_PEAKS": peaks is not None}
+    values |= {"slice_pairs": ceil_div(product.pairs, sorters), "CLEAR_PEAKS": peaks}
+    values["OutputPeaks"] = scratch.words("hidden peaks", product.pairs) if peaks else None
     shader = Shader("gather/sort.comp", (lanes.define, ("ROUTED_PAIRS", ROUTED_PAIRS if routing else 0)))
     return [Dispatch("gather", shader, sorters, values, lanes.hardware)], lists
 

@@ -11,7 +11,6 @@ from typing import Any
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import shader_hash
 from vklab.kernels.plan import Plan, Policy, make_plan
-from vklab.kernels.variants import VARIANTS
 from vklab.moe.spec import MoESpec
 
 FORMAT_VERSION = 1
@@ -24,10 +23,11 @@ def tuning_path(capabilities: Capabilities) -> Path:
     return folder / f"{identity}-{shader_hash()}.json"
 
 
-def shape_key(spec: MoESpec, tokens: int) -> str:
-    """A winner serves the batches that round up to the same power of two."""
+def shape_key(spec: MoESpec, tokens: int, variant: str | None) -> str:
+    """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
     shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
-    return f"{shape} weights={'/'.join(spec.formats)} tokens<={1 << (tokens - 1).bit_length()}"
+    batches = f"tokens<={1 << (tokens - 1).bit_length()}"
+    return f"{shape} weights={'/'.join(spec.formats)} {batches} variant={variant or 'any'}"
 
 
 def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
         return {}
     try:
         stored = json.loads(path.read_bytes())
-        version, shapes = stored["format_version"], dict(stored["shapes"])
+        version, shapes = stored["format_version"], dict(stored.get("shapes", {}))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"The tuning file {path} is damaged ({error}). Mend it, or move it away.") from None
     if version != FORMAT_VERSION:
@@ -60,9 +60,11 @@ def tuned_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: P
     plan = make_plan(spec, tokens, capabilities, policy)
     if policy.tunables or not policy.fuse_glu or plan.lanes.size != capabilities.subgroup_size:
         return plan
-    winner = read_tuning(capabilities).get(shape_key(spec, plan.tokens), {}).get("winner")
-    if not winner or winner["variant"] not in VARIANTS or policy.variant not in (None, winner["variant"]):
-        return plan
-    reason = f"tuned on this device at {winner['tokens']} tokens; see {tuning_path(capabilities)}"
-    tuned = replace(policy, variant=winner["variant"], tunables=winner["tunables"], reason=reason)
-    return make_plan(spec, tokens, capabilities, tuned)
+    stored = read_tuning(capabilities)
+    for asked in (policy.variant, None):
+        winner = stored.get(shape_key(spec, plan.tokens, asked), {}).get("winner")
+        if winner and policy.variant in (None, winner["variant"]):
+            reason = f"tuned on this device at {winner['tokens']} tokens; see {tuning_path(capabilities)}"
+            tuned = replace(policy, variant=winner["variant"], tunables=winner["tunables"], reason=reason)
+            return make_plan(spec, tokens, capabilities, tuned)
+    return plan
