@@ -1,0 +1,99 @@
+"""What is installed, what each device can run, and what to do about the rest."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from vklab.bench.child import Child, ChildError
+from vklab.bench.peers.ggml_library import Library, find_libraries
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.adapters import VALIDATION_LAYER
+from vklab.gpu.binding import INSTALL_HINT, vk
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.compiler import CompileError, compile_shader, glslc, shader_hash
+from vklab.kernels.layer_steps import layer_steps
+from vklab.kernels.plan import Policy, make_plan
+from vklab.kernels.resident import DeviceExperts, DeviceRouter
+from vklab.kernels.scratch import Scratch
+from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.moe.spec import MoESpec
+from vklab.parallel import parallel_map
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    needed: bool
+    found: bool
+    detail: str  # its version, or what to do
+
+
+def _version(packed: int) -> str:
+    return f"{packed >> 22}.{packed >> 12 & 0x3FF}.{packed & 0xFFF}"
+
+
+def _validation_layer() -> str:
+    for layer in vk.vkEnumerateInstanceLayerProperties():
+        if layer.layerName == VALIDATION_LAYER:
+            return _version(layer.specVersion)
+    raise Unsupported(f"Without it, races and misuse of Vulkan go unreported. {INSTALL_HINT}")
+
+
+class _Ggml:
+    """Lives in a child: a foreign build may crash as it loads."""
+
+    def __init__(self, libraries: list[Path]) -> None:
+        self._library = Library(libraries)
+
+    def version(self) -> str:
+        return f"{self._library.version().decode()} ({self._library.commit().decode()})"
+
+
+def _ggml() -> str:
+    folder = Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")).expanduser()
+    with Child(_Ggml, find_libraries(folder), timeout_s=60) as child:
+        return f"{child.call('version')} in {folder}"
+
+
+def _torch() -> str:
+    for package in metadata.distributions(name="torch"):
+        return package.version
+    raise Unsupported("To compare with it on an NVIDIA GPU: pip install torch")
+
+
+def tools() -> list[Tool]:
+    def look(name: str, needed: bool, version: Callable[[], str]) -> Tool:
+        try:
+            return Tool(name, needed, True, version())
+        except (Unsupported, DeviceError, ChildError, OSError) as error:
+            return Tool(name, needed, False, str(error))
+
+    return [
+        look("Vulkan loader", True, lambda: _version(vk.vkEnumerateInstanceVersion())),
+        look("glslc", True, lambda: "{1} at {0}".format(*glslc())),
+        look("validation layer", False, _validation_layer),
+        look("ggml", False, _ggml),
+        look("torch", False, _torch),
+    ]
+
+
+def obstacles(capabilities: Capabilities) -> dict[str, str]:
+    """For each router and variant, why a small layer cannot be planned or compiled with it. Empty where it can."""
+    spec, library = MoESpec(8, 2, 64, 64, "q8_0"), shader_hash()
+
+    def obstacle(policy: Policy) -> str:
+        try:
+            plan = make_plan(spec, 8, capabilities, policy)
+            for step in layer_steps(plan, DeviceRouter(), DeviceExperts(), Scratch(), None, None, True):
+                compile_shader(step.shader, library)
+        except CompileError as error:
+            return " ".join(str(error).splitlines()[:2]) + " A newer glslc may build it; ./run brings one."
+        except Unsupported as error:
+            return str(error).removeprefix(f"{policy.variant} cannot run on {capabilities.name}: ")
+        return ""
+
+    policies = {name: Policy("naive", name) for name in ROUTERS} | {name: Policy(name) for name in VARIANTS}
+    return dict(zip(policies, parallel_map(obstacle, policies.values()), strict=True))

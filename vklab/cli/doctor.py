@@ -1,0 +1,80 @@
+"""`vklab doctor`: what this machine has and lacks."""
+
+import argparse
+from typing import Any
+
+from vklab.bench.installation import obstacles, tools
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.adapters import adapters
+from vklab.gpu.capabilities import GIB, Capabilities
+from vklab.gpu.device import open_device
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="report devices, tools and variants",
+        description="Reports the tools, the devices and the variants that each can run. The exit code is 1 if vklab "
+        "cannot run at all.",
+    )
+    parser.set_defaults(run=run)
+
+
+def _line(label: str, text: str) -> None:
+    print(f"  {label:<20} {text}", flush=True)
+
+
+def _describe(limits: Capabilities) -> None:
+    sizes = ", ".join(map(str, limits.native_subgroup_sizes))
+    _line("driver", limits.driver)
+    _line("subgroup size", f"{limits.subgroup_size} (native: {sizes})")
+    _line("f16 matrices", ", ".join("×".join(map(str, shape)) for shape in limits.matrix_shapes) or "none")
+    _line("workgroup", f"{limits.max_invocations} invocations, {limits.shared_bytes >> 10} KiB of shared memory")
+    _line("memory", f"{limits.memory_bytes / GIB:.1f} GiB, {limits.max_allocation_bytes / GIB:.1f} in one buffer")
+
+
+def _report_device(index: int) -> bool:
+    """Whether anything can run on it."""
+    adapter = adapters()[index]
+    try:
+        device = open_device(index)
+    except (Unsupported, DeviceError) as error:
+        print(f"\nDevice {index}: {adapter.capabilities.label}")
+        _line("cannot be used", adapter.obstacle or str(error))
+        return False
+    print(f"\nDevice {index}{' (the default)' * _is_default(index)}: {device.capabilities.label}")
+    _describe(device.capabilities)
+    found = obstacles(device.capabilities)
+    _line("can run", ", ".join(name for name, reason in found.items() if not reason) or "nothing")
+    for reason in dict.fromkeys(filter(None, found.values())):
+        names = [name for name in found if found[name] == reason]
+        _line(
+            f"not {names[0]}" if len(names) == 1 else "cannot run", f"{', '.join(names)}: " * (len(names) > 1) + reason
+        )
+    return not all(found.values())
+
+
+def _is_default(index: int) -> bool:
+    try:
+        return open_device() is open_device(index)
+    except (Unsupported, DeviceError):
+        return False
+
+
+def report_installation() -> int:
+    print("Tools")
+    found = tools()
+    for tool in found:
+        _line(tool.name, tool.detail if tool.found else f"{'MISSING' if tool.needed else 'absent'}. {tool.detail}")
+    try:
+        usable = [index for index in range(len(adapters())) if _report_device(index)]
+    except (Unsupported, DeviceError) as error:
+        print(f"\nDevices\n  MISSING. {error}")
+        usable = []
+    ready = usable and all(tool.found for tool in found if tool.needed)
+    print("\nvklab can run. `vklab check` tests its kernels." if ready else "\nvklab cannot run: see above.")
+    return int(not ready)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return report_installation()
