@@ -3,17 +3,25 @@
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vklab.bench.bench import Bench
-from vklab.bench.points import Method
+from vklab.bench.points import Method, Point
 from vklab.bench.results import COLUMNS, load_results, replace_file, save_results, to_table
 from vklab.bench.sweeps import expand, run_groups
+from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device
+from vklab.gpu.program import Dispatch, build_pipelines
+from vklab.kernels.layer_steps import dry_steps
+from vklab.kernels.router_steps import routing_values, top_k_steps
+from vklab.kernels.scratch import Scratch
+from vklab.kernels.tuned import tuned_plan
 from vklab.moe.spec import MoESpec
 from vklab.paths import DATA
 
@@ -47,7 +55,27 @@ def quick_bench(device: Device, **changes: Any) -> Bench:
 
 def grid(bench: Bench, spec: MoESpec, **axes: Any) -> pd.DataFrame:
     """As `vklab.sweep`, on a bench that keeps its workload from one call to the next."""
-    return to_table(run_groups(bench, expand(spec, axes)))
+    return measure_groups(bench, expand(spec, axes))
+
+
+def measure_groups(bench: Bench, groups: Sequence[Sequence[Point | dict[str, Any]]]) -> pd.DataFrame:
+    """A row for each point; those of a group take turns. Their pipelines are first built side by side."""
+    steps: list[Dispatch] = []
+    for point in chain.from_iterable(groups):
+        if isinstance(point, Point) and point.engine == "vklab" and point.op != "mul_mat_id":
+            with suppress(Unsupported):  # measuring the point will report it
+                steps += _steps(point, bench.device)
+    with suppress(Unsupported, DeviceError):  # likewise
+        build_pipelines(bench.device, steps)
+    return to_table(run_groups(bench, groups))
+
+
+def _steps(point: Point, device: Device) -> list[Dispatch]:
+    """Without buffers."""
+    plan, scratch = tuned_plan(point.spec, point.tokens, device.capabilities, point.policy), Scratch()
+    if point.op == "topk_moe":
+        return top_k_steps(plan.router, plan.lanes, routing_values(point.spec, point.tokens, scratch), scratch)
+    return dry_steps(plan)
 
 
 def run_experiment(function: Experiment, device: Device) -> pd.DataFrame:
