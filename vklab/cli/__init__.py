@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vklab.cli import bench, check, compare, doctor, record
+from vklab.cli import bench, check, compare, doctor, record, serve
 from vklab.errors import DeviceError, Unsupported
 
-_MODULES = (bench, compare, record, check, doctor)
+_MODULES = (serve, bench, compare, record, check, doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
