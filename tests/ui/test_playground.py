@@ -123,7 +123,7 @@ def test_only_a_move_of_the_batch_keeps_the_curves(settings):
 def test_the_headline_compares_with_the_floor_the_peer_and_the_pin(settings):
     survey = surveyed(settings, lambda job: made_up(settings, job, 30 if job[0] == PEER else 10))
     headline = panels.headline(survey, surveyed(settings, lambda job: made_up(settings, job, 5)))
-    assert "3.00×</b>llama.cpp" in headline and "0.50×</b>its pinned" in headline
+    assert "3.0×</b>llama.cpp" in headline and "0.50×</b>pinned" in headline
     floor_us = survey.limits.floor_us("layer", 10_000, settings.spec.flops(2))
     assert f"{10 / floor_us:.1f}×</b>the floor" in headline
 
@@ -143,7 +143,8 @@ def test_a_call_that_is_superseded_ends_its_process(settings):
         superseded.set()
         with pytest.raises(remote.Superseded):
             child.call("measure", settings.point("naive", 16_384))
-        assert not process.alive and not child.ready
+        until(lambda: not process.alive)
+        assert not child.ready
 
 
 def test_the_newest_settings_win_and_an_impossible_one_is_explained(settings):

@@ -118,7 +118,8 @@ class Playground:
     def _draw(self, progress: Progress) -> None:
         """Runs on the worker's thread. Until a move has its first point, the old charts stay, greyed out."""
         survey, pinned = progress.survey, self._pinned
-        self._problem.value = progress.problem and panels.notice(f"This cannot run: {progress.problem}", "problem")
+        problem = f"{survey.settings.model} cannot run with these settings: {progress.problem}"
+        self._problem.value = panels.notice(problem, "problem") if progress.problem else ""
         if progress.problem or not survey.current:
             self._results.add_class("vklab-outdated")
         else:

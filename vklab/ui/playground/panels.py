@@ -12,7 +12,7 @@ from vklab.ui.playground.survey import Survey
 
 _MODES = {
     "clustered": "Clustered: the device's subgroups are split, and part of their work is masked.",
-    "emulated": "Emulated in shared memory: right answers, but no evidence about such hardware.",
+    "emulated": "Emulated: right answers, but no evidence about such hardware.",
 }
 
 
@@ -43,15 +43,15 @@ def headline(survey: Survey, pinned: Survey | None) -> str:
         return _figure("FAIL" if row["status"] == "wrong" else row["status"], row["reason"], "vklab-fail")
     figures = [
         _figure(f"{row['tokens_per_s']:,.0f}", "tokens/s"),
-        _figure(duration(row["time_us"]), f"a layer at batch {tokens}"),
-        _figure("✓ pass", f"error {row['error']:.0e} ≤ {row['tolerance']:.0e}", "vklab-pass"),
+        _figure(duration(row["time_us"]), f"at batch {tokens}"),
+        _figure("✓ pass", f"error {row['error']:.0e}", "vklab-pass"),
     ]
     if survey.limits:
         figures.append(_figure(f"{row['over_floor']:.1f}×", "the floor's time"))
     if peer_us := _times(table, tokens).get(PEER):
-        figures.append(_figure(f"{peer_us / row['time_us']:.2f}×", "llama.cpp's speed"))
+        figures.append(_figure(f"{peer_us / row['time_us']:.1f}×", "llama.cpp's speed"))
     if pinned and (pinned_us := _times(pinned.table, tokens).get(kernel)):
-        figures.append(_figure(f"{pinned_us / row['time_us']:.2f}×", "its pinned speed"))
+        figures.append(_figure(f"{pinned_us / row['time_us']:.2f}×", "pinned speed"))
     return "".join(figures)
 
 

@@ -1,5 +1,6 @@
 """Measuring in a child process. A driver that is compiling a pipeline cannot be interrupted, but a process can."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -11,8 +12,9 @@ from vklab.bench.points import Method, Point
 from vklab.gpu.adapters import adapters
 from vklab.gpu.device import Device, open_device
 
-_POLL_S = 0.02
-_GRACE_S = 0.15  # a call that ends within this saves starting the process again
+_POLL_S = 0.01
+_SETTLE_S = 1.0  # the limits are measured only once, so not while the browser is still drawing
+_GRACE_S = 0.1  # a call that ends within this saves starting the process again
 
 
 class Superseded(Exception):
@@ -42,6 +44,7 @@ class _Station:
         return self._bench.measure([point])[0]
 
     def limits(self) -> Limits:
+        time.sleep(_SETTLE_S)
         return device_limits(self._bench.device)
 
 
@@ -50,7 +53,7 @@ class Remote:
 
     def __init__(self, device: Device, superseded: Callable[[], bool]) -> None:
         self._device, self._superseded = device, superseded
-        self._pool = ThreadPoolExecutor(1, "vklab-playground-remote")
+        self._pool = ThreadPoolExecutor(2, "vklab-playground-remote")
         self._start: Future[Child] | None = None
 
     @property
@@ -58,7 +61,7 @@ class Remote:
         return bool(self._start and self._start.done())
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `Superseded` soon after `superseded()` turns true, and leaves nothing running on the device."""
+        """Raises `Superseded` soon after `superseded()` turns true, and ends the work in hand."""
         if not self._start:
             self._start = self._pool.submit(Child, _Station, device_index(self._device), self._device.validate)
         if not self._finishes(self._start):
@@ -74,7 +77,7 @@ class Remote:
             if wait([answer], _GRACE_S).done and child.alive:
                 self._start = start
             else:
-                child.close()
+                self._pool.submit(child.close)  # it stops at once, but takes a while to be gone
 
     def _finishes(self, future: Future[Any]) -> bool:
         while not wait([future], _POLL_S).done:
