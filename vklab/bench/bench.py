@@ -13,10 +13,12 @@ from vklab.bench.limits import device_limits, eviction, wake
 from vklab.bench.peers import Peer, open_peer
 from vklab.bench.points import CACHE_BYTES, Method, Point
 from vklab.bench.subjects import SUBJECTS, Stock, Subject, mean_active
+from vklab.bench.workbench.sandbox import Sandbox
 from vklab.bench.workload import Workload
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.compiler import shader_hash
 from vklab.gpu.device import Device
+from vklab.kernels import drafts
 from vklab.kernels.resident import expert_sizes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
@@ -35,12 +37,16 @@ class Result:
     samples_us: tuple[float, ...] = ()
     ids: np.ndarray | None = None  # the first layer's routing
 
+    @property
+    def faulty(self) -> bool:
+        return self.row["status"] in ("wrong", "failed")
+
 
 class Bench:
     """Keeps the latest workload on the device, and the peers open, from one call of `measure` to the next."""
 
     def __init__(self, device: Device, method: Method) -> None:
-        self.device, self.method = device, method
+        self.device, self.method, self.sandbox = device, method, Sandbox(device)
         self._stock: Stock | None = None
         self._peers: dict[tuple[str, Path | None, int], tuple[Peer, object]] = {}  # with what each has loaded
 
@@ -49,6 +55,7 @@ class Bench:
 
     def __exit__(self, *exception: object) -> None:
         self._stock = None
+        self.sandbox.close()
         while self._peers:
             self._peers.popitem()[1][0].close()
 
@@ -65,6 +72,8 @@ class Bench:
 
     def measure(self, points: Sequence[Point]) -> list[Result]:
         """The points take turns, so that a drift in the device's speed touches all alike. They share a workload."""
+        if any(point.drafts for point in points) and not drafts.sandboxed:
+            return self._measure_in_sandbox(points)
         rows = [self.blank_row(point) for point in points]
         subjects: dict[int, Subject] = {}
         for index, point in enumerate(points):
@@ -86,6 +95,23 @@ class Bench:
                 rows[index] |= self._figures(points[index], samples[index], rows[index].get("active_experts", 0))
         ids = {index: subject.ids for index, subject in subjects.items()}
         return [Result(row, tuple(samples.get(index, ())), ids.get(index)) for index, row in enumerate(rows)]
+
+    def _measure_in_sandbox(self, points: Sequence[Point]) -> list[Result]:
+        """A user's shader takes its rivals along into the child. If anything goes wrong there, it is tried alone."""
+        self._stock = None
+        report = self.sandbox.measure(points, replace(self.method, floor=False), self.device.validate)
+        if not report.fault:
+            for point, result in zip(points, report.value, strict=True):
+                if result.samples_us:  # now with this process's floor
+                    result.row.update(self._figures(point, result.samples_us, result.row.get("active_experts", 0)))
+            return report.value
+        if len(points) == 1:
+            row = report.value[0].row if report.value else self.blank_row(points[0]) | {"status": "failed"}
+            return [Result(row | {"reason": str(report)})]
+        alone = {index: self.measure([point])[0] for index, point in enumerate(points) if point.drafts}
+        settled = {index: result for index, result in alone.items() if result.faulty} or alone
+        rest = iter(self.measure([point for index, point in enumerate(points) if index not in settled]))
+        return [settled.get(index) or next(rest) for index in range(len(points))]
 
     def blank_row(self, point: Point) -> dict[str, Any]:
         limits, policy = self.device.capabilities, point.policy
@@ -155,7 +181,7 @@ class Bench:
             take_turns(min(_SAMPLES_PER_TURN, method.samples - taken), evict=method.cache == "cold")
         return samples
 
-    def _figures(self, point: Point, samples: list[float], active_experts: float) -> dict[str, float]:
+    def _figures(self, point: Point, samples: Sequence[float], active_experts: float) -> dict[str, float]:
         best, low, median, high = map(float, np.percentile(samples, [0, 25, 50, 75]))
         time_us = median if self.method.clock == "device" else best
         moved_bytes, flops = work(point, active_experts)

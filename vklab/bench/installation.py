@@ -14,10 +14,8 @@ from vklab.gpu.adapters import VALIDATION_LAYER
 from vklab.gpu.binding import INSTALL_HINT, vk
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import CompileError, compile_shader, glslc, shader_hash
-from vklab.kernels.layer_steps import layer_steps
+from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.plan import Policy, make_plan
-from vklab.kernels.resident import DeviceExperts, DeviceRouter
-from vklab.kernels.scratch import Scratch
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
@@ -87,7 +85,7 @@ def obstacles(capabilities: Capabilities) -> dict[str, str]:
     def obstacle(policy: Policy) -> str:
         try:
             plan = make_plan(spec, 8, capabilities, policy)
-            for step in layer_steps(plan, DeviceRouter(), DeviceExperts(), Scratch(), None, None, True):
+            for step in dry_steps(plan):
                 compile_shader(step.shader, library)
         except CompileError as error:
             return " ".join(str(error).splitlines()[:2]) + " A newer glslc may build it; ./run brings one."

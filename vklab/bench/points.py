@@ -6,6 +6,7 @@ from typing import Any
 
 from vklab.arguments import check_bool, check_choice, check_int
 from vklab.gpu.capabilities import Capabilities
+from vklab.kernels.drafts import DRAFTS, Draft
 from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.kernels.plan import Policy
 from vklab.kernels.variants import ROUTERS, VARIANTS
@@ -25,6 +26,7 @@ class Point:
         op: "layer" has its residual. "mul_mat_id" is one product with the gate's shape, [d_ff, d_model].
         shared_input: For "mul_mat_id": a token's slots share one input, as for gate and up, but not for down.
         ggml_dir: The folder of ggml's libraries, if not the usual one.
+        drafts: The user's own shaders that the policy names, as they were when the point was made.
     """
 
     spec: MoESpec
@@ -36,6 +38,7 @@ class Point:
     seed: int = 0
     shared_input: bool = True
     ggml_dir: Path | None = None
+    drafts: tuple[Draft, ...] = field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.spec, MoESpec):
@@ -48,6 +51,8 @@ class Point:
         for name, choices in (("variant", [*VARIANTS]), ("router", [*ROUTERS]), ("subgroup_size", SUBGROUP_SIZES)):
             if (value := getattr(self.policy, name)) is not None:
                 check_choice(name, value, choices)
+        named = (self.policy.variant, self.policy.router) if self.engine == "vklab" else ()
+        object.__setattr__(self, "drafts", tuple(DRAFTS[name] for name in named if name in DRAFTS))
 
     def columns(self) -> dict[str, Any]:
         """What names this point in a table of results."""

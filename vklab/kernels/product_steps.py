@@ -7,6 +7,7 @@ from typing import Any
 from vklab.gpu.compiler import Shader
 from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
+from vklab.kernels.drafts import stand_in
 from vklab.kernels.launches import Product
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.plan import ROUTED_PAIRS
@@ -108,6 +109,7 @@ def product_step(
         defines=(*shader.defines, *defines.items(), product.lanes.define),
         plugs=(*shader.plugs, ("format.glsl", f"formats/{product.format}.glsl")),
     )
+    shader = stand_in(variant.name, shader, will_run=matrices[0] is not None)
     shape = {
         "STEPS": product.steps,
         "ROWS": padded(product.rows),

@@ -7,6 +7,7 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import Shader
 from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
+from vklab.kernels.drafts import original_of, stand_in
 from vklab.kernels.lanes import Lanes
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.scratch import Scratch
@@ -62,10 +63,10 @@ def top_k_steps(router: str, lanes: Lanes, values: Mapping[str, Any], scratch: S
     per_team = ceil_div(tokens, values["WORKGROUP"] // lanes.size)
 
     def step(name: str, workgroups: int, **more: int) -> Dispatch:
-        shader = Shader(f"router/{name}.comp", (lanes.define,))
+        shader = stand_in(router, Shader(f"router/{name}.comp", (lanes.define,)), will_run=values["Ids"] is not None)
         return Dispatch("top_k", shader, workgroups, {**values, **more}, lanes.hardware)
 
-    if router == "fused":
+    if original_of(router) == "fused":
         return [step("fused", per_team)]
     values |= {
         "Keys": scratch.words("ranking keys", tokens * experts),

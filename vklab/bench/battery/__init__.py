@@ -5,8 +5,10 @@ from typing import Any
 
 from vklab.bench.battery import products, routers
 from vklab.bench.battery.trial import CASES, Case, Trial, WrongResult
+from vklab.bench.workbench.sandbox import Sandbox
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device
+from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.variants import ROUTERS, VARIANTS
 
 __all__ = ["CASES", "Case", "Trial", "WrongResult", "products", "routers", "run_battery", "run_case"]
@@ -30,4 +32,19 @@ def run_battery(
     """Every case on every variant that it applies to."""
     for variant in variants or [*ROUTERS, *VARIANTS]:
         op = "topk_moe" if variant in ROUTERS else "mul_mat_id"
-        yield from (run_case(case, Trial(device, variant, subgroup_size)) for case in CASES if case.op == op)
+        cases, trial = [case for case in CASES if case.op == op], (device, variant, subgroup_size)
+        yield from _run_draft(cases, *trial) if variant in DRAFTS else (run_case(case, Trial(*trial)) for case in cases)
+
+
+def _run_draft(cases: list[Case], device: Device, variant: str, subgroup_size: int | None) -> Iterator[dict[str, Any]]:
+    """A user's shader runs in a child process. One that does not compile, hangs or crashes gets no further cases."""
+    with Sandbox(device) as sandbox:
+        stopped = ""
+        for case in cases:
+            row = {"op": case.op, "case": case.name, "variant": variant, "status": "unavailable", "reason": stopped}
+            if not stopped:
+                report = sandbox.run_case(case.name, variant, subgroup_size)
+                row |= (report.value or {}) | ({"status": "fail", "reason": str(report)} if report.fault else {})
+                if report.fault and (not report.value or report.trace.phase == "compile"):
+                    stopped = f"not tried after the failure in {case.name!r}"
+            yield row

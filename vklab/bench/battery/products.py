@@ -20,6 +20,7 @@ product_case = case("mul_mat_id")
 
 
 def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
+    trial.compared.update(value=(result, expected))
     fault = judge(result, expected, TOLERANCES[VARIANTS[trial.variant].operands]).fault
     expect(not fault, fault)
 

@@ -22,15 +22,15 @@ def check_router(
     bias = None if bias is None else np.asarray(bias, np.float32)
     ids, weights = topk_moe(logits, top_k, bias=bias, device=trial.device, **trial.choice, **gating)
     spec = MoESpec(logits.shape[1], top_k, 1, 1, **gating)
+    right_ids, right_weights = reference.topk_moe(spec, logits, bias)
+    trial.compared.update(id=(ids, right_ids), weight=(weights, right_weights))
     fault = (
         routing_fault(spec, logits, bias, ids)
         or judge(weights, reference.weigh(spec, logits, ids), TOLERANCES["f32"]).fault
     )
     expect(not fault, fault)
     if bias is None:  # the ranking is then exact
-        expect(
-            (ids == reference.topk_moe(spec, logits)[0]).all(), "the ids are not best first, with ties to the lowest"
-        )
+        expect((ids == right_ids).all(), "the ids are not best first, with ties to the lowest")
     return ids, weights
 
 

@@ -29,6 +29,7 @@ class Trial:
     variant: str
     subgroup_size: int | None = None
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    compared: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # last result and reference
 
     @property
     def choice(self) -> dict[str, Any]:
