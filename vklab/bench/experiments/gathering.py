@@ -67,6 +67,7 @@ def ballot_traces(device: Device) -> pd.DataFrame:
 @experiment
 def gather_race(device: Device) -> pd.DataFrame:
     """The four gathers in one tile shape, over experts, batch and subgroup size."""
+    experts: tuple[int, ...]
     if on_cpu(device):
         spec, op, stages = preset("granite-1b", d_model=64, d_ff=64, top_k=2), "mul_mat_id", ["mul_mat_id"]
         experts, batches, sizes = (8, 64), (128, 32, 8), (4, 8, 16)

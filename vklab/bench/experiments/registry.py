@@ -50,7 +50,7 @@ def quick_bench(device: Device, **changes: Any) -> Bench:
     """Few samples, so that a reader waits seconds. `changes` are fields of `Method`."""
     pace = {"layers": 1, "warm_up_s": 0, "budget_s": 0.05} if on_cpu(device) else {"layers": 8, "warm_up_s": 0.02}
     usual: dict[str, Any] = {"samples": 5, "budget_s": 0.2, "submission_s": 0.02, "stages": False, "floor": False}
-    return Bench(device, Method(**usual | pace | changes))
+    return Bench(device, Method(**{**usual, **pace, **changes}))
 
 
 def grid(bench: Bench, spec: MoESpec, **axes: Any) -> pd.DataFrame:

@@ -1,0 +1,102 @@
+"""The rules by which llama.cpp has chosen kernels, devices to try them on, and a way to score them.
+
+They are here to be studied: vklab's own plan uses none of them. The names in `__all__` are public.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from vklab.bench.results import check_table
+from vklab.gpu.capabilities import Capabilities
+from vklab.kernels.variants import VARIANTS
+
+__all__ = ["BALLOT_RULES", "MATVEC_RULES", "PROFILES", "ROUTER_RULES", "find_crossover", "rule_losses"]
+
+MatvecRule = Callable[[int, int, int], bool]
+_CASE = ["device", "model", "weights", "d_model", "d_ff", "routing", "op", "top_k", "experts"]
+
+# experts → the router that runs
+ROUTER_RULES: dict[str, Callable[[int], str]] = {
+    "power of two": lambda experts: "chain" if experts & (experts - 1) else "fused",
+    "any count": lambda experts: "fused",
+}
+
+# (tokens, experts, top_k) → whether to take the mat-vec
+MATVEC_RULES: dict[str, MatvecRule] = {
+    "upstream": lambda tokens, experts, top_k: tokens <= 8,
+    "many experts": lambda tokens, experts, top_k: tokens <= 8 or (experts > 64 and tokens <= 256),
+    "few pairs": lambda tokens, experts, top_k: tokens * top_k <= 2 * experts and tokens <= 64,
+}
+
+
+def _fixed(device: Capabilities) -> str:
+    if not device.subgroup_ballot:
+        return "ballot support"
+    name, size = ("max", device.max_subgroup_size) if device.size_control else ("size", device.subgroup_size)
+    return "" if size >= 16 else f"{name} ≥ 16 ({name} is {size})"
+
+
+def _faulty(device: Capabilities) -> str:
+    too_wide = device.size_control and device.min_subgroup_size > 16
+    return _fixed(device) or (f"min ≤ 16 (min is {device.min_subgroup_size})" if too_wide else "")
+
+
+# capabilities → the condition that fails and leaves the device on the serial scan, or "" for the ballot gather.
+# Both also need full subgroups, which every device with Vulkan 1.3 has.
+BALLOT_RULES: dict[str, Callable[[Capabilities], str]] = {"faulty": _faulty, "fixed": _fixed}
+
+# Only what concerns subgroups is filled in.
+PROFILES = {
+    name: Capabilities(name, subgroup_size=usual, min_subgroup_size=low, max_subgroup_size=high, size_control=control)
+    for name, usual, low, high, control in (
+        ("NVIDIA", 32, 32, 32, True),
+        ("RDNA", 64, 32, 64, True),
+        ("GCN", 64, 64, 64, True),
+        ("Intel", 32, 8, 32, True),
+        ("lavapipe", 8, 8, 8, True),
+        ("no size control", 32, 32, 32, False),
+    )
+}
+
+
+def find_crossover(results: pd.DataFrame) -> pd.DataFrame:
+    """From a sweep over variants: for each case and batch, the best mat-vec against the best mat-mat.
+
+    Adds `matvec_us`, `matmat_us`, `winner` ("mat-vec" or "mat-mat"), `speedup` (the loser's time over the winner's)
+    and `crossover_tokens`: the least batch from which mat-mat wins at every batch measured, or NaN.
+    A batch without a right result of both kinds is left out.
+    """
+    rows = check_table("results", results)
+    rows = rows[(rows["status"] == "ok") & rows["variant"].isin(VARIANTS)]
+    tiled = rows["variant"].isin([name for name, variant in VARIANTS.items() if variant.gather])
+    rows = rows.assign(matvec_us=rows["time_us"].mask(tiled), matmat_us=rows["time_us"].where(tiled))
+    cells = rows.groupby([*_CASE, "tokens"], dropna=False)[["matvec_us", "matmat_us"]].min().dropna().reset_index()
+    if cells.empty:
+        raise ValueError('results has no batch with both a mat-vec and a tiled variant whose status is "ok"')
+    ratio = cells["matvec_us"] / cells["matmat_us"]
+    cases = cells.groupby(_CASE, dropna=False).ngroup()
+    last_matvec_win = cells["tokens"].where(ratio <= 1, 0).groupby(cases).transform("max")
+    return cells.assign(
+        winner=np.where(ratio <= 1, "mat-vec", "mat-mat"),
+        speedup=np.maximum(ratio, 1 / ratio),
+        crossover_tokens=cells["tokens"].where(cells["tokens"] > last_matvec_win).groupby(cases).transform("min"),
+    )
+
+
+def rule_losses(cells: pd.DataFrame, rules: Mapping[str, MatvecRule] = MATVEC_RULES) -> pd.DataFrame:
+    """The table from `find_crossover` once for each `rule`, with its `choice` and `loss`: its time over the best."""
+    if not isinstance(cells, pd.DataFrame) or "winner" not in cells:
+        raise TypeError("cells must be a table from find_crossover")
+    if not isinstance(rules, Mapping) or not rules or not all(map(callable, rules.values())):
+        raise TypeError("rules must map one name or more to a function of tokens, experts and top_k")
+    cases = cells[["tokens", "experts", "top_k"]].to_numpy().tolist()
+    scored = pd.concat(
+        [
+            cells.assign(rule=name, choice=["mat-vec" if rule(*case) else "mat-mat" for case in cases])
+            for name, rule in rules.items()
+        ],
+        ignore_index=True,
+    )
+    return scored.assign(loss=scored["speedup"].where(scored["choice"] != scored["winner"], 1.0))

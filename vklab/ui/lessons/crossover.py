@@ -1,0 +1,190 @@
+"""Lesson 03: mat-vec or mat-mat."""
+
+from collections.abc import Iterator, Mapping
+from statistics import geometric_mean
+
+import altair as alt
+import numpy as np
+import pandas as pd
+from ipywidgets import Checkbox, Dropdown, ToggleButtons
+
+from vklab.bench.experiments.crossover import FAMILIES, crossover_map, ggml_cliff
+from vklab.bench.experiments.first_run import first_run_costs
+from vklab.bench.experiments.registry import on_cpu
+from vklab.errors import Unsupported
+from vklab.policies import MATVEC_RULES, MatvecRule, find_crossover, rule_losses
+from vklab.ui import charts
+from vklab.ui.lessons.drawing import colours, layer, name, number, stack
+from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Part, Source
+from vklab.ui.palette import INK, colour
+
+_NOISE = 1.1  # with so few samples, a smaller ratio is a tie
+
+
+def _shape(table: pd.DataFrame) -> str:
+    return "top {top_k}, {d_model} × {d_ff}, {weights}".format(**table.iloc[0])
+
+
+def _map(table: pd.DataFrame, scored: pd.DataFrame, marked: str) -> alt.LayerChart:
+    """Cells have whole-number places, so that each rule's border can run between them."""
+    axes = {}
+    for axis, column, title in (("x", "tokens", "batch (tokens)"), ("y", "experts", "experts")):
+        values = sorted(set(scored[column].tolist()))
+        at = scored[column].map(values.index)
+        scored = scored.assign(**{axis: at, f"{axis}1": at - 0.5, f"{axis}2": at + 0.5})
+        ticks = {"values": [*range(len(values))], "tickCount": 99, "labelExpr": f"{values}[datum.value]", "grid": False}
+        axes[axis] = {"title": title, "axis": ticks, "scale": {"domain": [-0.5, len(values) - 0.5], "nice": False}}
+    variants = dict(zip(("mat-vec", "mat-mat"), table["variant"].unique(), strict=True))
+    kernels = {f"{kind} wins ({variant})": colour(variant) for kind, variant in variants.items()}
+    cells = scored[scored["rule"] == marked]
+    cells = cells.assign(
+        kernel=cells["winner"].map(dict(zip(variants, kernels, strict=True))),
+        depth=np.clip(0.15 + 0.2 * np.log2(cells["speedup"]), 0, 0.55),
+        text=cells["speedup"].map("{:.1f}×".format) + np.where(cells["loss"] > _NOISE, " ✗", ""),
+    )
+    borders = [
+        {"rule": rule, "x": (row["choice"] == "mat-vec").sum() - 0.5 + 0.07 * (index - 1), "y": edge}
+        for index, (rule, rows) in enumerate(scored.groupby("rule", sort=False))
+        for _, row in rows.groupby("y")
+        for edge in (row["y1"].iloc[0], row["y2"].iloc[0])
+    ]
+    tips, legend = ["experts", "tokens", "matvec_us", "matmat_us", "speedup", "choice", "loss"], {"labelLimit": 300}
+    corners = {
+        "x": number("x1", **axes["x"]),
+        "x2": {"field": "x2"},
+        "y": number("y1", **axes["y"]),
+        "y2": {"field": "y2"},
+    }
+    fill = colours("kernel", kernels, legend=legend | {"symbolOpacity": 0.55})
+    dashes = name("rule", title="mat-vec left of the line", sort=None, legend=legend | {"symbolSize": 900})
+    place = {"x": number("x"), "y": number("y")}
+    chart = stack(
+        layer(
+            cells,
+            {"type": "rect", "stroke": "white"},
+            tips,
+            **corners,
+            fill=fill,
+            fillOpacity=number("depth", scale=None),
+        ),
+        layer(
+            pd.DataFrame(borders).reset_index(),
+            {"type": "line", "color": INK, "clip": True},
+            **place,
+            strokeDash=dashes,
+            order=number("index"),
+        ),
+        layer(cells, {"type": "text", "color": INK}, tips, **place, text=name("text")),
+    )
+    note = f"{_shape(table)}; ✗: “{marked}” picks the loser, at a cost of over {_NOISE - 1:.0%}"
+    return charts.frame(chart, table, "Which kernel wins, and by how much", note, width=600, height=230)
+
+
+def winner_map(source: Source, own_rules: Mapping[str, MatvecRule] | None = None) -> Panel:
+    """`own_rules` are scored beside the published ones."""
+    rules = {**MATVEC_RULES, **(own_rules or {})}
+
+    def draw(table: pd.DataFrame, family: str, marked: str) -> Iterator[Part]:
+        table = table[table["family"] == family]
+        scored = rule_losses(cells := find_crossover(table), rules)
+        yield _map(table, scored, marked)
+        yield pd.DataFrame(
+            {
+                "rule": rule,
+                "cells marked ✗": f"{(rows['loss'] > _NOISE).sum()} of {len(rows)}",
+                "time ÷ best, geometric mean": f"{geometric_mean(rows['loss']):.2f}×",
+                "at worst": "{loss:.1f}× (experts {experts}, batch {tokens})".format(
+                    **rows.iloc[rows["loss"].argmax()]
+                ),
+            }
+            for rule, rows in scored.groupby("rule", sort=False)
+        )
+        starts = cells.groupby("experts")["crossover_tokens"].first().map("{:.0f}".format, na_action="ignore")
+        each = [f"{tokens} with {experts} experts" for experts, tokens in starts.fillna("none measured").items()]
+        yield f"**The batch from which mat-mat always wins:** {'; '.join(each)}."
+
+    marked = Dropdown(
+        options=[*rules], value=[*(own_rules or ["many experts"])][-1], description="mark the mistakes of"
+    )
+    return source.panel(draw, crossover_map, family=ToggleButtons(options=FAMILIES), marked=marked)
+
+
+def judge_proposal(cells: pd.DataFrame) -> str:
+    """On the cells of `find_crossover` where the rule "many experts" departs from "upstream"."""
+    old, new = (rule_losses(cells, {rule: MATVEC_RULES[rule]}) for rule in ("upstream", "many experts"))
+    if (ratio := (new["loss"] / old["loss"])[new["choice"] != old["choice"]]).empty:
+        return "no answer: nothing right was measured where the two rules differ."
+    gains, losses = (ratio < 1 / _NOISE).sum(), (ratio > _NOISE).sum()
+    answer = "only in part" if gains and losses else "yes" if gains else "no" if losses else "it makes no difference"
+    worst = "{tokens} tokens and {experts} experts".format(**new.loc[ratio.index].iloc[ratio.argmax()])
+    return (
+        f"**{answer}.** Of the {len(ratio)} cells that it changes, it speeds up {gains} and slows down {losses}. "
+        f"There it takes from {ratio.min():.2f}× to **{ratio.max():.2f}×** upstream's time (worst at {worst}), "
+        f"and {geometric_mean(ratio):.2f}× in the geometric mean."
+    )
+
+
+def proposal(source: Source) -> Panel:
+    def draw(table: pd.DataFrame) -> Iterator[Part]:
+        for family, rows in table.groupby("family", sort=False):
+            kernels = " against ".join(f"`{variant}`" for variant in rows["variant"].unique())
+            yield f"For the family “{family}”, {kernels}: {judge_proposal(find_crossover(rows))}"
+
+    return source.panel(draw, crossover_map)
+
+
+def cliff(source: Source) -> Panel:
+    def draw(origin: str, family: str, patient: bool) -> Iterator[Part]:
+        if origin == LIVE and on_cpu(source.device) and not patient:
+            origin = RECORDED
+            yield "llama.cpp can take minutes to start on a CPU, so **this is the recording** until you tick the box."
+        table = source.table(ggml_cliff, origin)
+        table = table[table["family"].isin([family, "llama.cpp"])]
+        title = f"A layer of {table['experts'].iloc[0]} experts, {_shape(table)}, by the host's clock"
+        yield charts.curves(table, y="time_us", title=title)
+        ggml = table[table["engine"] == "ggml"]
+        times = charts.results(ggml).set_index("tokens")["time_us"].sort_index()
+        if not {4, 8, 9} <= set(times.index):
+            raise Unsupported(f"llama.cpp's backend gave no figures: {ggml['reason'].max()}")
+        yield (
+            f"On **{table['device'].iloc[0].removeprefix('recorded on ')}**, llama.cpp (`ggml`) goes from "
+            f"{times[8]:,.0f} µs at 8 tokens to {times[9]:,.0f} µs at 9: **{times[9] / times[8]:.2f}×** the time for "
+            f"{9 / 8:.2f}× the work."
+        )
+        tiled = times[times.index > 8]
+        matvec = times[8] + (tiled.index.to_series() - 8) * (times[8] - times[4]) / 4
+        yield "**An estimate** for its own mat-vec beyond 8 tokens, by extending the straight line from 4 to 8:"
+        columns = {"mat-mat, measured (µs)": tiled, "mat-vec, estimated (µs)": matvec}
+        estimate = pd.DataFrame(columns).map("{:,.0f}".format)
+        yield estimate.assign(**{"mat-vec ÷ mat-mat": (matvec / tiled).map("{:.2f}×".format)}).reset_index()
+
+    patient = Checkbox(description="run llama.cpp on this CPU", indent=False)
+    patient.layout.display = None if on_cpu(source.device) else "none"
+    return Panel(draw, origin=source, family=ToggleButtons(options=FAMILIES), patient=patient)
+
+
+def first_run(source: Source) -> Panel:
+    def draw(table: pd.DataFrame) -> Iterator[Part]:
+        for row in table[table["status"] != "ok"].drop_duplicates("experts").itertuples():
+            yield f"**With {row.experts} experts it went wrong:** {row.reason}"
+        if (rows := charts.results(table)).empty:
+            return
+        title = "From source to result: a tiled mul_mat_id at 32 tokens, validation on"
+        yield charts.curves(
+            table.rename(columns={"time_ms": "time (ms)"}), "experts", "time (ms)", "phase", title=title
+        )
+        yield (
+            "; ".join(
+                f"**{phase}** took {times.min():,.3g} to {times.max():,.4g} ms"
+                for phase, times in rows.groupby("phase", sort=False)["time_ms"]
+            )
+            + ". Each is a single timing."
+        )
+        if rows["pipeline"].nunique() == 1:
+            yield "The driver was given **the same SPIR-V and the same constants** at every expert count."
+        else:
+            yield f"The driver was given **{rows['pipeline'].nunique()} different pipelines** to compile."
+        if len(rows) == len(table):
+            yield "Every result was right, nothing hung, and the validation layer reported nothing."
+
+    return source.panel(draw, first_run_costs)

@@ -1,0 +1,200 @@
+"""Lesson 01: the router."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButtons
+
+from vklab.bench.compare import student_quantile
+from vklab.bench.experiments.router import GRANITE, GRANITE_LAYERS, router_times
+from vklab.errors import Unsupported
+from vklab.kernels.defaults import next_power_of_two
+from vklab.kernels.ops import topk_moe
+from vklab.paths import DATA
+from vklab.policies import ROUTER_RULES
+from vklab.ui import charts
+from vklab.ui.lessons.drawing import colours, lane_grid, layer, name, number, stack
+from vklab.ui.lessons.source import Panel, Part, Source
+from vklab.ui.palette import GREY, INK, colour
+
+_STATES = {
+    "padding": "#EEEEEE",
+    "in the running": "#CCE4F4",
+    "its lane's best": "#77AADD",
+    "wins this round": "#EE8866",
+}
+_STATES["chosen earlier"] = "#EEDD88"
+
+
+def selection_rounds(source: Source) -> Panel:
+    """One token's logits in a subgroup's registers. The winners are those that the fused shader gives."""
+
+    def draw(experts: int, size: int, turn: int) -> Iterator[Part]:
+        logits = np.random.default_rng(1).permutation(experts) + 1
+        turn, padded = min(turn, experts), next_power_of_two(experts)
+        chosen = topk_moe(logits[None], turn, subgroup_size=size, device=source.device)[0][0]
+        cells = pd.DataFrame({"expert": range(max(padded, size))})
+        cells = cells.assign(logit=pd.Series(logits, dtype="Int64"), column=cells["expert"] % size, state="padding")
+        running = cells[cells["logit"].notna()].drop(chosen[:-1])
+        best = running.groupby("column")["logit"].idxmax()
+        for state, where in zip([*_STATES][1:], (running.index, best, chosen[-1:], chosen[:-1]), strict=True):
+            cells.loc[where, "state"] = state
+        cells = cells.assign(
+            row=[f"register {n // size}" for n in cells["expert"]], text=cells["logit"].astype("string")
+        )
+        grid = lane_grid(cells.fillna({"text": "–"}), _STATES, ["expert", "logit", "state"])
+        title, note = f"Round {turn}: each box is an expert's logit", f"winners from {source.device.capabilities.label}"
+        yield charts.frame(grid, pd.DataFrame(), title, note, width=24 * size, height=24 * (len(cells) // size))
+        yield (
+            f"{experts} experts take {len(cells) // size} × {size} places, of which **{len(cells) - experts} are "
+            f"padding**. Round {turn} goes to **expert {chosen[-1]}**, in lane {chosen[-1] % size}. "
+            f"Chosen so far: `{chosen.tolist()}`."
+        )
+
+    size = SelectionSlider(value=16, options=(8, 16, 32), description="subgroup size", continuous_update=False)
+    experts = IntSlider(GRANITE.experts, 1, 128, description="experts", continuous_update=False)
+    return Panel(draw, experts=experts, size=size, turn=IntSlider(3, 1, GRANITE.top_k, description="round"))
+
+
+def _granite(table: pd.DataFrame, tokens: int = 1) -> pd.DataFrame:
+    rows = charts.results(table).query(
+        f"experts == {GRANITE.experts} and top_k == {GRANITE.top_k} and tokens == {tokens}"
+    )
+    if len(rows) < 2:
+        raise Unsupported(f"A router gave no right result here: {'; '.join(set(table['reason']) - {''})}")
+    return rows.set_index("router", drop=False)
+
+
+def _saving_us(table: pd.DataFrame, tokens: int = 1) -> float:
+    times = _granite(table, tokens)["time_us"]
+    return times["chain"] - times["fused"]
+
+
+def dispatches(source: Source) -> Panel:
+    def draw(table: pd.DataFrame) -> Iterator[Part]:
+        rows = _granite(table)
+        yield charts.bars(rows, title=f"Routing one token to {GRANITE.top_k} of {GRANITE.experts} experts")
+        counts = rows[["router", "dispatches", "barriers"]]
+        yield counts.assign(**{"time (µs)": rows["time_us"], "µs a dispatch": rows["time_us"] / rows["dispatches"]})
+        extra = rows["dispatches"]["chain"] - rows["dispatches"]["fused"]
+        yield (
+            f"The chain takes **{rows['time_us']['chain'] / rows['time_us']['fused']:.1f}×** the fused router's time: "
+            f"{_saving_us(table):+.1f} µs a layer, or {_saving_us(table) / extra:+.1f} µs for each of its {extra} "
+            "further dispatches."
+        )
+
+    return source.panel(draw, router_times)
+
+
+def saw_tooth(source: Source) -> Panel:
+    def draw(table: pd.DataFrame, rule: str, top_k: int) -> Iterator[Part]:
+        table = table.query(f"tokens == 1 and top_k == {top_k}")
+        speed = "speed (routings per ms)"
+        table = table.assign(**{speed: 1e3 / table["time_us"]})
+        if (rows := charts.results(table)).empty:
+            raise Unsupported(f"There are no figures for top_k = {top_k} here. A CPU skips the largest.")
+        taken = rows[rows["router"] == rows["experts"].map(ROUTER_RULES[rule])].rename(columns={speed: "y"})
+        chart = charts.curves(table, "experts", speed, log_y=False, title=f"The grey band follows the rule “{rule}”")
+        place = {"x": number("experts"), "y": number("y")}
+        granite = taken[taken["experts"] == GRANITE.experts].assign(label=f"↑ Granite, {GRANITE.experts} experts")
+        band = layer(
+            taken, {"type": "line", "color": GREY, "strokeWidth": 7, "opacity": 0.4, "strokeJoin": "round"}, **place
+        )
+        label = layer(granite, {"type": "text", "align": "left", "dx": -3, "dy": 15}, **place, text=name("label"))
+        chart["layer"] = [band, *chart["layer"], label]
+        yield chart
+        best = rows.groupby("experts")["time_us"].min()
+        loss = taken.set_index("experts")["time_us"] / best
+        yield (
+            f"This rule takes the chain for **{(taken['router'] == 'chain').sum()} of these {len(best)}** counts. "
+            f"At {GRANITE.experts} experts it takes **{loss.get(GRANITE.experts, np.nan):.1f}×** the faster router's "
+            f"time, and at worst {loss.max():.1f}×."
+        )
+
+    top_k = SelectionSlider(value=GRANITE.top_k, options=(1, 4, 8, 32), description="top_k")
+    return source.panel(draw, router_times, rule=ToggleButtons(options=[*ROUTER_RULES]), top_k=top_k)
+
+
+def published_gains() -> pd.DataFrame:
+    """Before and after for each card and test, with Welch's t and the gain's 95% interval."""
+    table = pd.read_csv(DATA / "published-router.csv").set_index(["device", "test"])
+    before, after = (table[table["side"] == side] for side in ("before", "after"))
+    variances = [side["stddev_tokens_per_s"] ** 2 / side["repeats"] for side in (before, after)]
+    degrees = sum(variances) ** 2 / sum(variance**2 / (before["repeats"] - 1) for variance in variances)
+    error, change = (variances[0] + variances[1]) ** 0.5, after["tokens_per_s"] - before["tokens_per_s"]
+    radius = error * [student_quantile(0.95, int(each)) for each in np.asarray(degrees)]
+    gains = pd.DataFrame({"before": before["tokens_per_s"], "after": after["tokens_per_s"], "t": change / error})
+    percent = {"gain": change, "low": change - radius, "high": change + radius}
+    gains = gains.assign(**{column: 100 * value / gains["before"] for column, value in percent.items()})
+    return gains.assign(tokens=before["prompt_tokens"].clip(lower=1), noise=change.abs() < radius).reset_index()
+
+
+def predicted_gain(tokens_per_s: float, saving_us: float, layers: int, tokens: int = 1) -> float:
+    """In percent, if every layer of a pass over `tokens` saves this much. NaN if that is more than it takes."""
+    pass_us, saved_us = 1e6 * tokens / tokens_per_s, layers * saving_us
+    return 100 * saved_us / (pass_us - saved_us) if saved_us < pass_us else np.nan
+
+
+def against_published(source: Source) -> Panel:
+    def draw(table: pd.DataFrame) -> Iterator[Part]:
+        gains = published_gains().sort_values("test", ascending=False, kind="stable")
+        gains["case"] = gains["device"].str.removeprefix("NVIDIA GeForce ") + ", " + gains["test"]
+        gains["estimate"] = [
+            predicted_gain(before, _saving_us(table, tokens), GRANITE_LAYERS, tokens)
+            for before, tokens in zip(gains["before"], gains["tokens"], strict=True)
+        ]
+        on_cpu = table["device"].str.contains("on the CPU").any()
+        kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
+        y, x = name("case", title=None, sort=None), {"title": "gain in tokens/s (%)", "axis": {"gridColor": "#eee"}}
+        shapes: list[tuple[str, dict[str, Any]]] = [("gain", {"filled": True}), ("estimate", {"shape": "diamond"})]
+        points = [
+            layer(
+                gains.assign(kind=kind),
+                {"type": "point", "size": 110, "opacity": 1} | shape,
+                ["case", column],
+                x=number(column, **x),
+                y=y,
+                color=colours("kind", kinds, legend={"labelLimit": 300}),
+            )
+            for kind, (column, shape) in zip(kinds, shapes, strict=False)
+        ]
+        bars = layer(gains, {"type": "rule", "color": colour("fused")}, x=number("low"), x2={"field": "high"}, y=y)
+        zero = layer(gains[:1], {"type": "rule", "color": GREY}, x={"datum": 0, "type": "quantitative"})
+        origin = "published in llama.cpp #17872" + ("" if on_cpu else f"; estimate from figures {table['device'][0]}")
+        yield charts.frame(stack(zero, bars, *points), gains[[]], "What fusing gained Granite 3B", origin, height=130)
+        gains["implied"] = 1e6 * gains["tokens"] * (1 / gains["before"] - 1 / gains["after"]) / GRANITE_LAYERS
+        gains["verdict"] = np.where(gains["noise"], "within noise", "real")
+        titles = {"case": "", "before": "before (tokens/s)", "after": "after", "gain": "gain (%)", "t": "Welch t"}
+        titles |= {"verdict": "verdict", "implied": "µs saved a layer"} | (
+            {} if on_cpu else {"estimate": "estimate (%)"}
+        )
+        yield (
+            gains[[*titles]].rename(columns=titles).map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.1f}")
+        )
+        yield f"**Within noise:** {'; '.join(gains['case'][gains['noise']])}. Their intervals include zero."
+        if on_cpu:
+            yield "A CPU's saving cannot predict a graphics card's gain. Switch to the recording for the estimate."
+        else:
+            yield (
+                f"**An estimate, not a measurement:** it takes {_saving_us(table):.1f} µs a layer for one token, and "
+                f"{_saving_us(table, 512):.1f} µs for 512, from another card and other shaders than the published ones."
+            )
+
+    return source.panel(draw, router_times)
+
+
+def your_model(source: Source) -> Panel:
+    def draw(table: pd.DataFrame, speed: float, layers: int) -> Iterator[Part]:
+        gain = predicted_gain(speed, saving_us := _saving_us(table), layers)
+        saved = (
+            f"{layers} layers × {saving_us:.1f} µs = {layers * saving_us:,.0f} µs of a token's {1e6 / speed:,.0f} µs"
+        )
+        if np.isnan(gain):
+            yield f"{saved}. That is more than all of it: this device cannot have reached that speed with the chain."
+        else:
+            yield f"{saved}. **Estimate: {speed:,.4g} → {speed * (1 + gain / 100):,.4g} tokens/s ({gain:+.1f}%).**"
+
+    speed = BoundedFloatText(50, min=0.1, max=5000, description="tokens/s with the chain", layout={"width": "19em"})
+    return source.panel(draw, router_times, speed=speed, layers=IntSlider(GRANITE_LAYERS, 1, 96, description="layers"))
