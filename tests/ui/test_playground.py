@@ -120,10 +120,10 @@ def test_only_a_move_of_the_batch_keeps_the_curves(settings):
         assert survey.moved_to(replace(settings, **change)).results == {}
 
 
-def test_the_headline_compares_with_the_floor_the_peer_and_the_pin(settings):
-    survey = surveyed(settings, lambda job: made_up(settings, job, 30 if job[0] == PEER else 10))
+def test_the_headline_compares_with_the_floor_and_the_pin(settings):
+    survey = surveyed(settings, lambda job: made_up(settings, job, 10))
     headline = panels.headline(survey, surveyed(settings, lambda job: made_up(settings, job, 5)))
-    assert "3.0×</b>llama.cpp" in headline and "0.50×</b>pinned" in headline
+    assert "0.50×</b>pinned" in headline
     floor_us = survey.limits.floor_us("layer", 10_000, settings.spec.flops(2))
     assert f"{10 / floor_us:.1f}×</b>the floor" in headline
 

@@ -48,8 +48,6 @@ def headline(survey: Survey, pinned: Survey | None) -> str:
     ]
     if survey.limits:
         figures.append(_figure(f"{row['over_floor']:.1f}×", "the floor's time"))
-    if peer_us := _times(table, tokens).get(PEER):
-        figures.append(_figure(f"{peer_us / row['time_us']:.1f}×", "llama.cpp's speed"))
     if pinned and (pinned_us := _times(pinned.table, tokens).get(kernel)):
         figures.append(_figure(f"{pinned_us / row['time_us']:.2f}×", "pinned speed"))
     return "".join(figures)
