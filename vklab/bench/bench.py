@@ -116,7 +116,8 @@ class Bench:
     def blank_row(self, point: Point) -> dict[str, Any]:
         limits, policy = self.device.capabilities, point.policy
         asked = {"variant": policy.variant, "router": policy.router, "subgroup_size": policy.subgroup_size}
-        place = {"device": limits.label, "driver": limits.driver, "shader_hash": shader_hash()}
+        shaders = "+".join([shader_hash(), *(draft.digest for draft in point.drafts)])
+        place = {"device": limits.label, "driver": limits.driver, "shader_hash": shaders}
         return point.columns() | (asked if point.engine == "vklab" else {}) | place | {"reason": ""}
 
     def prepare(self, point: Point, twin: int = 0) -> Subject:

@@ -21,6 +21,7 @@ from vklab.bench.results import check_path, check_table, load_results
 from vklab.bench.sweeps import axis_values
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
+from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.plan import Policy
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.presets import PRESETS, preset
@@ -60,6 +61,8 @@ def read_side(role: str, given: Any) -> Side:
         return Side("a table", saved=check_table(role, given))
     if isinstance(given, str) and given in NAMED_SIDES:
         return Side(given, NAMED_SIDES[given])
+    if isinstance(given, str) and given in DRAFTS:
+        return Side(given, {"policy": Policy(router=given) if given in ROUTERS else Policy(given)})
     path = check_path(role, given)
     if not (os.fspath(given) and path.exists()):
         raise ValueError(

@@ -1,22 +1,49 @@
-"""`vklab doctor`: what this machine has and lacks."""
+"""`vklab doctor`: what this machine has and lacks, or at what size a kernel breaks."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
+from vklab.arguments import check_float
 from vklab.bench.installation import obstacles, tools
+from vklab.bench.points import Method, Point
+from vklab.bench.workbench.sandbox import Sandbox
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.gpu.device import open_device
+from vklab.kernels.drafts import TIME_LIMIT_S
+from vklab.kernels.plan import Policy
+from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.variants import ROUTERS
+from vklab.moe.formats import FORMATS
+from vklab.moe.presets import preset
+
+_SHAPE = ("weights", "experts", "top_k", "d_model", "d_ff")
+_TRIAGE = ("variant", "preset", "tokens", *_SHAPE, "subgroup_size", "time_limit", "device")
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "doctor",
-        help="report devices, tools and variants",
+        help="report devices, tools and variants, or find where a kernel breaks",
         description="Reports the tools, the devices and the variants that each can run. The exit code is 1 if vklab "
         "cannot run at all.",
     )
+    triage = parser.add_argument_group(
+        "triage",
+        "With any of these, a layer grows step by step to the given size, in a child process and under the validation "
+        "layer. The first fault ends it with a report, and the exit code 1.",
+    )
+    triage.add_argument("--variant", metavar="NAME", help="a variant or a router (default: the plan's)")
+    triage.add_argument("--preset", metavar="NAME", help="(default: granite-1b)")
+    triage.add_argument("--tokens", metavar="N", type=int, help="(default: 1)")
+    triage.add_argument("--weights", metavar="FORMAT", help="in place of the preset's")
+    for name in _SHAPE[1:]:
+        triage.add_argument(f"--{name.replace('_', '-')}", metavar="N", type=int, help="likewise")
+    triage.add_argument("--subgroup-size", metavar="N", type=int)
+    triage.add_argument("--time-limit", metavar="SECONDS", type=float, help=f"a phase's (default: {TIME_LIMIT_S:g})")
+    triage.add_argument("--device", help="an index, or part of a name")
     parser.set_defaults(run=run)
 
 
@@ -76,5 +103,41 @@ def report_installation() -> int:
     return int(not ready)
 
 
+def growing(point: Point) -> list[Point]:
+    """First the widths grow at one token, then the batch."""
+    spec, block = point.spec, max(64, *(FORMATS[name].block for name in point.spec.formats))
+
+    def narrowed(width: int, shift: int) -> int:
+        return min(width, max(block, (width >> shift) // block * block)) if shift else width
+
+    widths = dict.fromkeys((narrowed(spec.d_model, shift), narrowed(spec.d_ff, shift)) for shift in range(4, -1, -1))
+    steps = [replace(point, spec=replace(spec, d_model=d_model, d_ff=d_ff), tokens=1) for d_model, d_ff in widths]
+    batches = dict.fromkeys(min(4**power, point.tokens) for power in range(1, point.tokens.bit_length() + 1))
+    return steps + [replace(point, tokens=tokens) for tokens in batches if tokens > 1]
+
+
+def triage(given: dict[str, Any]) -> int:
+    spec = preset(given.get("preset", "granite-1b"), **{name: given[name] for name in _SHAPE if name in given})
+    name, size = given.get("variant"), given.get("subgroup_size")
+    policy = Policy(router=name, subgroup_size=size) if name in ROUTERS else Policy(name, subgroup_size=size)
+    goal, device = Point(spec, given.get("tokens", 1), policy=policy), open_device(given.get("device"))
+    limit_s = check_float("--time-limit", given.get("time_limit", TIME_LIMIT_S), above=0)
+    plan = tuned_plan(spec, goal.tokens, device.capabilities, policy)  # the small steps run the same variant
+    once = Method(cache="warm", clock="wall", layers=1, samples=1, warm_up_s=0, stages=False, floor=False)
+    print(f"{device.capabilities.label}; subgroup {plan.lanes.size}, {plan.lanes.mode}")
+    print(f"{plan.variant} and {plan.router} on {spec.experts} experts, top {spec.top_k}, {spec.weights}")
+    with Sandbox(device, limit_s) as sandbox:
+        for point in growing(replace(goal, policy=replace(policy, variant=plan.variant))):
+            print(f"{point.spec.d_model:>6} × {point.spec.d_ff:<6} batch {point.tokens:<7}", end="", flush=True)
+            report = sandbox.measure([point], once)
+            if report.fault or (row := report.value[0].row)["status"] != "ok":
+                print(f"FAULT\n\n{report}" if report.fault else f"cannot run: {row['reason']}")
+                return 1
+            print(f"right; {report.times}")
+    print(f"No fault. Validation: {report.details()['validation']}.")
+    return 0
+
+
 def run(arguments: argparse.Namespace) -> int:
-    return report_installation()
+    given = {name: getattr(arguments, name) for name in _TRIAGE if getattr(arguments, name) is not None}
+    return triage(given) if given else report_installation()

@@ -1,5 +1,6 @@
 """A user's shader, standing in for one of ours. vklab/bench/workbench compiles and runs it, in a child process."""
 
+import hashlib
 from dataclasses import dataclass, replace
 
 from vklab.errors import Unsupported
@@ -26,6 +27,10 @@ class Draft:
     source: str
     origin: str = "cell"
     time_limit_s: float = TIME_LIMIT_S
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.file}\0{self.source}".encode()).hexdigest()[:12]
 
     def register(self) -> None:
         forget(self.name)

@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from vklab.bench.workbench.sandbox import device_index
 from vklab.errors import Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
@@ -12,7 +13,6 @@ from vklab.gpu.device import Device, open_device
 from vklab.kernels.lanes import SUBGROUP_SIZES, choose_lanes
 from vklab.moe.presets import PRESETS
 from vklab.moe.routing import PATTERNS
-from vklab.ui.playground.remote import device_index
 from vklab.ui.playground.settings import Budget, Settings, formats_for
 
 FIRST_MODEL, FIRST_BATCH = "granite-1b", 8

@@ -9,7 +9,7 @@ from vklab.bench.bench import Bench, Result
 from vklab.bench.child import Child
 from vklab.bench.limits import Limits, device_limits
 from vklab.bench.points import Method, Point
-from vklab.gpu.adapters import adapters
+from vklab.bench.workbench.sandbox import device_index
 from vklab.gpu.device import Device, open_device
 
 _POLL_S = 0.01
@@ -26,12 +26,6 @@ def quick_bench(device: Device) -> Bench:
     on_cpu = device.capabilities.kind == "cpu"
     quick = {"samples": 5, "budget_s": 0.15} if on_cpu else {"samples": 6, "layers": 8, "budget_s": 0.3}
     return Bench(device, Method.suited_to(device.capabilities, clock="wall", floor=False, **quick))
-
-
-def device_index(device: Device) -> int:
-    """Its place among the adapters. Two cards of one model have the same name."""
-    named = [index for index, each in enumerate(adapters(device.validate)) if each.capabilities.name == device.name]
-    return next(index for index in named if open_device(index, validate=device.validate) is device)
 
 
 class _Station:

@@ -1,11 +1,12 @@
 """Where the controls stand, and the layer that this makes on a device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from vklab.bench.points import Point
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
+from vklab.kernels.drafts import DRAFTS, Draft
 from vklab.kernels.plan import Plan, Policy
 from vklab.kernels.tuned import tuned_plan
 from vklab.moe.formats import FORMATS
@@ -64,6 +65,7 @@ class Settings:
     tokens: int
     subgroup_size: int
     with_peer: bool
+    drafts: tuple[Draft, ...] = field(default_factory=lambda: tuple(DRAFTS.values()))  # an edit outdates the curves
 
     @property
     def budget(self) -> Budget:

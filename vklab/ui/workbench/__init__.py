@@ -1,0 +1,13 @@
+"""Write your own kernel. `%load_ext vklab.ui.workbench` adds `%shader`, `%%shader` and `%exercise` to a notebook."""
+
+from typing import Any
+
+from vklab.bench.workbench.sources import add_shader
+
+__all__ = ["add_shader"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from vklab.ui.workbench.magics import Workbench  # a script needs no IPython
+
+    shell.register_magics(Workbench)

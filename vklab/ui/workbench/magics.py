@@ -1,0 +1,99 @@
+"""The notebook's commands."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
+from IPython.display import display
+
+from vklab.arguments import check_choice
+from vklab.bench.workbench.exercises import EXERCISES
+from vklab.bench.workbench.review import review
+from vklab.bench.workbench.sources import add_shader, read_ours, read_start
+from vklab.errors import Unsupported
+from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, forget
+from vklab.moe.presets import preset
+from vklab.ui.workbench.page import render
+
+_EXERCISE = "exercise_"  # such a shader joins no sweep or playground
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}\n{self.format_help()}")
+
+
+_PARSER = _Parser(prog="%%shader", add_help=False)
+_PARSER.add_argument("name", help="yours, for sweeps and the playground")
+_PARSER.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="what it stands in for")
+_PARSER.add_argument("--file", type=Path, help="with %%shader: work in this file, which is made if it is missing")
+_PARSER.add_argument("--case", action="append", default=[], help='also try this hard case, or "all"')
+_PARSER.add_argument("--preset", help="the model to time")
+_PARSER.add_argument("--tokens", type=int, metavar="N", help="the batch to time")
+_PARSER.add_argument("--subgroup-size", type=int, metavar="N")
+_PARSER.add_argument("--device", help="an index, or part of a name")
+_PARSER.add_argument("--time-limit", type=float, default=TIME_LIMIT_S, metavar="SECONDS", help="for each phase")
+_PARSER.add_argument("--forget", action="store_true", help="with %%shader: remove it from the variants")
+
+
+@magics_class
+class Workbench(Magics):
+    shell: Any
+
+    @line_cell_magic
+    def shader(self, line: str, cell: str | None = None) -> None:
+        """`%shader NAME --from VARIANT[:FILE]` fills its cell with one of our shaders, as a `%%shader` cell.
+
+        Running that checks the shader, and times it beside the original. `%shader` alone lists the options.
+        """
+        try:
+            self._shader(line, cell)
+        except (ValueError, OSError, Unsupported) as error:
+            raise UsageError(str(error)) from None
+
+    @line_magic
+    def exercise(self, line: str) -> None:
+        """`%exercise 1` fills its cell with a faulty shader, and checks it."""
+        if line.strip() not in map(str, EXERCISES):
+            raise UsageError(f"the exercises are {', '.join(map(str, EXERCISES))}; not {line.strip()!r}")
+        exercise = EXERCISES[int(line)]
+        line = f'{_EXERCISE}{int(line)} --from {exercise.start} --case "{exercise.case}"'
+        self._fill_cell(line, exercise.source)
+        self.shell.run_cell_magic("shader", line, exercise.source)
+
+    def _fill_cell(self, line: str, source: str) -> None:
+        self.shell.set_next_input(f"%%shader {line}\n{source.rstrip()}", replace=True)
+
+    def _shader(self, line: str, cell: str | None) -> None:
+        options = _PARSER.parse_args(shlex.split(line))
+        if cell is not None and (options.file or options.forget):
+            raise ValueError("--file and --forget go with %shader, on a line of its own")
+        if options.forget:
+            check_choice("the shader to forget", options.name, DRAFTS)
+            return forget(options.name)
+        if not options.start:
+            _PARSER.error("--from is needed, such as --from naive")
+        ours = read_ours(read_start(options.start)[1])
+        spec = preset(options.preset) if options.preset else None
+        path = options.file and options.file.expanduser()
+        # A cell's first line is the command: count it, so that errors name the lines that the editor shows.
+        source = path if path and path.exists() else "\n" + (ours if cell is None else cell)
+        add_shader(options.name, options.start, source, time_limit_s=options.time_limit)
+        if path and not path.exists():
+            path.write_text(ours, encoding="utf-8")
+            print(f"Wrote {path}. Edit it, and run this cell again.")
+        output = display({"text/plain": f"Compiling and checking {options.name} …"}, raw=True, display_id=True)
+        shown = {"text/plain": ""}
+        try:
+            shown = render(
+                review(options.name, options.case, spec, options.tokens, options.subgroup_size, options.device)
+            )
+        finally:
+            output.update(shown, raw=True)
+            if options.name.startswith(_EXERCISE):
+                forget(options.name)
+        if cell is None and not path:
+            self._fill_cell(line, ours)
