@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 
 def check_int(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -19,8 +21,10 @@ def check_int(name: str, value: Any, low: int, high: int) -> int:
 def check_float(name: str, value: Any, above: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not above < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite{f' and above {above:g}' if above > -math.inf else ''}, not {value}")
+    if not (above < float(value) and abs(float(value)) < _FLOAT32_MAX):
+        raise ValueError(
+            f"{name} must be a finite f32{f' and above {above:g}' if above > -math.inf else ''}, not {value}"
+        )
     return float(value)
 
 
@@ -47,3 +51,12 @@ def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool 
         expected = " or ".join(f"[{', '.join(axes)}]" for axes in layouts)
         raise ValueError(f"{name} must have shape {expected}, not {list(array.shape)}")
     return array
+
+
+def to_float32(name: str, array: np.ndarray) -> np.ndarray:
+    """NaN and infinity pass, but a finite number never turns into infinity unnoticed."""
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(np.float32, copy=False)
+    except FloatingPointError:
+        raise ValueError(f"{name} holds values too large for float32") from None

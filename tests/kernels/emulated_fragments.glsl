@@ -12,7 +12,8 @@ Sums multiply_add(uvec4 weight_words, uvec2 activation_words, Sums sums) {
         uint t = i % 4, row = i / 8, token = thread % 4 * 2 + i / 4 % 2;
         uvec4 w = all_weights[thread / 4 * 4 + t];
         uvec2 x = all_activations[thread / 32 * 32 + token * 4 + t];
-        sums[i / 4] += dot(unpackHalf2x16(w[row]), unpackHalf2x16(x.x)) + dot(unpackHalf2x16(w[row + 2]), unpackHalf2x16(x.y));
+        sums[i / 4] +=
+            dot(unpackHalf2x16(w[row]), unpackHalf2x16(x.x)) + dot(unpackHalf2x16(w[row + 2]), unpackHalf2x16(x.y));
     }
     barrier();
     return sums;

@@ -29,7 +29,7 @@ from vklab.bench.results import (
     to_table,
 )
 from vklab.gpu.compiler import shader_hash
-from vklab.kernels.tuned import read_tuning
+from vklab.kernels.tuned import stored_winners
 
 
 class Journal:
@@ -82,8 +82,7 @@ def _engine_build(bench: Bench, engine: str) -> Any:
         settings: Any = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
     else:
         files = list((Path(__file__).parents[1] / "kernels").glob("*.py"))
-        tuned = read_tuning(bench.device.capabilities)
-        settings = {key: entry["winner"] for key, entry in tuned.items() if entry.get("winner")}
+        settings = stored_winners(bench.device.capabilities)
     return [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted({*map(Path.resolve, files)})], settings
 
 

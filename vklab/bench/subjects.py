@@ -123,7 +123,7 @@ def _checked_chain(
     program = Program(device, [Timestamp(), *steps, Timestamp()] if method.clock == "device" else steps)
 
     def run() -> float:
-        wall_us = 1e6 * program.run()
+        wall_us = 1e6 * program.run(poll=method.clock == "wall" and device.capabilities.kind != "cpu")
         return (program.intervals_us()[0] if method.clock == "device" else wall_us) / layers
 
     def finish() -> dict[str, Any]:

@@ -109,8 +109,11 @@ class Program:
         self._record()
         self._raise_validation_messages()
 
-    def run(self) -> float:
-        """Submit and wait. Returns the seconds that this took by the host's clock."""
+    def run(self, poll: bool = False) -> float:
+        """Submit and wait. Returns the seconds that this took by the host's clock.
+
+        A sleeping thread is woken tens of µs late. For timing, `poll` keeps it awake instead, as ggml does.
+        """
         device = self._device
         with device.lock:
             device.finish()
@@ -122,8 +125,12 @@ class Program:
                 vk.vkQueueWaitIdle(device.queue)
                 raise
             device.unfinished = self
-            device.finish()
+            while poll and vk.lib.vkGetFenceStatus(device.handle, self._fence) == vk.VK_NOT_READY:
+                continue
+            if not poll:
+                self.wait()
             seconds = time.perf_counter() - start
+            device.finish()
         self._raise_validation_messages()
         return seconds
 

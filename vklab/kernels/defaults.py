@@ -35,19 +35,24 @@ def matvec_strip(product: Product) -> Tunables:
     if limits.kind == "cpu":
         return {"workgroup": 32, "row_pairs": 8, "in_flight": 1}
     per_unit = (product.tokens if product.sums_slots else product.pairs) * product.strips * 2 / limits.compute_units
-    if product.sums_slots:
-        workgroup = min(512 if per_unit <= 4 else 256, limits.max_invocations)
-        return {"workgroup": workgroup, "row_pairs": 4, "in_flight": 2 if per_unit <= 2 else 1}
-    return {"workgroup": 256 if per_unit <= 6 else 128, "row_pairs": 4, "in_flight": 1}
+    if not product.sums_slots:
+        return {"workgroup": 256 if per_unit <= 6 else 128, "row_pairs": 4 if per_unit <= 12 else 8, "in_flight": 1}
+    workgroup = min(512 if per_unit <= 4 else 256, limits.max_invocations)
+    return {"workgroup": workgroup, "row_pairs": 4 if per_unit <= 6 else 8, "in_flight": 2 if per_unit <= 2 else 1}
 
 
 def tiled(product: Product) -> Tunables:
-    return {"workgroup": 128, "tile_tokens": _tile_tokens(product, 8, 32)}
+    tile_tokens = _tile_tokens(product, 8, 32)
+    return {
+        "workgroup": 256 if tile_tokens == 32 and product.capabilities.kind != "cpu" else 128,
+        "tile_tokens": tile_tokens,
+    }
 
 
 def coopmat(product: Product) -> Tunables:
     tile_tokens = _tile_tokens(product, matrix_shape(product.capabilities)[1], 64)
-    return {"tile_tokens": tile_tokens, "tile_rows": 128 if tile_tokens > 16 else 64, "subgroups": 4}
+    subgroups = 4 if tile_tokens > 16 else 2
+    return {"tile_tokens": tile_tokens, "tile_rows": 32 * subgroups, "subgroups": subgroups}
 
 
 def _direct(
@@ -78,19 +83,21 @@ def coopmat_direct(product: Product) -> Tunables:
     if product.experts == 1 and product.matrices == 1 and product.format == "f16":
         return _direct_dense(product)
     rows, bits = product.pairs / product.experts, FORMATS[product.format].code_bits
-    if rows <= 5:
+    if rows <= 6.5:
         k_split = _k_split(product, 3) if product.steps >= 16 else 1
         k_split = 2 if k_split == 3 and product.steps % 2 == 0 else k_split
         return _direct(8, 2, 2, k_split) if k_split > 1 else _direct(8, 2, 4, stage=2)
     if rows <= 18:
-        return _direct(16 if rows <= 10 else 24, 2, 4, stage=2)
-    if rows <= 28:
-        return _direct(32, 2, 8 if product.steps <= 8 else 4, stage=2)
+        return _direct(16 if rows <= 11 else 24, 2, 4, stage=2)
     plenty = product.pairs * product.rows * product.cols >= 6e7 * product.capabilities.compute_units
-    if plenty and bits <= 6:
-        return _direct(64, 4, 4, levels=4)
-    if plenty and rows >= 96 and bits <= 16:
-        return _direct(128, 2, 4, levels=4)
-    if rows <= 42:
+    if bits <= 6 and 28 < rows <= 42:
         return _direct(48, 2, 4, stage=2, levels=3)
-    return _direct(32 if bits <= 8 and not plenty else 64, 2, 4, stage=2, levels=2)
+    if plenty and bits <= 6 and rows > 42:
+        return _direct(64, 4, 4, levels=4)
+    if plenty and bits <= 16 and rows >= 96:
+        return _direct(128, 2, 4, levels=4)
+    if rows > 42 and (plenty or bits > 8):
+        return _direct(64, 2, 4, stage=2, levels=2)
+    if product.steps <= 8:
+        return _direct(32, 2, 8, stage=2, levels=2)
+    return _direct(32, 2, 4, stage=2 if bits <= 6 else 1, levels=2)

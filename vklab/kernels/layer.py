@@ -5,7 +5,7 @@ import os
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vklab.arguments import check_array, check_bool, check_int
+from vklab.arguments import check_array, check_bool, check_int, to_float32
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.gpu.program import Fill, Program
@@ -85,7 +85,7 @@ class MoELayer:
         plan = tuned_plan(spec, len(x), self.device.capabilities, Policy(variant, router, subgroup_size))
         with self.device.lock:
             scratch, program = self._record(plan, check_bool("residual", residual))
-            self.device.write(scratch.buffers["input"], pad_last(x))
+            self.device.write(scratch.buffers["input"], pad_last(to_float32("x", x)))
             program.run()
             y = self.device.read(scratch.buffers["output"], np.float32)
         return np.ascontiguousarray(y.reshape(len(x), -1)[:, : spec.d_model])

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vklab.arguments import check_array, check_choice, check_int
+from vklab.arguments import check_array, check_choice, check_int, to_float32
 from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.program import Dispatch, Program
@@ -16,7 +16,7 @@ from vklab.kernels.resident import upload_optional
 from vklab.kernels.router_steps import routing_values, top_k_steps
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel
-from vklab.moe.quantized import Quantized, check_shape, quantize
+from vklab.moe.quantized import Quantized, check_shape, encode_array
 from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
 
 
@@ -47,7 +47,7 @@ def topk_moe(
     logits = check_array("logits", logits, ("tokens", "experts"))
     tokens = check_int("the tokens of logits", len(logits), 0, MAX_TOKENS)
     experts = check_int("the experts of logits", logits.shape[1], 1, MAX_EXPERTS)
-    bias = None if bias is None else check_array("bias", bias, ("experts",))
+    bias = None if bias is None else to_float32("bias", check_array("bias", bias, ("experts",)))
     if bias is not None and bias.shape != (experts,):
         raise ValueError(f"bias must have shape [{experts}], not {list(bias.shape)}")
     spec = MoESpec(
@@ -64,7 +64,7 @@ def topk_moe(
     scratch = Scratch(device)
     values = routing_values(spec, tokens, scratch)
     values |= {
-        "Logits": device.upload(logits.astype(np.float32)),
+        "Logits": device.upload(to_float32("logits", logits)),
         "RouterBias": None,
         "SelectionBias": upload_optional(device, bias),
     }
@@ -132,8 +132,10 @@ def mul_mat_id(
     kernel = plan_mul_mat_id(product, device, x.size // cols, variant)
 
     scratch, id_buffer = Scratch(device), device.upload(ids)
-    matrices = device.upload(repack(w if isinstance(w, Quantized) else quantize(w, format)))
-    steps = mul_mat_id_steps(kernel, matrices, device.upload(pad_last(x)), x.size // cols, id_buffer, scratch)
+    matrices = device.upload(repack(w if isinstance(w, Quantized) else encode_array("w", w, format)))
+    steps = mul_mat_id_steps(
+        kernel, matrices, device.upload(pad_last(to_float32("x", x))), x.size // cols, id_buffer, scratch
+    )
     output = scratch.buffers["output"]
     if (ids < 0).any():
         values = {"Ids": id_buffer, "Output": output, "rows": padded(rows)}

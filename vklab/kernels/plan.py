@@ -18,14 +18,10 @@ from vklab.moe.spec import MAX_TOKENS, MoESpec
 
 STAGES = ("logits", "gate_up", "down")  # those that have tunables
 
-# A rough model of cost, fitted on an H100 and on lavapipe. The tiled variants stand in order of preference.
-_WEIGHT_COSTS = {
-    "coopmat_direct": 0.8,
-    "coopmat": 1.4,
-    "tiled_sorted": 4.0,
-}  # of one pass of a narrow tile over a weight
-_BYTE_COST = 1.45  # of reading a byte from memory
-_DISPATCHES_COST = 3e5  # of the further dispatches that tiles need, for each compute unit
+# A rough model of time, fitted on an H100 and scaled by compute units: bytes a µs and weights a µs that one unit
+# streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
+_MATVEC_PACE = (28e3, 34e3, 0.0)
+_TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (15e3, 4e3, 20.0)}
 _SHARING_ON_CPU = {"coopmat": 16, "tiled_sorted": 32}  # tokens for each active expert, from which tiles pay
 
 ROUTED_PAIRS = 256  # the most that the sort routes itself
@@ -133,11 +129,14 @@ def _tiles_pay(product: Product, name: str) -> bool:
     limits, sharing = product.capabilities, product.pairs / product.active_experts
     if limits.kind == "cpu":
         return sharing >= _SHARING_ON_CPU.get(name, math.inf)
-    # In the time that a mat-vec takes for one weight of up to 8 bits:
-    weights, format = 3 * product.rows * product.cols, FORMATS[product.format]
-    matvec = product.pairs * weights * max(1, format.code_bits / 10)
-    passes = max(format.bytes_for(weights) * _BYTE_COST, weights * _WEIGHT_COSTS[name]) * product.active_experts
-    return passes + _DISPATCHES_COST * limits.compute_units < matvec
+    weights = 3 * product.rows * product.cols / limits.compute_units
+
+    def time_us(passes: float, byte_rate: float, weight_rate: float, overhead_us: float) -> float:
+        expert_bytes = weights * FORMATS[product.format].block_bytes / FORMATS[product.format].block
+        return overhead_us + passes * max(expert_bytes / byte_rate, weights / weight_rate)
+
+    tiles_us = time_us(product.active_experts, *_TILE_PACES[name])
+    return product.tokens > 1 and tiles_us < time_us(product.pairs, *_MATVEC_PACE)
 
 
 def _objection(name: str, product: Product) -> str:
@@ -151,7 +150,7 @@ def _objection(name: str, product: Product) -> str:
 
 def contenders(capabilities: Capabilities) -> list[str]:
     """The variants that the plan may pick, in order of preference. On a CPU, barriers cost more than dispatches."""
-    return [*_WEIGHT_COSTS, *(("matvec", "matvec_fused") if capabilities.kind == "cpu" else ("matvec_fused", "matvec"))]
+    return [*_TILE_PACES, *(("matvec", "matvec_fused") if capabilities.kind == "cpu" else ("matvec_fused", "matvec"))]
 
 
 def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str, str]]:
@@ -161,7 +160,7 @@ def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str
         return policy.variant, policy.reason, {}
     ranking = contenders(product.capabilities)
     against = {name: obstacle(name, product) for name in VARIANTS}
-    against |= {name: against[name] or _objection(name, product) for name in _WEIGHT_COSTS}
+    against |= {name: against[name] or _objection(name, product) for name in _TILE_PACES}
     chosen = next((name for name in ranking if not against[name]), "")
     if not chosen:
         raise Unsupported(f"no variant can run: {against[ranking[-1]]}")

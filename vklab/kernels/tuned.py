@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from vklab.arguments import check_choice, check_int
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import shader_hash
-from vklab.kernels.plan import Plan, Policy, make_plan
-from vklab.moe.spec import MoESpec
+from vklab.kernels.plan import STAGES, Plan, Policy, make_plan
+from vklab.kernels.variants import VARIANTS, check_tunables
+from vklab.moe.spec import MAX_TOKENS, MoESpec
 
 FORMAT_VERSION = 1
 
@@ -36,13 +40,32 @@ def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        stored = json.loads(path.read_bytes())
-        version, shapes = stored["format_version"], dict(stored.get("shapes", {}))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"The tuning file {path} is damaged ({error}). Mend it, or move it away.") from None
-    if version != FORMAT_VERSION:
-        raise ValueError(f"The tuning file {path} has format version {version}. Upgrade vklab, or move it away.")
-    return shapes
+        return _parse(path.read_bytes())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"The tuning file {path} cannot be used: {error}. Mend it, or move it away.") from None
+
+
+@lru_cache(maxsize=4)
+def _parse(data: bytes) -> dict[str, Any]:
+    stored = json.loads(data)
+    if stored["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"it has format version {stored['format_version']}, and this vklab reads {FORMAT_VERSION}")
+    for winner in (entry["winner"] for entry in stored["shapes"].values() if "winner" in entry):
+        check_int("a winner's tokens", winner["tokens"], 1, MAX_TOKENS)
+        for stage, tunables in winner["tunables"].items():
+            check_choice("a stage", stage, STAGES)
+            if winner["variant"] in VARIANTS:  # a user's own may not be loaded just now
+                check_tunables(VARIANTS[winner["variant"]], tunables)
+    return stored["shapes"]
+
+
+def stored_winners(capabilities: Capabilities) -> dict[str, Any]:
+    """By key. A file that cannot be used costs only speed, so it gets a warning."""
+    try:
+        return {key: entry["winner"] for key, entry in read_tuning(capabilities).items() if "winner" in entry}
+    except ValueError as error:
+        warnings.warn(f"{error} Until then the default tiles run.", stacklevel=4)
+        return {}
 
 
 def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) -> None:
@@ -60,9 +83,9 @@ def tuned_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: P
     plan = make_plan(spec, tokens, capabilities, policy)
     if policy.tunables or not policy.fuse_glu or plan.lanes.size != capabilities.subgroup_size:
         return plan
-    stored = read_tuning(capabilities)
+    winners = stored_winners(capabilities)
     for asked in (policy.variant, None):
-        winner = stored.get(shape_key(spec, plan.tokens, asked), {}).get("winner")
+        winner = winners.get(shape_key(spec, plan.tokens, asked))
         if winner and policy.variant in (None, winner["variant"]):
             reason = f"tuned on this device at {winner['tokens']} tokens; see {tuning_path(capabilities)}"
             tuned = replace(policy, variant=winner["variant"], tunables=winner["tunables"], reason=reason)

@@ -47,11 +47,15 @@ class Kernel:
     launch: Launch
 
 
-def configure(variant: Variant, product: Product, tunables: Tunables | None = None) -> Kernel:
-    """`tunables` override the variant's defaults. Raises `Unsupported` if the device or the shape rules it out."""
-    for name, value in (tunables or {}).items():
+def check_tunables(variant: Variant, tunables: Tunables) -> None:
+    for name, value in tunables.items():
         check_choice(f"a tunable of {variant.name}", name, variant.tunables)
         check_choice(name, check_int(name, value, 1, 1024), variant.tunables[name])
+
+
+def configure(variant: Variant, product: Product, tunables: Tunables | None = None) -> Kernel:
+    """`tunables` override the variant's defaults. Raises `Unsupported` if the device or the shape rules it out."""
+    check_tunables(variant, tunables or {})
     if variant.gather in ("ballot", "counted"):
         require(product.capabilities.subgroup_ballot, "the device has no subgroup ballots")
     chosen = {**variant.defaults(product), **(tunables or {})}

@@ -69,17 +69,20 @@ def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int,
 
 def quantize(array: ArrayLike, format: str) -> Quantized:
     """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k"."""
-    values = check_array("array", array, ("experts", "rows", "cols"))
-    shape = check_shape("array", values.shape, format)
+    return encode_array("array", check_array("array", array, ("experts", "rows", "cols")), format)
+
+
+def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
+    shape = check_shape(name, values.shape, format)
     encoding = FORMATS[format]
 
     def encode(expert: int) -> np.ndarray:
         if not np.isfinite(values[expert]).all():
-            raise ValueError(f"array holds NaN or infinity in expert {expert}")
+            raise ValueError(f"{name} holds NaN or infinity in expert {expert}")
         with np.errstate(all="ignore"):
             raw = encoding.encode(np.array(values[expert], np.float32, order="C"))
             if not np.isfinite(encoding.split(raw.reshape(-1, encoding.block_bytes)).peaks).all():
-                raise ValueError(f"array holds values too large for {format} in expert {expert}")
+                raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
         return raw
 
     return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)

@@ -20,7 +20,9 @@ float code_unit(uint pair) { return low_bit(pair) == 0 ? 1.0 / (1 << 24) : 1.0 /
 
 // In the f16 number 1024 the last bit is worth 1, and in 64 the fifth is: OR-ing a code into them adds it.
 const uint TWO_1024S = 0x64006400, TWO_64S = 0x54005400;
-uint biased_halves(Cell cell, uint pair) { return code_halves(cell, pair) | (low_bit(pair) == 0 ? TWO_1024S : TWO_64S); }
+uint biased_halves(Cell cell, uint pair) {
+    return code_halves(cell, pair) | (low_bit(pair) == 0 ? TWO_1024S : TWO_64S);
+}
 float code_bias(uint pair) { return CODE_ZERO + (low_bit(pair) == 0 ? 1024 : 64); }
 
 vec2 code_floats(Cell cell, uint pair) { return unpackHalf2x16(biased_halves(cell, pair)) - code_bias(pair); }

@@ -38,11 +38,13 @@ shared uint later[PADDED_EXPERTS];    // its pairs in this slice and after
 shared uint subgroup_tiles[WORKGROUP / 4];
 
 void count(uint slice_start) {
-    [[dont_unroll]] for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP) cursors[expert] = later[expert] = 0;
+    [[dont_unroll]] for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP)
+        cursors[expert] = later[expert] = 0;
     barrier();
     [[dont_unroll]] for (uint first = thread; first < tokens * top_k; first += IN_FLIGHT * WORKGROUP) {
         int batch[IN_FLIGHT];
-        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) batch[i] = first + i * WORKGROUP < tokens * top_k ? ids[first + i * WORKGROUP] : -1;
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++)
+            batch[i] = first + i * WORKGROUP < tokens * top_k ? ids[first + i * WORKGROUP] : -1;
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             if (batch[i] < 0) continue;
             if (first + i * WORKGROUP < slice_start) atomicAdd(cursors[batch[i]], 1);
@@ -53,8 +55,10 @@ void count(uint slice_start) {
 }
 
 void lay_out_tiles() {
-    uint first_expert = thread * OWN_EXPERTS, end_expert = min(first_expert + OWN_EXPERTS, PADDED_EXPERTS), own_tiles = 0;
-    [[dont_unroll]] for (uint expert = first_expert; expert < end_expert; expert++) own_tiles += CEIL_DIV(cursors[expert] + later[expert], TILE_TOKENS);
+    uint first_expert = thread * OWN_EXPERTS, end_expert = min(first_expert + OWN_EXPERTS, PADDED_EXPERTS);
+    uint own_tiles = 0;
+    [[dont_unroll]] for (uint expert = first_expert; expert < end_expert; expert++)
+        own_tiles += CEIL_DIV(cursors[expert] + later[expert], TILE_TOKENS);
     uint tile = subgroupExclusiveAdd(own_tiles), used = 0;
     if (gl_SubgroupInvocationID == gl_SubgroupSize - 1) subgroup_tiles[gl_SubgroupID] = tile + own_tiles;
     barrier();
@@ -69,7 +73,8 @@ void lay_out_tiles() {
             if (workgroup_index == 0) tiles[tile] = uvec2(expert, min(rows - row, TILE_TOKENS));
     }
     if (workgroup_index == 0)
-        [[dont_unroll]] for (uint unused = used + thread; unused < tile_limit; unused += WORKGROUP) tiles[unused] = uvec2(0);
+        [[dont_unroll]] for (uint unused = used + thread; unused < tile_limit; unused += WORKGROUP)
+            tiles[unused] = uvec2(0);
     barrier();
 }
 

@@ -18,7 +18,8 @@ layout(constant_id = 4) const int SUM_ORDER = 03210;
 Sums multiply_add(uvec4 weight_words, uvec2 activation_words, Sums sums) {
     Weights weights;
     Activations activations;
-    [[unroll]] for (int i = 0; i < 8; i++) weights[WEIGHT_ORDER >> 3 * i & 7] = unpackFloat2x16(weight_words[i / 2])[i % 2];
+    [[unroll]] for (int i = 0; i < 8; i++)
+        weights[WEIGHT_ORDER >> 3 * i & 7] = unpackFloat2x16(weight_words[i / 2])[i % 2];
     [[unroll]] for (int i = 0; i < 4; i++) activations[i] = unpackFloat2x16(activation_words[i / 2])[i % 2];
     return coopMatMulAdd(weights, activations, sums);
 }

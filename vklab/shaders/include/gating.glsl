@@ -69,11 +69,13 @@ uint keys[PLACES];  // what the experts are ranked by
 
 // The best key among experts first … first + count − 1 except `skipped`, and the lowest id that has it.
 uvec2 best_expert(uint first, uint count, uint skipped) {
-#define entrant(place) (GROUPS == 1 || (expert_at(place) - first < count && expert_at(place) != skipped) ? keys[place] : PADDING_KEY)
+#define entrant(place) \
+    (GROUPS == 1 || (expert_at(place) - first < count && expert_at(place) != skipped) ? keys[place] : PADDING_KEY)
     uint own_best = PADDING_KEY, own_id = ~0u;
     [[unroll]] for (uint place = 0; place < PLACES; place++) own_best = max(own_best, entrant(place));
     uint best = team_max(own_best);
-    [[unroll]] for (uint place = PLACES; place > 0; place--) own_id = entrant(place - 1) == best ? expert_at(place - 1) : own_id;
+    [[unroll]] for (uint place = PLACES; place > 0; place--)
+        own_id = entrant(place - 1) == best ? expert_at(place - 1) : own_id;
     return uvec2(best, team_min(own_id));
 }
 
@@ -87,7 +89,7 @@ void drop_groups() {
     [[unroll]] for (uint group = 0; group < GROUPS; group++) {
         uint rank = 0;
         [[unroll]] for (uint rival = 0; rival < GROUPS; rival++)
-            rank += uint(group_keys[rival] > group_keys[group] || (group_keys[rival] == group_keys[group] && rival < group));
+            rank += uint(rival < group ? group_keys[rival] >= group_keys[group] : group_keys[rival] > group_keys[group]);
         kept |= uint(rank < GROUPS_KEPT) << group;
     }
     [[unroll]] for (uint place = 0; place < PLACES; place++)
@@ -96,16 +98,20 @@ void drop_groups() {
 
 // A softmax is described by its largest logarithm, and its sum relative to that.
 float log_share(float logarithm, vec2 softmax) {
-    return to_key(logarithm) <= LOWEST_KEY ? MINUS_INFINITY : (logarithm == softmax.x ? 0 : logarithm - softmax.x) - log(softmax.y);
+    if (to_key(logarithm) <= LOWEST_KEY) return MINUS_INFINITY;
+    return (logarithm == softmax.x ? 0 : logarithm - softmax.x) - log(softmax.y);
 }
 
-#define TEAM_SOFTMAX(softmax, logarithms)                                                                     \
-    {                                                                                                         \
-        uint peak_key = LOWEST_KEY;                                                                           \
-        [[unroll]] for (int i = 0; i < logarithms.length(); i++) peak_key = max(peak_key, to_key(logarithms[i])); \
-        float peak = from_key(team_max(peak_key)), total = 0;                                                 \
-        [[unroll]] for (int i = 0; i < logarithms.length(); i++) total += softmax_term(logarithms[i], peak);  \
-        softmax = vec2(peak, max(team_sum(total), 1));                                                        \
+// A macro, because it takes arrays of two lengths.
+#define TEAM_SOFTMAX(softmax, logarithms)                                  \
+    {                                                                      \
+        uint peak_key = LOWEST_KEY;                                        \
+        [[unroll]] for (int i = 0; i < logarithms.length(); i++)           \
+            peak_key = max(peak_key, to_key(logarithms[i]));               \
+        float peak = from_key(team_max(peak_key)), total = 0;              \
+        [[unroll]] for (int i = 0; i < logarithms.length(); i++)           \
+            total += softmax_term(logarithms[i], peak);                    \
+        softmax = vec2(peak, max(team_sum(total), 1));                     \
     }
 
 vec2 whole_softmax = vec2(0, 1);  // over all experts, where that is needed
@@ -123,7 +129,8 @@ void rank_experts(uint token) {
         float logit = load_logit(token, min(expert_at(place), experts - 1));
         ranking[place] = expert_at(place) < experts ? logit : MINUS_INFINITY;
     }
-    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE)) TEAM_SOFTMAX(whole_softmax, ranking)  // otherwise it cancels
+    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE))
+        TEAM_SOFTMAX(whole_softmax, ranking)  // otherwise the sum over all experts cancels
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         if (rank_scores && !is_nan(ranking[place])) ranking[place] = exp(log_weight(ranking[place]));
         if (SELECTION_BIAS) ranking[place] += selection_bias[min(expert_at(place), experts - 1)];

@@ -16,7 +16,8 @@ void route(uint token, uint rounds) {
     for (uint i = 0; i < OWN_SLOTS; i++) winners[i] = 0, logarithms[i] = MINUS_INFINITY;
     [[dont_unroll]] for (uint slot = 0; slot < rounds; slot++) {
         uint winner = best_expert(0, experts, ~0u).y;
-        [[unroll]] for (uint place = 0; place < PLACES; place++) keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
+        [[unroll]] for (uint place = 0; place < PLACES; place++)
+            keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
         if (slot % LANES == lane) winners[OWN_SLOTS == 1 ? 0 : slot / LANES] = winner;
     }
     vec2 softmax = vec2(0, 1);

@@ -74,16 +74,29 @@ vec4 code_quad(Cell cell, uint row, uint quad) {
     return vec4(code_floats(cell, 4 * quad + row), code_floats(cell, 4 * quad + 2 + row));
 }
 
-// The cell's two rows times 16 inputs. The scales are applied once, to the sums.
+// The cell's two rows times 16 inputs. The scales are applied once, to the sums. Where an offset is applied anyway, it
+// can carry the codes' zero too, and their bare bits will do.
+#if defined(HAS_OFFSET) && KEEPS_SUBNORMAL_HALVES
+#define BARE_CODES
+#endif
+
 vec2 cell_dot(Cell cell, uint quarter, mat4 x) {
     vec2 sums = vec2(0);
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {
         [[unroll]] for (uint row = 0; row < 2; row++) {
+#ifdef BARE_CODES
+            vec4 codes = vec4(unpackHalf2x16(code_halves(cell, 4 * quad + row)),
+                              unpackHalf2x16(code_halves(cell, 4 * quad + 2 + row)));
+#else
             vec4 codes = code_quad(cell, row, quad);
+#endif
             [[unroll]] for (uint i = 0; i < 4; i++) sums[row] += codes[i] * x[quad][i];
         }
     }
     Scales scales = cell_scales(cell, quarter);
+#ifdef BARE_CODES
+    scales = Scales(scales.scale / vec2(code_unit(0), code_unit(1)), scales.offset - scales.scale * float(CODE_ZERO));
+#endif
 #ifdef HAS_OFFSET
     return scales.scale * sums + scales.offset * dot(x[0] + x[1] + x[2] + x[3], vec4(1));
 #else

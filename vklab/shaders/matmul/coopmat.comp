@@ -44,12 +44,14 @@ void stage() {
         [[unroll]] for (uint part = 0; part < 4; part++) {
             uint row = part % 2, eighth = part / 2;
             uvec4 halves;
-            [[unroll]] for (uint p = 0; p < 4; p++) halves[p] = weight_halves(cells[i], scales, gains[i], 8 * eighth + 2 * p + row);
+            [[unroll]] for (uint p = 0; p < 4; p++)
+                halves[p] = weight_halves(cells[i], scales, gains[i], 8 * eighth + 2 * p + row);
             scratch[vector + 8 * row * ROW_VECTORS + eighth] = halves;
         }
     }
     [[unroll]] for (uint i = 0; i < OWN_BLOCKS; i++)
-        if (own(i) / 4 < count) stage_block(blocks[i], peaks[i], (GROUP_ROWS + own(i) / 4) * ROW_VECTORS + own(i) % 4 * 2);
+        if (own(i) / 4 < count)
+            stage_block(blocks[i], peaks[i], (GROUP_ROWS + own(i) / 4) * ROW_VECTORS + own(i) % 4 * 2);
 }
 
 void multiply() {
@@ -57,11 +59,14 @@ void multiply() {
         coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> weights[ROW_TILES];
         coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> activations;
         [[unroll]] for (uint r = 0; r < ROW_TILES; r++)
-            coopMatLoad(weights[r], scratch, (first_row + r * M) * ROW_VECTORS + k / 8, ROW_VECTORS, gl_CooperativeMatrixLayoutRowMajor);
+            coopMatLoad(weights[r], scratch, (first_row + r * M) * ROW_VECTORS + k / 8, ROW_VECTORS,
+                        gl_CooperativeMatrixLayoutRowMajor);
         [[unroll]] for (uint t = 0; t < TOKEN_TILES; t++) {
             if (t * N >= count) continue;
-            coopMatLoad(activations, scratch, (GROUP_ROWS + t * N) * ROW_VECTORS + k / 8, ROW_VECTORS, gl_CooperativeMatrixLayoutColumnMajor);
-            [[unroll]] for (uint r = 0; r < ROW_TILES; r++) sums[r][t] = coopMatMulAdd(weights[r], activations, sums[r][t]);
+            coopMatLoad(activations, scratch, (GROUP_ROWS + t * N) * ROW_VECTORS + k / 8, ROW_VECTORS,
+                        gl_CooperativeMatrixLayoutColumnMajor);
+            [[unroll]] for (uint r = 0; r < ROW_TILES; r++)
+                sums[r][t] = coopMatMulAdd(weights[r], activations, sums[r][t]);
         }
     }
 }
@@ -78,7 +83,8 @@ void main() {
         peaks[i] = input_peaks[input_rows[i]];
     }
     [[unroll]] for (uint r = 0; r < ROW_TILES; r++)
-        [[unroll]] for (uint t = 0; t < TOKEN_TILES; t++) sums[r][t] = coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>(0);
+        [[unroll]] for (uint t = 0; t < TOKEN_TILES; t++)
+            sums[r][t] = coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>(0);
     load(0);
     prepare_results();
 
@@ -95,7 +101,8 @@ void main() {
             if (t * N - first_token >= ROUND_TOKENS) continue;
             [[unroll]] for (uint r = 0; r < ROW_TILES; r++) {
                 uint row = first_row + r * M;
-                coopMatStore(sums[r][t], scratch, result_vector(t * N, 0, row / 16) + row % 16 / 4, RESULT_STRIDE, gl_CooperativeMatrixLayoutColumnMajor);
+                coopMatStore(sums[r][t], scratch, result_vector(t * N, 0, row / 16) + row % 16 / 4, RESULT_STRIDE,
+                             gl_CooperativeMatrixLayoutColumnMajor);
             }
         }
         write_round(first_token);

@@ -19,7 +19,8 @@ layout(constant_id = 44) const uint K_SPLIT = 1;
 layout(constant_id = 45) const uint DEPTH = 2;
 layout(constant_id = 46) const uint STAGE = 2;        // a subgroup's steps between barriers; it divides DEPTH
 layout(constant_id = 47) const uint FILL_LEVELS = 1;  // copies of the main loop, for tiles that are partly full
-const uint GROUP_STRIPS = OWN_STRIPS * ROW_SPLIT, STAGE_STEPS = STAGE * K_SPLIT, LEVEL_TOKENS = TILE_TOKENS / FILL_LEVELS;
+const uint GROUP_STRIPS = OWN_STRIPS * ROW_SPLIT, STAGE_STEPS = STAGE * K_SPLIT;
+const uint LEVEL_TOKENS = TILE_TOKENS / FILL_LEVELS;
 const uint BUFFER_VECTORS = STAGE_STEPS * TILE_TOKENS * 9, STAGING_VECTORS = 2 * BUFFER_VECTORS;
 #include "matmul/half_tile.glsl"
 
@@ -44,7 +45,8 @@ uint strips[OWN_STRIPS], first_blocks[OWN_BLOCKS];
 // Past the end, the last step is loaded again and never used.
 void load_cells(uint ring, uint own_step) {
     [[unroll]] for (uint s = 0; s < OWN_SLICES; s++)
-        cells[ring][s] = load_cell(matrices_of(s / OWN_STRIPS), strips[s % OWN_STRIPS], min(own_step, OWN_STEPS - 1) * K_SPLIT + k_part, position);
+        cells[ring][s] = load_cell(matrices_of(s / OWN_STRIPS), strips[s % OWN_STRIPS],
+                                   min(own_step, OWN_STEPS - 1) * K_SPLIT + k_part, position);
 }
 
 void load_blocks(uint own_step, uint width) {
@@ -57,7 +59,8 @@ void load_blocks(uint own_step, uint width) {
 void stage_blocks(uint buffer_start, uint width) {
     FOR_OWN_BLOCKS(i)
         if ((i + 1) * WORKGROUP <= STAGE_STEPS * width * 4 || block_row(i) < STAGE_STEPS * width)
-            stage_block(blocks[i], peaks[i], buffer_start + thread / 4 * ROW_VECTORS + thread % 4 * 2 + i * (WORKGROUP / 4 * ROW_VECTORS));
+            stage_block(blocks[i], peaks[i],
+                        buffer_start + thread / 4 * ROW_VECTORS + thread % 4 * 2 + i * (WORKGROUP / 4 * ROW_VECTORS));
 }
 
 void multiply_cells(uint ring, uint step_start, uint width) {
@@ -120,7 +123,8 @@ void write_results() {
                 uint slice = s / OWN_STRIPS * GROUP_STRIPS + row_part * OWN_STRIPS + s % OWN_STRIPS;
                 uint vector = result_vector(column_start(c) + thread % 4 * 2, k_part, slice) + position / 16;
                 [[unroll]] for (int i = 0; i < 4; i++)
-                    scratch[vector + i % 2 * RESULT_STRIDE + i / 2 * 2][position / 4 % 4] = floatBitsToUint(sum_at(sums[s][c], i));
+                    scratch[vector + i % 2 * RESULT_STRIDE + i / 2 * 2][position / 4 % 4] =
+                        floatBitsToUint(sum_at(sums[s][c], i));
             }
         }
         write_round(first_token);

@@ -37,7 +37,9 @@ void find_tile() {
 }
 
 // Only the first `count` are valid, but all may be read.
-uint pair_of(uint token) { return DENSE ? own_tile * TILE_TOKENS + token : sorted_pairs[own_tile * TILE_TOKENS + token]; }
+uint pair_of(uint token) {
+    return DENSE ? own_tile * TILE_TOKENS + token : sorted_pairs[own_tile * TILE_TOKENS + token];
+}
 
 // A strip past the matrix's end repeats the last one, and is not written.
 uint strip_of(uint own) { return expert * STRIPS + min(first_strip + own, STRIPS - 1); }
@@ -51,7 +53,9 @@ void prepare_results() {
         tile_pairs[token] = pair, tile_peaks[token] = 0;
         tile_factors[token] = input_peaks[pair / pairs_per_input] * input_share(pair);
     }
-    if (thread < SLICES) slice_factors[thread] = inverse_unit(load_gain(matrices_of(thread / GROUP_STRIPS), strip_of(thread % GROUP_STRIPS)));
+    if (thread < SLICES)
+        slice_factors[thread] =
+            inverse_unit(load_gain(matrices_of(thread / GROUP_STRIPS), strip_of(thread % GROUP_STRIPS)));
 }
 
 // Pair `pair` of a cell as two f16 weights, times the strip's gain.
@@ -89,7 +93,8 @@ void stage_block(Block block, float peak, uint vector) {
     f16vec2 ratio = f16vec2(block.unit * inverse_unit(peak));
     [[unroll]] for (uint v = 0; v < 2; v++) {
         uvec4 halves = block.halves[v];
-        if (INPUT_IN_BLOCKS) [[unroll]] for (uint i = 0; i < 4; i++) halves[i] = packFloat2x16(unpackFloat2x16(halves[i]) * ratio);
+        if (INPUT_IN_BLOCKS)
+            [[unroll]] for (uint i = 0; i < 4; i++) halves[i] = packFloat2x16(unpackFloat2x16(halves[i]) * ratio);
         scratch[vector + v] = halves;
     }
 }
@@ -106,7 +111,8 @@ mat4 finish_block(uint token, uint strip) {
         vec4 sums[2] = vec4[](vec4(0), vec4(0));
         [[unroll]] for (uint m = 0; m < MATRICES; m++) {
             uint slice = m * GROUP_STRIPS + strip;
-            [[unroll]] for (uint part = 0; part < K_SPLIT; part++) sums[m] += uintBitsToFloat(scratch[result_vector(token, part, slice) + quad]);
+            [[unroll]] for (uint part = 0; part < K_SPLIT; part++)
+                sums[m] += uintBitsToFloat(scratch[result_vector(token, part, slice) + quad]);
             sums[m] *= slice_factors[slice] * tile_factors[token];
             if (EXPERT_BIAS) sums[m] += load_bias_quad(m, expert, (first_strip + strip) * 4 + quad);
         }
@@ -138,5 +144,6 @@ void write_round(uint first_token) {
     }
     barrier();
     if (OUTPUT_PEAKS && first_token + ROUND_TOKENS >= count)
-        for (uint token = thread; token < count; token += WORKGROUP) atomicMax(output_peaks[tile_pairs[token]], tile_peaks[token]);
+        for (uint token = thread; token < count; token += WORKGROUP)
+            atomicMax(output_peaks[tile_pairs[token]], tile_peaks[token]);
 }

@@ -44,8 +44,13 @@ void main() {
         barrier();
         if (first_token >= count) continue;
         for (uint quad = 0; quad < 16; quad++) {
-            mat4 rows = mat4(weights[row][quad], weights[row + 16][quad], weights[row + 32][quad], weights[row + 48][quad]);
-            [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) sums[t] += activations[first_token + t * TOKEN_STRIDE][quad] * rows;
+            mat4 rows;
+            [[unroll]] for (uint s = 0; s < 4; s++) rows[s] = weights[16 * s + row][quad];
+            mat4 columns = transpose(rows);
+            [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) {
+                vec4 x = activations[first_token + t * TOKEN_STRIDE][quad];
+                [[unroll]] for (uint i = 0; i < 4; i++) sums[t] += columns[i] * x[i];
+            }
         }
     }
     [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) {

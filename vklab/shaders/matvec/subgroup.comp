@@ -16,7 +16,8 @@ void main() {
         mat4 x = load_inputs(pair / pairs_per_input, step, quarter);
         sums.xy += cell_dot(load_cell(first_matrices, expert * STRIPS + strip, step, row * 4 + quarter), quarter, x);
         if (MATRICES == 2)
-            sums.zw += cell_dot(load_cell(second_matrices, expert * STRIPS + strip, step, row * 4 + quarter), quarter, x);
+            sums.zw +=
+                cell_dot(load_cell(second_matrices, expert * STRIPS + strip, step, row * 4 + quarter), quarter, x);
     }
     sums = team_sum(sums);
 

@@ -16,9 +16,12 @@ void main() {
     coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> a[4];
     coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> b[2];
     coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator> sums[8];
-    [[unroll]] for (uint i = 0; i < 4; i++) coopMatLoad(a[i], operands, 256 * i, K / 8, gl_CooperativeMatrixLayoutRowMajor);
-    [[unroll]] for (uint i = 0; i < 2; i++) coopMatLoad(b[i], operands, 256 * (4 + i), K / 8, gl_CooperativeMatrixLayoutColumnMajor);
-    [[unroll]] for (uint i = 0; i < 8; i++) sums[i] = coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>(0);
+    [[unroll]] for (uint i = 0; i < 4; i++)
+        coopMatLoad(a[i], operands, 256 * i, K / 8, gl_CooperativeMatrixLayoutRowMajor);
+    [[unroll]] for (uint i = 0; i < 2; i++)
+        coopMatLoad(b[i], operands, 256 * (4 + i), K / 8, gl_CooperativeMatrixLayoutColumnMajor);
+    [[unroll]] for (uint i = 0; i < 8; i++)
+        sums[i] = coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>(0);
     for (uint turn = 0; turn < rounds; turn++)
         [[unroll]] for (uint i = 0; i < 8; i++) sums[i] = coopMatMulAdd(a[i / 2], b[i % 2], sums[i]);
     [[unroll]] for (uint i = 1; i < 8; i++) sums[0] += sums[i];

@@ -11,7 +11,8 @@ shared uvec2 entries[PADDED_EXPERTS];  // key, id
 
 void main() {
     uint token = workgroup_index, own = gl_LocalInvocationID.x;
-    for (uint i = own; i < PADDED_EXPERTS; i += WORKGROUP) entries[i] = uvec2(i < experts ? keys[token * experts + i] : 0, i);
+    for (uint i = own; i < PADDED_EXPERTS; i += WORKGROUP)
+        entries[i] = uvec2(i < experts ? keys[token * experts + i] : 0, i);
     barrier();
     for (uint run = 2; run <= PADDED_EXPERTS; run *= 2) {
         for (uint gap = run / 2; gap > 0; gap /= 2) {

@@ -22,7 +22,8 @@ void main() {
     [[dont_unroll]] for (uint quad = thread; quad < QUADS; quad += WORKGROUP) {
         mat4 rows;
         [[unroll]] for (uint e = 0; e < 4; e++) rows[e] = router[min(first_expert + e, experts - 1) * QUADS + quad];
-        [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] += x[min(first_token + t, tokens - 1) * QUADS + quad] * rows;
+        [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++)
+            sums[t] += x[min(first_token + t, tokens - 1) * QUADS + quad] * rows;
     }
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
         vec4 total = team_sum(sums[t]);

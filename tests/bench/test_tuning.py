@@ -1,0 +1,97 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import vklab
+from vklab.bench.battery.trial import pretending
+from vklab.bench.bench import Bench, Result
+from vklab.kernels.tuned import tuning_path
+
+SPEC = vklab.MoESpec(4, 2, 96, 96, "q8_0")
+VERSION_1 = {
+    "format_version": 1,
+    "shapes": {
+        "experts=4 top_k=2 d_model=96 d_ff=96 weights=q8_0/q8_0/q8_0 tokens<=4 variant=any": {
+            "trials": [],
+            "winner": {
+                "variant": "naive",
+                "tunables": {"gate_up": {"workgroup": 256}, "down": {"workgroup": 32}},
+                "tokens": 4,
+            },
+        }
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def path(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    path = tuning_path(device.capabilities)
+    path.parent.mkdir(parents=True)
+    return path
+
+
+@pytest.fixture
+def raced(monkeypatch):
+    """Made-up times, in place of a clock: larger workgroups are faster, but the largest for down is wrong."""
+    raced = []
+
+    def measure(bench, points):
+        sizes = [[point.policy.tunables[stage]["workgroup"] for stage in ("gate_up", "down")] for point in points]
+        raced.append(sizes)
+        wrong = {"status": "wrong", "reason": "far off"}
+        return [Result(wrong if down == 256 else {"status": "ok", "time_us": 1e4 / (up + down)}) for up, down in sizes]
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    return raced
+
+
+def test_a_real_search_is_stored_and_used(device):
+    table = vklab.tune(SPEC, 2, budget_s=0.01, variant="matvec", device=device)
+    assert len(table) >= 3 and (table.status == "ok").all() and list(table.winner[:2]) == [True, False]
+    assert "tuned on this device" in vklab.explain(SPEC, 2, variant="matvec", device=device).reason
+    assert (
+        vklab.measure(SPEC, 2, variant="matvec", device=device).tunables
+        == f"gate_up: {table.gate_up[0]}; down: {table.down[0]}"
+    )
+    assert "tuned" not in vklab.explain(SPEC, 2, device=device).reason
+
+
+def test_the_fastest_that_is_right_wins(device, raced):
+    table = vklab.tune(SPEC, 2, variant="naive", device=device)
+    assert (table.gate_up[0], table.down[0], table.winner.sum()) == ("workgroup=256", "workgroup=128", 1)
+    wrong = table[table.status == "wrong"]
+    assert len(wrong) and wrong.time_us.isna().all()
+
+
+def test_an_interrupted_search_resumes(device, raced, monkeypatch):
+    first = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="resumes"):
+        patch.setattr(Bench, "measure", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        assert vklab.tune(SPEC, 2, variant="naive", device=device).equals(first)
+    tried, rounds = [sizes for race in raced for sizes in race], len(raced)
+    vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
+    assert raced[rounds][1:] and not any(sizes in tried for sizes in raced[rounds][1:])
+
+
+def test_a_version_1_file_serves_its_device_and_batches_alone(device, path):
+    path.write_text(json.dumps(VERSION_1))
+    plan = vklab.explain(SPEC, 3, device=device)
+    assert (plan.variant, plan.down.tunables) == ("naive", {"workgroup": 32})
+    assert vklab.explain(SPEC, 5, device=device).variant != "naive"
+    assert vklab.explain(replace(SPEC, d_ff=64), 3, device=device).variant != "naive"
+    with pretending(device, driver="a newer one"):
+        assert vklab.explain(SPEC, 3, device=device).variant != "naive"
+
+
+@pytest.mark.parametrize(
+    "text", ['{"format_ver', '{"format_version": 2}', "[]", json.dumps(VERSION_1).replace("256", "7")]
+)
+def test_a_file_that_cannot_be_used_is_reported_and_kept(device, path, text):
+    path.write_text(text)
+    with pytest.warns(UserWarning, match="tuning file"):
+        assert "tuned" not in vklab.explain(SPEC, 3, device=device).reason
+    with pytest.raises(ValueError, match="tuning file"):
+        vklab.tune(SPEC, 3, budget_s=0.01, device=device)
+    assert path.read_text() == text

@@ -1,0 +1,28 @@
+import vklab
+from vklab.cli import main
+
+SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-model", "96", "--d-ff", "96"]
+
+
+def test_bench_prints_and_saves(capsys, tmp_path):
+    arguments = ["--tokens", "1", "2", "--variant", "matvec", "coopmat", "--subgroup-size", "4", "--validate"]
+    assert main(["bench", *SMALL, *arguments, "--output", str(tmp_path / "out.csv")]) == 0
+    printed, table = capsys.readouterr().out, vklab.load_results(tmp_path / "out.csv")
+    assert list(table.status) == ["ok", "unsupported"] * 2
+    assert table.device[0] in printed and f"{table.time_us[2]:,.1f}" in printed and table.reason[1] in printed
+
+
+def test_bench_fails_if_nothing_could_run(capsys):
+    assert main(["bench", *SMALL, "--tokens", "1", "--variant", "coopmat", "--subgroup-size", "4"]) == 1
+    assert "coopmat cannot run" in capsys.readouterr().out
+
+
+def test_a_mistake_is_one_line(capsys):
+    assert main(["bench", "--preset", "granite"]) == 2
+    assert capsys.readouterr().err.startswith("vklab: name must be one of")
+
+
+def test_tune(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert main(["tune", *SMALL, "--tokens", "2", "--variant", "matvec", "--budget", "0.01"]) == 0
+    assert f"Stored in {next(tmp_path.rglob('*.json'))}" in capsys.readouterr().out

@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import vklab
+from vklab import MoESpec
+from vklab.moe import reference
+from vklab.moe.accuracy import judge
+from vklab.moe.presets import PRESETS
+
+PATHS = ["matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct"]
+
+
+def check(layer, tokens, **choice):
+    x = 2 * np.random.default_rng(tokens).standard_normal((tokens, layer.spec.d_model), np.float32)
+    plan, y = vklab.explain(layer.spec, tokens, device=layer.device, **choice), layer(x, **choice)
+    assert y.dtype == np.float32
+    assert not judge(y, reference.layer(layer.weights, x), plan.tolerance).fault
+    return x, y
+
+
+@pytest.fixture(params=PATHS)
+def variant(request, device):
+    if request.param not in vklab.variants("mul_mat_id", device=device):
+        pytest.skip(f"{device.name} cannot run {request.param}")
+    return request.param
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v3", "deepseek-v4-flash", "llama-4-scout"])
+def test_each_kind_of_model(device, variant, name):
+    spec = replace(PRESETS[name], experts=32, d_model=96, d_ff=32, weights="q8_0", glu_limit=1.5)
+    check(vklab.MoELayer.random(spec, device=device), 6, variant=variant)
+
+
+def test_another_format_for_each_tensor(device, variant):
+    spec = MoESpec(4, 2, 96, 33, "q8_0", up_weights="mxfp4", down_weights="f16", expert_bias=True)
+    check(vklab.MoELayer.random(spec, device=device), 5, variant=variant, router="chain")
+
+
+def test_the_residual_and_the_same_bits_every_time(device, variant):
+    layer = vklab.MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=device)
+    x, y = check(layer, 4, variant=variant)
+    assert all(np.array_equal(layer(x, variant=variant), y) for _ in range(3))
+    assert np.array_equal(layer(x, variant=variant, residual=True), x + y)
+
+
+@pytest.mark.parametrize("size", [4, 32, 128])
+def test_the_fused_layer_at_other_subgroup_sizes(device, size):
+    check(
+        vklab.MoELayer.random(MoESpec(40, 8, 96, 96, "q8_0"), device=device),
+        3,
+        variant="matvec_fused",
+        subgroup_size=size,
+    )
+
+
+def test_bad_inputs(device):
+    layer = vklab.MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=device)
+    assert layer(np.zeros((0, 96))).shape == (0, 96)
+    with pytest.raises(ValueError, match=r"x must have shape \[tokens, 96\]"):
+        layer(np.zeros((2, 95)))
+    with pytest.raises(ValueError, match="tokens must be from"):
+        layer(np.broadcast_to(0.0, (1 << 30, 96)))
+
+
+@pytest.mark.slow
+def test_a_real_layer_from_the_hub(device):
+    try:
+        layer = vklab.MoELayer.load("ibm-granite/granite-3.1-1b-a400m-instruct", layer=3, device=device)
+    except vklab.Unsupported as error:
+        pytest.skip(str(error))
+    for tokens in (1, 9, 512):
+        check(layer, tokens)
+    if "coopmat" in vklab.variants("mul_mat_id", device=device):
+        assert vklab.explain(layer.spec, 512, device=device).variant.startswith("coopmat")
+        for tokens in (1, 9):
+            check(layer, tokens, variant="coopmat")

@@ -1,0 +1,137 @@
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import vklab
+from vklab.bench.battery import Trial
+from vklab.bench.battery.products import check_product
+from vklab.bench.battery.routers import check_router
+from vklab.kernels.lanes import SUBGROUP_SIZES
+from vklab.kernels.layout import repack
+from vklab.moe.accuracy import judge
+from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import random_quantized
+from vklab.moe.spec import GATINGS
+
+
+def arbitrary_blocks(format, shape):
+    """Every code and every small scale, not only those that our own encoders make."""
+    rng, layout = np.random.default_rng(0), FORMATS[format]
+    if layout.block == 1:
+        return vklab.quantize(rng.standard_normal(shape), format)
+    blocks = rng.integers(256, size=(np.prod(shape) // layout.block, layout.block_bytes), dtype=np.uint8)
+    if format == "mxfp4":
+        blocks[:, 0] = rng.integers(120, 128, len(blocks))
+    else:
+        units = {"q6_k": [208], "q4_k": [0, 2], "q5_k": [0, 2]}.get(format, [0])
+        for offset in units:
+            blocks[:, offset : offset + 2] = rng.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    return vklab.Quantized.from_ggml(blocks, format, shape)
+
+
+@pytest.mark.parametrize("variant", ["matvec", "tiled_sorted", "coopmat", "coopmat_direct"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_kernels_decode_as_gguf_does(device, format, variant):
+    """Multiplying by the identity gives back each weight."""
+    if variant not in vklab.variants("mul_mat_id", device=device):
+        pytest.skip(f"{device.name} cannot run {variant}")
+    w = arbitrary_blocks(format, (2, 20, 512))
+    columns = np.arange(0, 512, 1 if variant == "matvec" else 73)
+    y = vklab.mul_mat_id(w, np.eye(512)[columns], np.ones((len(columns), 1), int), variant, device=device)
+    expected = gguf.quants.dequantize(w.raw, FORMATS[format].ggml_type)[1].T[columns]
+    assert not judge(y[:, 0], expected, 2e-3 if "coopmat" in variant else 1e-6).fault
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_weights_take_little_more_room_than_in_their_file(format):
+    w = random_quantized(np.random.default_rng(0), (2, 64, 512), format, 1)
+    assert 1 <= repack(w).nbytes / w.raw.size <= 1.15
+
+
+@pytest.mark.parametrize("variant", ["fused", "chain"])
+@pytest.mark.parametrize("gating", GATINGS)
+def test_gatings(device, variant, gating):
+    trial = Trial(device, variant)
+    check_router(trial, 2 * trial.normal(7, 40), 8, trial.normal(40) / 10, gating=gating, renormalize=False, scale=2.5)
+
+
+@pytest.mark.parametrize(("variant", "top_k"), [("fused", 1), ("fused", 1024), ("chain", 1000)])
+def test_the_most_experts(device, variant, top_k):
+    trial = Trial(device, variant, 32)
+    check_router(trial, trial.normal(3, 1024), top_k)
+
+
+@pytest.mark.parametrize("size", SUBGROUP_SIZES)
+@pytest.mark.parametrize("variant", ["matvec", "tiled_ballot"])
+def test_every_subgroup_size(device, variant, size):
+    trial = Trial(device, variant, size)
+    check_product(
+        trial,
+        vklab.quantize(trial.normal(4, 33, 96), "q8_0"),
+        trial.normal(70, 96),
+        trial.rng.integers(4, size=(70, 2)),
+    )
+
+
+@pytest.mark.parametrize(("bits", "size"), [(128, 4), (512, 16), (1024, None)])
+def test_lavapipe_at_other_native_sizes(device, bits, size):
+    if "lavapipe" not in device.capabilities.label:
+        pytest.skip("only lavapipe can change its width")
+    code = f"""
+import vklab
+device = vklab.open_device("lavapipe", validate=True)
+assert "coopmat" not in vklab.variants("mul_mat_id", device=device)
+spec = vklab.MoESpec(40, 8, 128, 64, "q8_0")
+table = vklab.sweep(spec, 22, variant=["matvec_fused", "tiled_ballot"], subgroup_size=[{size}, 8], device=device)
+print(*table.status.unique(), *table.subgroup_mode.unique())
+"""
+    environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(bits)}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    if size:
+        assert result.stdout.split() == ["ok", "native", "emulated" if size == 4 else "clustered"], result.stderr
+    else:
+        assert "silently wrong above 16 lanes" in result.stderr
+
+
+def test_arrays_as_they_come(device):
+    w, x = np.arange(24).reshape(2, 3, 4), np.arange(8.0).reshape(4, 2).T
+    y = vklab.mul_mat_id(w.tolist(), x, np.array([[1], [0]], np.uint8), device=device)
+    assert y.dtype == np.float32 and y.tolist() == [[(w[1] @ x[0]).tolist()], [(w[0] @ x[1]).tolist()]]
+    assert vklab.mul_mat_id(w, np.zeros((0, 4)), np.zeros((0, 2), int), device=device).shape == (0, 2, 3)
+    assert vklab.topk_moe(np.zeros((0, 5)), 2, device=device)[0].shape == (0, 2)
+
+
+LOGITS, W, X, IDS = np.zeros((2, 4)), np.zeros((3, 5, 8)), np.zeros((2, 8)), np.zeros((2, 1), int)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda: vklab.topk_moe(LOGITS, 5), ValueError, "top_k must be from 1 to 4"),
+        (lambda: vklab.topk_moe(LOGITS, 2.0), TypeError, "top_k"),
+        (lambda: vklab.topk_moe(LOGITS[0], 2), ValueError, "logits"),
+        (lambda: vklab.topk_moe(np.zeros((1, 1025)), 2), ValueError, "experts of logits"),
+        (lambda: vklab.topk_moe([["a"]], 1), TypeError, "logits"),
+        (lambda: vklab.topk_moe(LOGITS, 2, gating="relu"), ValueError, "gating"),
+        (lambda: vklab.topk_moe(LOGITS, 2, bias=[1, 2]), ValueError, "bias"),
+        (lambda: vklab.topk_moe(LOGITS, 2, scale=np.nan), ValueError, "scale"),
+        (lambda: vklab.topk_moe(LOGITS, 2, scale=1e40), ValueError, "scale"),
+        (lambda: vklab.topk_moe(LOGITS, 2, variant="matvec"), ValueError, "variant"),
+        (lambda: vklab.topk_moe(LOGITS, 2, subgroup_size=24), ValueError, "subgroup_size"),
+        (lambda: vklab.mul_mat_id(W, X[:, :7], IDS), ValueError, "x must have shape"),
+        (lambda: vklab.mul_mat_id(W, X, IDS + 0.5), TypeError, "ids"),
+        (lambda: vklab.mul_mat_id(W, X, IDS + (1 << 32)), ValueError, r"ids\[0, 0\]"),
+        (lambda: vklab.mul_mat_id(W + np.nan, X, IDS), ValueError, "w holds NaN"),
+        (lambda: vklab.mul_mat_id(W, X + 1e300, IDS), ValueError, "x holds values too large"),
+        (lambda: vklab.mul_mat_id(W, X, IDS, variant="fast"), ValueError, "variant"),
+        (lambda: vklab.mul_mat_id(W, X, IDS, "coopmat", 4), vklab.Unsupported, "coopmat cannot run"),
+        (lambda: vklab.variants("glu"), ValueError, "op"),
+    ],
+)
+def test_bad_arguments_are_named(call, kind, words):
+    with pytest.raises(kind, match=words):
+        call()

@@ -1,0 +1,95 @@
+"""The plan is pure, so these need no device."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+import vklab
+from vklab import MoESpec, preset
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.fragments import PLAIN_ORDER
+from vklab.kernels.lanes import SUBGROUP_SIZES
+from vklab.kernels.layer_steps import dry_steps, scratch_sizes
+from vklab.kernels.plan import Policy, make_plan
+from vklab.kernels.resident import expert_sizes
+from vklab.moe.presets import PRESETS
+
+HOPPER = Capabilities(
+    "Hopper",
+    matrix_shapes=((16, 16, 16), (16, 8, 16)),
+    fragment_order=PLAIN_ORDER,
+    compute_units=132,
+    shared_bytes=49_152,
+)
+RDNA2 = Capabilities("RDNA2", subgroup_size=64, max_subgroup_size=64, compute_units=60, shared_bytes=65_536)
+RDNA3 = replace(RDNA2, name="RDNA3", matrix_shapes=((16, 16, 16),))
+XE = Capabilities("Xe", subgroup_size=16, min_subgroup_size=16, matrix_shapes=((8, 16, 16),), shared_bytes=65_536)
+
+
+@pytest.mark.parametrize(
+    ("device", "tiles"), [(HOPPER, "coopmat_direct"), (RDNA3, "coopmat"), (XE, "coopmat"), (RDNA2, "tiled_sorted")]
+)
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_model_lands_on_a_slow_path(name, device, tiles):
+    chosen = [vklab.explain(preset(name), tokens, device=device).variant for tokens in (1, 2, 5, 9, 33, 200, 900, 4096)]
+    switch = chosen.index(tiles)
+    assert switch > 0 and chosen == ["matvec_fused"] * switch + [tiles] * (len(chosen) - switch)
+
+
+@pytest.mark.parametrize("experts", [32, 40, 256, 257])
+def test_any_expert_count_takes_few_dispatches(experts):
+    def stages(tokens, **choice):
+        return [
+            step.stage
+            for step in dry_steps(vklab.explain(MoESpec(experts, 8, 2048, 512), tokens, device=HOPPER, **choice))
+        ]
+
+    assert stages(1) == ["logits", "gate_up", "down"]
+    assert stages(9, variant="coopmat_direct") == ["logits", "to_f16", "gather", "gate_up", "down", "sum"]
+    assert stages(4096) == ["to_f16", "logits", "top_k", "gather", "gate_up", "down", "sum"]
+    assert stages(1, router="chain").count("top_k") == 5
+
+
+def test_subgroup_modes():
+    modes = [
+        vklab.explain(preset("granite-3b"), device=RDNA2, subgroup_size=size).lanes.mode for size in SUBGROUP_SIZES
+    ]
+    assert modes == ["clustered"] * 3 + ["native"] * 2 + ["emulated"]
+    assert vklab.explain(preset("granite-3b"), 99, variant="tiled_ballot", device=RDNA2).lanes.mode == "native"
+
+
+def test_the_plan_gives_its_reasons():
+    plan = vklab.explain(preset("qwen3.6-35b"), 512, device=HOPPER, subgroup_size=64)
+    assert plan.rejected["coopmat"] == "cooperative matrices run only at the device's own subgroup size, 32"
+    assert "64, emulated" in str(plan) and "shared experts" in str(plan)
+    assert "f32 operands" in vklab.explain(preset("granite-3b", weights="f32"), 512, device=HOPPER).rejected["coopmat"]
+    page = vklab.explain(MoESpec(4, 2, 64, 64, name="<script>"), device=XE)._repr_html_()
+    assert "&lt;script&gt;" in page and "<script>" not in page
+
+
+def test_a_named_variant_runs_or_raises():
+    with pytest.raises(vklab.Unsupported, match="coopmat cannot run on RDNA2: the device has no f16 cooperative"):
+        vklab.explain(preset("granite-3b"), variant="coopmat", device=RDNA2)
+
+
+@pytest.mark.parametrize(("tile_tokens", "size"), list(product((8, 16, 32, 64), SUBGROUP_SIZES)))
+def test_a_tile_that_does_not_fit_the_subgroup_is_refused_uncompiled(tile_tokens, size):
+    policy = Policy(
+        "tiled_ballot", subgroup_size=size, tunables={"down": {"tile_tokens": tile_tokens, "workgroup": 32}}
+    )
+    if tile_tokens > max(32, size):
+        with pytest.raises(vklab.Unsupported, match=f"a tile of {tile_tokens} tokens does not suit"):
+            make_plan(preset("granite-3b"), 64, HOPPER, policy)
+    else:
+        assert make_plan(preset("granite-3b"), 64, HOPPER, policy).down.launch.constants["WORKGROUP"] % size == 0
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_memory(name):
+    spec = preset(name)
+    assert sum(expert_sizes(spec).values()) <= 1.15 * spec.experts * spec.expert_bytes
+    small, large = (
+        sum(scratch_sizes(vklab.explain(spec, tokens, device=HOPPER)).values()) for tokens in (4096, 40_960)
+    )
+    assert large <= 10 * small
