@@ -55,13 +55,17 @@ def _server_options(arguments: argparse.Namespace) -> list[str]:
 
 def _become(*command: str) -> NoReturn:
     """The server takes this process's place, so that Ctrl-C reaches it and it ends its kernels."""
-    os.environ["JUPYTER_TOKEN"] = os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     os.execv(sys.executable, [sys.executable, "-P", "-m", *command])
 
 
 def run_demo(arguments: argparse.Namespace) -> NoReturn:
-    options = ["--Voila.ip=127.0.0.1", "--token", "--strip_sources=True", *_server_options(arguments)]
+    options = [
+        "--Voila.ip=127.0.0.1",
+        "--token",
+        "--strip_sources=True",
+        "--VoilaExporter.exclude_markdown=True",
+        *_server_options(arguments),
+    ]
     _become("voila", str(NOTEBOOKS / PLAYGROUND), *options)
 
 

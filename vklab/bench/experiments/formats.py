@@ -25,7 +25,7 @@ DISTRIBUTIONS = ("normal", "heavy tails", "outliers")
 def formats(device: Device) -> pd.DataFrame:
     """The plan's choice in every weight format; on a GPU, by the wall clock and with ggml beside it in five."""
     if on_cpu(device):  # ggml would take minutes to build its pipelines there
-        bench, batches = quick_bench(device, floor=True), [8, 1]
+        bench, batches = quick_bench(device, floor=True), [16, 4, 1]
     else:
         bench, batches = Bench(device, Method(clock="wall", stages=False)), [512, 32, 1]
     groups = []

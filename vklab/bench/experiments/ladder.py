@@ -21,7 +21,7 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.presets import preset
 from vklab.moe.spec import MoESpec
 
-SMALL = MoESpec(8, 2, 256, 256, "q8_0", name="small")
+SMALL = MoESpec(8, 2, 256, 256, "q8_0", name="a small layer")
 TUNED_TOGETHER = 3  # the first so many of a variant's tunables make the grid
 
 
@@ -42,7 +42,7 @@ def count_tiles(ids: np.ndarray, tile_tokens: int) -> int:
 def ladder(device: Device) -> pd.DataFrame:
     """Every variant on one layer, with its stages, its tiles and the device's limits."""
     spec, bench = lesson_spec(device), quick_bench(device, stages=True, floor=True)
-    batches = (32, 1) if on_cpu(device) else (512, 32, 1)  # the largest first: its reference serves the others
+    batches = (16, 4, 1) if on_cpu(device) else (512, 32, 1)  # the largest first: its reference serves the others
     groups = [[Point(spec, tokens, policy=Policy(name)) for name in VARIANTS] for tokens in batches]
     logits = bench.stock(groups[0][0]).workload.logits(batches[0])
     ids, table = np.argsort(-logits)[:, : spec.top_k], measure_groups(bench, groups)
@@ -82,7 +82,7 @@ def predict(rows: pd.DataFrame) -> pd.DataFrame:
 @experiment
 def caches(device: Device) -> pd.DataFrame:
     """The plan's choice with weights that come from memory, and with weights that stay in the cache."""
-    groups = [[Point(lesson_spec(device), n)] for n in ((32, 8, 2, 1) if on_cpu(device) else (512, 32, 8, 4, 2, 1))]
+    groups = [[Point(lesson_spec(device), n)] for n in ((16, 4, 1) if on_cpu(device) else (512, 32, 8, 4, 2, 1))]
     tables = [
         measure_groups(quick_bench(device, cache=cache, samples=9), groups).assign(cache=cache)
         for cache in ("cold", "warm")
@@ -93,7 +93,7 @@ def caches(device: Device) -> pd.DataFrame:
 @experiment
 def tile_grid(device: Device) -> pd.DataFrame:
     """A tiled variant with its own tunables, and with the nearest others in both products."""
-    spec, (tokens, variant, count) = lesson_spec(device), (32, "tiled_sorted", 5) if on_cpu(device) else (512, None, 35)
+    spec, (tokens, variant, count) = lesson_spec(device), (16, "tiled_sorted", 3) if on_cpu(device) else (512, None, 35)
     default = _plan(device, Point(spec, tokens, policy=Policy(variant))).gate_up[0]
     choices = dict(itertools.islice(default.variant.tunables.items(), TUNED_TOGETHER))
     own = {name: default.tunables[name] for name in choices}

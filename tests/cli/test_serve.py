@@ -1,0 +1,111 @@
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+from vklab.cli import main, serve
+from vklab.paths import NOTEBOOKS
+
+
+def test_a_working_copy_has_the_notebooks_and_their_data(tmp_path):
+    folder = tmp_path / "my class" / "lab"
+    added = {path.relative_to(folder).as_posix() for path in serve.add_missing(folder)}
+    assert added >= {"00_playground.ipynb", "06_real_routing.ipynb", "data/routing-granite-1b.npy"}
+    assert added == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    assert all((folder / name).read_bytes() == (NOTEBOOKS / name).read_bytes() for name in added)
+
+
+def test_only_what_is_missing_is_added(tmp_path):
+    edited, deleted, linked, *_ = serve.add_missing(tmp_path)
+    edited.write_text("my notes")
+    deleted.unlink()
+    linked.unlink()
+    linked.symlink_to(tmp_path / "elsewhere")
+    assert serve.add_missing(tmp_path) == [deleted]
+    assert edited.read_text() == "my notes"
+    assert linked.is_symlink() and not linked.exists()
+
+
+def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):
+    def fill_the_disk(original, copy):
+        copy.write_text("half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        serve.add_missing(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, capsys):
+    (file := tmp_path / "notes.txt").write_text("mine")
+    assert main(["lab", str(file)]) == 2
+    assert "must be a folder" in capsys.readouterr().err
+    assert main(["lab", str(tmp_path / "new"), "--port", "70000"]) == 2
+    assert "--port must be from 1 to 65535" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [file] and file.read_text() == "mine"
+
+
+@contextmanager
+def served(tmp_path, *command):
+    """Gives the address that the command prints, and its token."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    private = {name: str(tmp_path / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")}
+    environment = {name: value for name, value in os.environ.items() if name != "JUPYTER_TOKEN"} | private
+    command, log = [sys.executable, "-m", "vklab", *command, "--no-browser", f"--port={port}"], tmp_path / "server.log"
+    with log.open("w") as file:
+        server = subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=file, stderr=file)
+    try:
+        deadline = time.time() + 120
+        while not (found := re.search(r"(http://127\.0\.0\.1:\d+/)\S*\?token=(\w+)\n", log.read_text())):
+            assert server.poll() is None and time.time() < deadline, log.read_text()
+            time.sleep(0.1)
+        yield found.groups()
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
+        return response.read().decode()
+
+
+@pytest.mark.slow
+def test_lab_serves_the_working_copy_behind_a_token(tmp_path):
+    with served(tmp_path, "lab", "my lab") as (url, token):
+        (tmp_path / "my lab" / "mine.txt").write_text("mine")
+        listing = get(f"{url}api/contents?token={token}")
+        assert "mine.txt" in listing and "04_naive_to_fast.ipynb" in listing
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            get(f"{url}api/contents")
+
+
+@pytest.mark.slow
+def test_demo_shows_the_playground_and_no_code(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the browser tests need chromium on the PATH")
+    with (
+        served(tmp_path, "demo") as (url, token),
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium) as browser,
+    ):
+        page = browser.new_page(viewport={"width": 1600, "height": 900})
+        page.route(lambda address: address.startswith("http") and not address.startswith(url), lambda to: to.abort())
+        page.goto(f"{url}?token={token}", timeout=120_000)
+        expect(page.locator(".vklab-errors svg")).to_contain_text("pass", timeout=120_000)
+        page.screenshot(path=tmp_path / "demo.png")
+        assert not re.search(r"import Playground|Shift\+Enter", page.inner_text("body"))
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            get(f"{url}api/kernels/unknown")

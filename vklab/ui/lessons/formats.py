@@ -1,0 +1,114 @@
+"""Lesson 05: what a weight format costs in error, and what it buys in time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import altair as alt
+import pandas as pd
+
+from vklab.bench.experiments.formats import quantization_errors
+from vklab.kernels.variants import VARIANTS
+from vklab.moe.formats import FORMATS
+from vklab.ui import charts
+from vklab.ui.lessons.drawing import layer, name, number, stack
+from vklab.ui.lessons.ladder import against, at_batch, layer_of, right_rows, rows_by
+from vklab.ui.lessons.source import Part
+from vklab.ui.palette import GREY, colour_scale, shape_scale
+
+_errors = functools.cache(quantization_errors)
+_LOSS = "quantization error of the layer's output"
+
+
+def _error_axis(field: str, title: str, **scale: Any) -> dict[str, Any]:
+    axis = {"format": ".0e", "values": [10.0**power for power in range(-9, 1)], "gridColor": "#eee"}
+    return number(field, title=title, scale={"type": "log", "nice": False, "padding": 20} | scale, axis=axis)
+
+
+def _dots(rows: pd.DataFrame, by: str, tips: list[str], **place: Any) -> alt.Chart:
+    rows = rows[["weights", by, *tips]]
+    scales = {"color": colour_scale(rows[by]), "shape": shape_scale(rows[by])}
+    place |= {channel: name(by, title=None, scale=scale) for channel, scale in scales.items()}
+    return layer(rows, {"type": "point", "filled": True, "size": 80, "opacity": 1}, list(rows.columns), **place)
+
+
+def quantization(distribution: str) -> Iterator[Part]:
+    """The formats' own error. No device has a part in it."""
+    rows = _errors(distribution).query("quantization_error > 0")
+    narrow = rows[rows["bits"] < 5].sort_values("quantization_error")
+    moves = ", ".join(f"`{row.weights}` by {row.quantization_error:.1%}" for row in narrow.itertuples())
+    yield f"Under five bits a weight, the output moves least with **`{narrow['weights'].iloc[0]}`**: {moves}."
+    names = [f"{row.weights}, {row.bits:.3g} bits" for row in rows.itertuples()]
+    x, y = _error_axis("quantization_error", _LOSS, domain=[1e-4, 1]), name("weights", sort=names, title=None)
+    shown = {each: _errors(each).loc[rows.index] for each in ("normal", distribution)}
+    rows = pd.concat(errors.assign(weights=names, series=each) for each, errors in shown.items())
+    dots = _dots(rows, "series", ["quantization_error"], x=x, y=y | {"axis": {"grid": True}})
+    note = "random weights; computed in float64, against the f32 weights"
+    yield charts.frame(dots, rows, "What each format loses", note, height=220)
+
+
+def two_errors(table: pd.DataFrame) -> Iterator[Part]:
+    """Each format's error beside that of the kernels which read it."""
+    kernels = right_rows(table).groupby(["weights", "kernel"], as_index=False)["error"].max()
+    losses = _errors("normal").set_index("weights")["quantization_error"]
+    ours = kernels[kernels["kernel"].isin(list(VARIANTS))]
+    for operands, rows in ours.groupby([VARIANTS[kernel].operands for kernel in ours["kernel"]]):
+        shares = (rows["error"] / rows["weights"].map(losses[losses > 0])).groupby(rows["weights"]).max().dropna()
+        notable = ", ".join(f"`{format}`" for format in FORMATS if shares.get(format, 0) > 0.1)
+        yield (
+            f"Our kernels with **{operands} operands** are off by at most {rows['error'].max():.1e}. That is under a "
+            f"tenth of the quantization error for every lossy format{f' but {notable}' if notable else ''}."
+        )
+    own = losses[losses > 0].rename("error").reset_index().assign(kernel="quantization")
+    x, y = _error_axis("error", "relative error of the layer's output"), name("weights", sort=list(FORMATS), title=None)
+    dots = _dots(pd.concat([own, kernels]), "kernel", ["error"], x=x, y=y | {"axis": {"grid": True}})
+    note = "each kernel's worst batch; quantization is of normal weights in a small layer"
+    yield charts.frame(dots, table, "Quantization error and kernel error", note, height=250)
+
+
+def unbeaten(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows for which no other is both faster and nearer the f32 weights, the most exact first."""
+    rows = rows.sort_values(["quantization_error", "time_us"])
+    return rows[rows["time_us"] <= rows["time_us"].cummin()]
+
+
+def trade_off(table: pd.DataFrame, batch: int, distribution: str) -> Iterator[Part]:
+    table = at_batch(table, batch)
+    rows = right_rows(table).merge(_errors(distribution), on="weights")
+    ours = right_rows(table[table["engine"] == "vklab"]).merge(_errors(distribution), on="weights")
+    front, widest = unbeaten(ours), ours.nlargest(1, "bits").iloc[0]
+    best = front.iloc[-1]
+    yield (
+        f"At batch {best['tokens']} of {layer_of(rows)}, **`{best['weights']}`** takes the least time. Against "
+        f"`{widest['weights']}`, which has {widest['bits'] / best['bits']:.1f}× its bytes, it is "
+        f"**{against(best, widest)}**. No other format beats these on both counts: "
+        f"{', '.join(f'`{name}`' for name in front['weights'])}."
+    )
+    lossy, time_title = rows[rows["quantization_error"] > 0], charts.TITLES["time_us"]
+    lossy = lossy[["weights", "kernel", "time_us", "quantization_error"]].sort_values("quantization_error")
+    x, y = _error_axis("quantization_error", _LOSS), number("time_us", title=time_title, axis={"gridColor": "#eee"})
+    steps = {"type": "line", "color": GREY, "interpolate": "step-after"}
+    ranked = lossy["weights"].unique()
+    chart = stack(
+        layer(lossy.merge(front[["weights", "kernel"]]), steps, x=x, y=y),
+        _dots(lossy, "kernel", ["time_us", "quantization_error"], x=x, y=y),
+        *(  # neighbours are named on opposite sides
+            layer(lossy[lossy["weights"].isin(names)], {"type": "text", "dy": dy}, x=x, y=y, text=name("weights"))
+            for names, dy in ((ranked[::2], -12), (ranked[1::2], 13))
+        ),
+    )
+    note = "lower and further left is better; f32 has no quantization error, and is only in the table"
+    yield charts.frame(chart, table, f"Time against error at batch {best['tokens']}", note, width=640)
+
+    peers = rows_by("weights", rows[rows["engine"] == "ggml"])
+    yield pd.DataFrame(
+        {
+            "format": row["weights"],
+            "bits a weight": row["bits"],
+            "kernel": row["kernel"],
+            time_title: f"{row['time_us']:,.1f}",
+            "GB/s": row["gb_per_s"],
+        }
+        | ({"against ggml": against(row, peers[row["weights"]])} if row["weights"] in peers else {})
+        for _, row in ours.iterrows()
+    )

@@ -1,0 +1,225 @@
+"""Lesson 04: the rungs of the ladder, tile fill, caches and tuning."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import altair as alt
+import ipywidgets
+import numpy as np
+import pandas as pd
+from IPython.display import Code
+
+from vklab.arguments import check_choice
+from vklab.bench.experiments.ladder import count_tiles, ladder, predict
+from vklab.bench.limits import MIB, Limits
+from vklab.errors import Unsupported
+from vklab.gpu.compiler import SHADERS
+from vklab.kernels.variants import VARIANTS
+from vklab.moe import reference
+from vklab.moe.formats import FORMATS
+from vklab.moe.spec import MoESpec
+from vklab.ui import charts
+from vklab.ui.lessons.drawing import layer, name, number, stack
+from vklab.ui.lessons.source import Panel, Part, Source
+from vklab.ui.palette import FAIL, INK, colour
+
+
+def excerpt(variant: str, *functions: str) -> Code:
+    """These functions of the variant's shader, as the file has them now."""
+    check_choice("variant", variant, VARIANTS)
+    path = VARIANTS[variant].shader.path
+    text = (SHADERS / path).read_text(encoding="utf-8")
+    definitions = re.finditer(r"^(?://.*\n)*\w+ (\w+)\(.*\{(?:.*\}$|(?s:.*?)^\})", text, re.MULTILINE)
+    found = {definition[1]: definition[0] for definition in definitions}
+    for function in functions:
+        check_choice(f"a function of {path}", function, found)
+    return Code("\n\n".join([f"// vklab/shaders/{path}", *(found[name] for name in functions)]), language="glsl")
+
+
+def batch_control(value: int = 0) -> ipywidgets.Dropdown:
+    """A CPU and a GPU measure three batches each, but not the same three."""
+    return ipywidgets.Dropdown(options={"one token": 0, "medium": 1, "large": 2}, value=value, description="batch")
+
+
+def at_batch(table: pd.DataFrame, batch: int) -> pd.DataFrame:
+    return table[table["tokens"] == sorted(set(table["tokens"]))[batch]]
+
+
+def right_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """Those that may be ranked. If there are none, the panel shows why."""
+    if (rows := charts.results(table)).empty:
+        raise Unsupported(f"**No time to show: {table['status'].iloc[0]}.** {table['reason'].iloc[0]}.")
+    return rows
+
+
+def rows_by(column: str, table: pd.DataFrame) -> dict[Any, pd.Series]:
+    """The right rows, in the order of this column and under its values."""
+    return {row[column]: row for _, row in charts.results(table).sort_values(column).iterrows()}
+
+
+def layer_of(table: pd.DataFrame) -> str:
+    return "{model} ({experts} experts, top {top_k}, {d_model} × {d_ff})".format(**table.iloc[0])
+
+
+def against(row: pd.Series, other: pd.Series, noise: float = 0.03) -> str:
+    """How one row's time compares with another's. A gap within their spreads, or within `noise`, is no verdict."""
+    ratio = other["time_us"] / row["time_us"]
+    if abs(np.log(ratio)) <= max(noise, row["spread"] + other["spread"]):
+        return "not clearly different"
+    return f"{ratio:.2f}× faster" if ratio > 1 else f"{1 / ratio:.2f}× slower"
+
+
+def sized(chart: Any, width: int, height: int = 240) -> Any:
+    chart["width"], chart["height"] = width, height
+    return chart
+
+
+def side_by_side(left: Any, right: Any) -> alt.HConcatChart:
+    both = alt.HConcatChart().resolve_scale(color="independent", shape="independent", strokeDash="independent")
+    both["hconcat"] = [left, right]
+    return both
+
+
+def rung(source: Source, variant: str, below: str | None = None) -> Panel:
+    """One variant's prediction, time and place on the roofline, beside those of the rung `below`."""
+    check_choice("variant", variant, VARIANTS)
+    check_choice("below", below, [None, *VARIANTS])
+    return source.panel(lambda table: _rung(table, variant, below), ladder)
+
+
+def _rung(table: pd.DataFrame, variant: str, below: str | None) -> Iterator[Part]:
+    own = predict(right_rows(table[table["variant"] == variant])).sort_values("tokens")
+    others = rows_by("tokens", table[table["variant"] == below])
+    costs = own[["memory_us", "arithmetic_us", "launch_us"]].set_axis(["memory", "arithmetic", "dispatches"], axis=1)
+    summary = {"tokens": own["tokens"], "largest cost, by count": costs.idxmax(axis=1)}
+    summary |= {
+        f"{label} (µs)": own[column].map("{:,.1f}".format)
+        for label, column in (("predicted", "predicted_us"), ("measured", "time_us"), ("floor", "floor_us"))
+    }
+    if VARIANTS[variant].gather:
+        summary["tile fill"] = own["tile_fill"].map("{:.0%} of ".format) + own["tile_tokens"].map("{:.0f}".format)
+    versus = [against(row, others[n]) if n in others else "" for n, row in rows_by("tokens", own).items()]
+    yield f"`{variant}` on {layer_of(own)}:"
+    yield pd.DataFrame(summary | ({f"against {below}": versus} if below else {}))
+
+    both = table[table["variant"].isin([variant, below])]
+    lines = pd.concat([both.assign(time="measured"), own.assign(time="predicted", time_us=own["predicted_us"])])
+    lines = lines.drop(columns=["kernel", "tokens_per_s", "gb_per_s", "over_floor", "error"])
+    first = own.iloc[0]
+    read_us = {1: MIB / first["peak_gb_per_s"] / 1e3}
+    limits = Limits(first["dispatch_us"], read_us, first["float_tflop_per_s"], first["matrix_tflop_per_s"])
+    times = charts.curves(lines, y="time_us", dash="time", title="Predicted and measured")
+    yield side_by_side(sized(times, 280, 200), sized(charts.roofline(both, limits), 280, 200))
+
+
+def all_rungs(table: pd.DataFrame, batch: int) -> Iterator[Part]:
+    table = at_batch(table, batch)
+    rows = right_rows(table).sort_values("time_us")
+    best, tokens = rows.iloc[0], rows["tokens"].iloc[0]
+    stages = best.filter(items=charts.STAGE_COLUMNS).dropna().astype(float)
+    yield (
+        f"At batch {tokens} of {layer_of(rows)}, **`{best['variant']}`** takes the least time, "
+        f"{best['over_floor']:.1f}× the floor. Against the slowest, `{rows.iloc[-1]['variant']}`, it is "
+        f"{against(best, rows.iloc[-1])}. Its longest stage is `{str(stages.idxmax()).removesuffix('_us')}`, "
+        f"with {stages.max() / stages.sum():.0%} of its time."
+    )
+    times = charts.bars(table, title=f"Time per layer at batch {tokens}")
+    shares = charts.stages(table, title="Each kernel's time, by stage")
+    shares["encoding"]["x"] |= {"stack": "normalize", "title": "share of the layer's time", "axis": {"format": "%"}}
+    yield side_by_side(sized(times, 260, times["height"]), sized(shares, 280, shares["height"]))
+
+
+def tile_picture(ids: np.ndarray, experts: int, tile_tokens: int, origin: str) -> Iterator[Part]:
+    """Each expert's tokens, and the tiles that hold them."""
+    loads, count = np.bincount(ids.ravel(), minlength=experts), count_tiles(ids, tile_tokens)
+    starts = [(expert, load, start) for expert, load in enumerate(loads) for start in range(0, load, tile_tokens)]
+    tiles = pd.DataFrame(starts, columns=["expert", "tokens", "start"])
+    tiles["end"] = tiles["start"] + tile_tokens
+    tiles["used"] = tiles[["tokens", "end"]].min(axis=1)
+    x = name("expert", scale={"domain": list(range(experts))}, axis={"labelAngle": 0, "labelOverlap": True})
+    y = number("start", title="tokens", axis={"grid": False, "tickMinStep": 1})
+    filled, outline = {"color": colour("tiled_sorted")}, {"fill": "transparent", "stroke": INK, "strokeWidth": 0.6}
+    chart = stack(
+        *(
+            layer(tiles, {"type": "bar"} | style, ["expert", "tokens"], x=x, y=y, y2={"field": top})
+            for style, top in ((filled, "used"), (outline, "end"))
+        )
+    )
+    yield (
+        f"{ids.size:,} pairs go to {np.count_nonzero(loads)} of {experts} experts and take {count} tiles, which are "
+        f"**{ids.size / (count * tile_tokens):.0%} full**. An active expert's weights are loaded "
+        f"**{count / np.count_nonzero(loads):.1f} times**, where a mat-vec loads them "
+        f"{ids.size / np.count_nonzero(loads):.1f} times."
+    )
+    note = f"{origin}; a box is a tile, and its white part is padding"
+    yield charts.frame(chart, pd.DataFrame(), f"Tiles of {tile_tokens} tokens", note, width=680, height=200)
+
+
+def tile_fill(spec: MoESpec, tokens: int, tile_tokens: int) -> Iterator[Part]:
+    ids = reference.choose(spec, np.random.default_rng(0).standard_normal((tokens, spec.experts)))
+    return tile_picture(ids, spec.experts, tile_tokens, f"{spec.name}, uniform routing")
+
+
+def cache_effect(table: pd.DataFrame) -> Iterator[Part]:
+    rows = right_rows(table)
+    cold, warm = (rows_by("tokens", rows[rows["cache"] == cache]) for cache in ("cold", "warm"))
+    yield pd.DataFrame(
+        {
+            "tokens": tokens,
+            "weights read (MB)": row["active_experts"]
+            * FORMATS[row["weights"]].bytes_for(3 * row["d_model"] * row["d_ff"])
+            / 1e6,
+            "cold (µs)": f"{row['time_us']:,.1f}",
+            "warm (µs)": f"{warm[tokens]['time_us']:,.1f}",
+            "warm is": against(warm[tokens], row),
+        }
+        for tokens, row in cold.items()
+        if tokens in warm
+    )
+    title = f"Weights from memory or from the cache: {layer_of(rows)}"
+    yield sized(charts.curves(table, y="time_us", by="cache", title=title), 520)
+
+
+def tuning(table: pd.DataFrame) -> Iterator[Part]:
+    """A map of the tiles and their ranking. Pointing at a tile in one finds it in the other."""
+    rows = right_rows(table).sort_values("time_us")
+    first, *rest = [key for key in VARIANTS[rows["variant"].iloc[0]].tunables if key in rows]
+    rows["row"] = [" ".join(f"{key}={row[key]}" for key in rest) for _, row in rows.iterrows()]
+    rows["tile"] = f"{first}=" + rows[first].astype(str) + " " + rows["row"]
+    best, worst = rows.iloc[0], rows.iloc[-1]
+    yield (
+        f"Of {len(rows)} tiles for `{best['variant']}` at batch {best['tokens']}, `{best['tile']}` was the fastest. "
+        f"Against the slowest it is **{against(best, worst)}**. "
+        + "".join(
+            f"Against the default, `{row['tile']}`, it is **{against(best, row)}**." if place else "It is the default."
+            for place, (_, row) in enumerate(rows.iterrows())
+            if row["default"]
+        )
+    )
+    counted = rows["registers"].notna().all()
+    across = "registers" if counted else first
+    if not counted:
+        yield "This driver does not tell how many registers a shader uses."
+    rows = rows.astype({first: int, across: int}).sort_values("default")  # the default's edge is drawn last
+    rows = rows[list(dict.fromkeys(["tile", "row", first, across, "time_us", "default", *rest]))]
+    time = number("time_us", title=charts.TITLES["time_us"])
+    look: dict[str, Any] = {
+        "tips": ["tile", across, "time_us"],
+        "opacity": {"condition": {"param": "pointed", "value": 1}, "value": 0.2},
+        "stroke": {"condition": {"test": "datum.default", "value": FAIL}, "value": "white"},
+        "fill": time | {"scale": {"scheme": "viridis", "type": "log", "reverse": True}, "legend": {"format": ",.3r"}},
+    }
+    y = name("row", title=None, sort=rows.sort_values(rest)["row"].unique().tolist())
+    cells = layer(rows, {"type": "rect", "strokeWidth": 2.5}, x=name(first, axis={"labelAngle": 0}), y=y, **look)
+    room = {"zero": False, "nice": False, "padding": 15}
+    x = number(across, title="registers per invocation" if counted else first, scale=room)
+    dots = layer(rows, {"type": "point", "size": 130, "strokeWidth": 2}, x=x, y=time | {"scale": room}, **look)
+    cells["name"], dots["name"] = "cells", "dots"
+    both = side_by_side(
+        charts.frame(cells, table, "Time by tile", "the default has a red edge", width=220),
+        charts.frame(dots, table, f"Time against {across}", "point at a tile", width=280),
+    )
+    pointing = {"type": "point", "fields": ["tile"], "on": "pointerover", "clear": "pointerout"}
+    both["params"] = [{"name": "pointed", "select": pointing, "views": ["cells", "dots"]}]
+    yield both

@@ -1,0 +1,116 @@
+"""Lesson 06: how uneven a real model's routing is, and what that does to the time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vklab.bench.experiments.real_routing import evenness, imbalance
+from vklab.bench.workload import Workload
+from vklab.moe import reference
+from vklab.moe.spec import MoESpec
+from vklab.ui import charts
+from vklab.ui.lessons.drawing import layer, name, number
+from vklab.ui.lessons.ladder import against, layer_of, right_rows, rows_by, side_by_side, sized, tile_picture
+from vklab.ui.lessons.source import Part
+from vklab.ui.palette import GREY
+
+_COLOURS = [GREY, "#997700", "#EE3377", "#33BBEE"]
+
+
+def _patterns(spec: MoESpec, tokens: int) -> dict[str, np.ndarray]:
+    """The ids that the lab's synthetic patterns give."""
+    plain = MoESpec(spec.experts, spec.top_k, spec.d_model, spec.d_ff)
+    return {name: reference.choose(plain, Workload(plain, name, 0, 1).logits(tokens)) for name in ("uniform", "zipf")}
+
+
+def _curves(rows: pd.DataFrame, x: str, y: str, title: str, width: int, height: int = 240, **options: Any) -> Part:
+    """A curve for each routing. The patterns come first, so that they have the same colours in every chart."""
+    chart = charts.curves(rows, x, y, "routing", title=title, **options)
+    for each in chart["layer"]:
+        each["encoding"]["color"]["scale"] = {"domain": rows["routing"].unique().tolist(), "range": _COLOURS}
+    return sized(chart, width, height)
+
+
+def loads(trace: np.ndarray, spec: MoESpec) -> Iterator[Part]:
+    """Every expert's load in every layer, and each layer's imbalance between the synthetic patterns."""
+    tokens, patterns = trace.shape[1], _patterns(spec, trace.shape[1])
+    real = np.array([imbalance(ids, spec.experts) for ids in trace])
+    synthetic = {name: imbalance(ids, spec.experts) for name, ids in patterns.items()}
+    yield (
+        f"A layer's busiest expert gets **{real.min():.1f} to {real.max():.1f} times** the mean load; the most is in "
+        f"layer {real.argmax()}. Uniform routing gives {synthetic['uniform']:.1f} by chance, and Zipf gives "
+        f"{synthetic['zipf']:.1f}. An expert that every token chose would have {spec.experts / spec.top_k:.3g}. "
+        f"By entropy, the median layer is as even as {np.median([evenness(ids) for ids in trace]):.0f} equally busy "
+        f"experts; uniform is {evenness(patterns['uniform']):.0f}, and Zipf {evenness(patterns['zipf']):.0f}."
+    )
+    shares = pd.DataFrame([np.bincount(ids.ravel(), minlength=spec.experts) / tokens for ids in trace])
+    cells = shares.rename_axis("layer").reset_index().melt("layer", var_name="expert", value_name="share")
+    x, y = (
+        name(field, axis={"labelAngle": 0, "labelOverlap": True, "labelSeparation": 4}) for field in ("layer", "expert")
+    )
+    share = number("share", title="of tokens", scale={"scheme": "viridis", "domainMin": 0}, legend={"format": ".0%"})
+    heat = layer(cells, "rect", list(cells.columns), x=x, y=y, color=share)
+    note = f"{spec.name}, {tokens:,} tokens; an even share is {spec.top_k / spec.experts:.0%}"
+    height = "busiest expert ÷ mean"
+    lines = pd.DataFrame(synthetic | {"real": real}).rename_axis("layer").reset_index()
+    lines = lines.melt("layer", var_name="routing", value_name=height)
+    yield side_by_side(
+        charts.frame(heat, pd.DataFrame(), "Load by expert", note, width=290),
+        _curves(lines, "layer", height, "Imbalance by layer", 290, 300, log_x=False, log_y=False),
+    )
+
+
+def layer_tiles(trace: np.ndarray, spec: MoESpec, index: int, tokens: int, tile_tokens: int) -> Iterator[Part]:
+    ids = trace[index, :tokens]
+    return tile_picture(ids, spec.experts, tile_tokens, f"layer {index} of {spec.name}, the first {len(ids)} tokens")
+
+
+def mean_experts_read(trace: np.ndarray, tokens: int) -> float:
+    """Over all layers and all whole batches of so many consecutive tokens."""
+    batches = trace[:, : trace.shape[1] // tokens * tokens].reshape(-1, tokens * trace.shape[2])
+    return 1 + float(np.count_nonzero(np.diff(np.sort(batches)), axis=1).mean())
+
+
+def experts_read(trace: np.ndarray, spec: MoESpec) -> Iterator[Part]:
+    shuffled = trace[:, np.random.default_rng(0).permutation(trace.shape[1])]
+    traces = {name: ids[None] for name, ids in _patterns(spec, trace.shape[1]).items()}
+    traces |= {"real": trace, "real, shuffled": shuffled}
+    batches = pd.Index([1 << n for n in range(trace.shape[1].bit_length())], name="tokens")
+    read = pd.DataFrame({name: [mean_experts_read(ids, n) for n in batches] for name, ids in traces.items()}, batches)
+    there = read.iloc[int((read["real"] / read["uniform"]).argmin())]
+    yield (
+        f"Real routing saves the largest share at batch {there.name}: **{there['real']:.1f} experts, against "
+        f"{there['uniform']:.1f}** for uniform. Shuffled, the same tokens read {there['real, shuffled']:.1f}."
+    )
+    rows = read.reset_index().melt("tokens", var_name="routing", value_name="experts read")
+    title = f"Experts whose weights a batch reads, of {spec.experts}"
+    yield _curves(rows, "tokens", "experts read", title, 520, log_y=False)
+
+
+def replayed(table: pd.DataFrame) -> Iterator[Part]:
+    """Each routing's time against uniform routing's."""
+    rows = right_rows(table).sort_values("tokens", kind="stable")
+    uniform = rows_by("tokens", rows[rows["routing"] == "uniform"])
+    alone = rows[rows["tokens"] == 1]["time_us"]
+    noise = max(0.03, np.log(alone.max() / alone.min()))
+    summary = {
+        tokens: {"tokens": tokens, "kernel": row["kernel"], "uniform (µs)": f"{row['time_us']:,.1f}"}
+        for tokens, row in uniform.items()
+    }
+    for _, row in rows[(rows["routing"] != "uniform") & rows["tokens"].isin(list(uniform))].iterrows():
+        summary[row["tokens"]][row["routing"]] = against(row, uniform[row["tokens"]], noise)
+    yield (
+        f"Each routing against uniform, on {layer_of(rows)}. One token is the same work under any routing, yet those "
+        f"times differ by {alone.max() / alone.min() - 1:.1%}: a smaller gap is taken for noise."
+    )
+    yield pd.DataFrame(summary.values())
+    ratio = "time ÷ time under uniform routing"
+    table = table.assign(
+        **{ratio: table["time_us"] / table["tokens"].map({n: row["time_us"] for n, row in uniform.items()})}
+    )
+    yield side_by_side(
+        _curves(table, "tokens", "time_us", "Time per layer", 270),
+        _curves(table, "tokens", ratio, "Against uniform routing", 270, log_y=False),
+    )
