@@ -24,17 +24,19 @@ def _rivals(device: Device) -> list[Policy]:
     """A mat-vec and a mat-mat of each family. The tuned two are what the plan takes at the two extremes."""
     extremes = (replace(_spec(device), experts=MAX_EXPERTS), 1), (_spec(device), 4096)
     matvec, matmat = (make_plan(spec, tokens, device.capabilities, Policy()).variant for spec, tokens in extremes)
-    # A CPU takes a second to compile each tile shape, so it keeps to one.
-    tile = {stage: {"tile_tokens": 8} for stage in ("gate_up", "down") if on_cpu(device)}
-    plain = [Policy("matvec", fuse_glu=False), Policy("tiled_counted", fuse_glu=False, tunables=tile)]
-    return [*plain, Policy(matvec), Policy(matmat, tunables=tile)]
+    rivals = [Policy("matvec", fuse_glu=False), Policy("tiled_counted", fuse_glu=False), Policy(matvec), Policy(matmat)]
+    if on_cpu(device):  # it takes seconds to compile each tile shape, so it keeps to the smallest
+        for index, policy in enumerate(rivals):
+            kernels = make_plan(_spec(device), 1, device.capabilities, policy).kernels
+            rivals[index] = replace(policy, tunables={stage: kernel.tunables for stage, kernel in kernels.items()})
+    return rivals
 
 
 @experiment
 def crossover_map(device: Device) -> pd.DataFrame:
     """Both families' mat-vec and mat-mat, over experts and batch."""
     experts = (16, 64, 256) if on_cpu(device) else (16, 32, 64, 128, 256)
-    batches = (512, 256, 64, 16, 8, 1) if on_cpu(device) else (512, 256, 128, 64, 32, 16, 8, 4, 2, 1)
+    batches = (256, 64, 32, 16, 8, 1) if on_cpu(device) else (512, 256, 128, 64, 32, 16, 8, 4, 2, 1)
     groups = [
         [Point(replace(_spec(device), experts=count), tokens, policy=policy) for policy in _rivals(device)]
         for count, tokens in product(experts, batches)  # the largest batch first: its reference serves the others

@@ -9,7 +9,7 @@ import pandas as pd
 from ipywidgets import Checkbox, Dropdown, ToggleButtons
 
 from vklab.bench.experiments.crossover import FAMILIES, crossover_map, ggml_cliff
-from vklab.bench.experiments.first_run import first_run_costs
+from vklab.bench.experiments.first_run import PHASES, first_run_costs
 from vklab.bench.experiments.registry import on_cpu
 from vklab.errors import Unsupported
 from vklab.policies import MATVEC_RULES, MatvecRule, find_crossover, rule_losses
@@ -19,6 +19,7 @@ from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Part, Source
 from vklab.ui.palette import INK, colour
 
 _NOISE = 1.1  # with so few samples, a smaller ratio is a tie
+_PHASES = dict(zip(PHASES, ("#997700", "#33BBEE", "#EE3377", "#225555"), strict=True))
 
 
 def _shape(table: pd.DataFrame) -> str:
@@ -42,8 +43,8 @@ def _map(table: pd.DataFrame, scored: pd.DataFrame, marked: str) -> alt.LayerCha
         depth=np.clip(0.15 + 0.2 * np.log2(cells["speedup"]), 0, 0.55),
         text=cells["speedup"].map("{:.1f}×".format) + np.where(cells["loss"] > _NOISE, " ✗", ""),
     )
-    borders = [
-        {"rule": rule, "x": (row["choice"] == "mat-vec").sum() - 0.5 + 0.07 * (index - 1), "y": edge}
+    borders = [  # set slightly apart, as they often coincide
+        {"rule": rule, "x": max([-0.3, *row["x2"][row["choice"] == "mat-vec"]]) - 0.05 * index, "y": edge}
         for index, (rule, rows) in enumerate(scored.groupby("rule", sort=False))
         for _, row in rows.groupby("y")
         for edge in (row["y1"].iloc[0], row["y2"].iloc[0])
@@ -56,7 +57,7 @@ def _map(table: pd.DataFrame, scored: pd.DataFrame, marked: str) -> alt.LayerCha
         "y2": {"field": "y2"},
     }
     fill = colours("kernel", kernels, legend=legend | {"symbolOpacity": 0.55})
-    dashes = name("rule", title="mat-vec left of the line", sort=None, legend=legend | {"symbolSize": 900})
+    dashes = name("rule", title="where a rule leaves the mat-vec", sort=None, legend=legend | {"symbolSize": 900})
     place = {"x": number("x"), "y": number("y")}
     chart = stack(
         layer(
@@ -99,9 +100,9 @@ def winner_map(source: Source, own_rules: Mapping[str, MatvecRule] | None = None
             }
             for rule, rows in scored.groupby("rule", sort=False)
         )
-        starts = cells.groupby("experts")["crossover_tokens"].first().map("{:.0f}".format, na_action="ignore")
-        each = [f"{tokens} with {experts} experts" for experts, tokens in starts.fillna("none measured").items()]
-        yield f"**The batch from which mat-mat always wins:** {'; '.join(each)}."
+        starts = cells.groupby("experts")["crossover_tokens"].first().map("batch {:.0f}".format, na_action="ignore")
+        each = [f"with {experts} experts, {start}" for experts, start in starts.fillna("beyond this map").items()]
+        yield f"**Mat-mat wins from here on:** {'; '.join(each)}."
 
     marked = Dropdown(
         options=[*rules], value=[*(own_rules or ["many experts"])][-1], description="mark the mistakes of"
@@ -170,9 +171,18 @@ def first_run(source: Source) -> Panel:
         if (rows := charts.results(table)).empty:
             return
         title = "From source to result: a tiled mul_mat_id at 32 tokens, validation on"
-        yield charts.curves(
-            table.rename(columns={"time_ms": "time (ms)"}), "experts", "time (ms)", "phase", title=title
+        log, grid = {"type": "log", "nice": False, "padding": 12}, {"gridColor": "#eee"}
+        x = number("experts", scale=log, axis=grid | {"values": rows["experts"].unique().tolist()})
+        y = number("time_ms", title="time (ms)", scale=log, axis=grid | {"format": ",.3~r"})
+        lines = layer(
+            rows,
+            {"type": "line", "point": True},
+            ["phase", "experts", "time_ms"],
+            x=x,
+            y=y,
+            color=colours("phase", _PHASES),
         )
+        yield charts.frame(lines, table.drop_duplicates("experts"), title)
         yield (
             "; ".join(
                 f"**{phase}** took {times.min():,.3g} to {times.max():,.4g} ms"

@@ -48,12 +48,11 @@ def ballot_steps(source: Source) -> Panel:
         width = size * 36 if size <= 16 else _WRAP * 22
         yield charts.frame(grid, cells, title, width=width, height=24 * cells["row"].nunique())
         listed = cells[cells["listed_at"] >= 0].sort_values("listed_at")
-        last = listed.iloc[-1]
-        yield (
-            f"The last match is pair {last['pair']}, of token {last['token']}. Before it come {last['earlier_rounds']} "
-            f"in earlier rounds, {last['earlier_subgroups']} in earlier subgroups and {last['bits_below']} below its "
-            f"lane, so **its place is {last['place']}**."
-        )
+        if column == "place":
+            yield (
+                "The last match is pair {pair}, of token {token}. Before it come {earlier_rounds} in earlier rounds, "
+                "{earlier_subgroups} in earlier subgroups and {bits_below} below its lane: **its place is {place}**."
+            ).format(**listed.iloc[-1])
         if column == "pair":
             yield f"The row list that the shader wrote, which is also what NumPy finds: `{listed['pair'].tolist()}`"
 
@@ -75,7 +74,7 @@ def race(source: Source) -> Panel:
         rows = charts.results(table)
         times = rows.pivot(index=along, columns="variant", values="time_us")[rows["variant"].unique()]
         ratios = times.div(times.min(axis=1), axis=0).map("{:.2f}×".format, na_action="ignore")
-        yield "Time against the fastest of each row. Differences of a few percent are noise."
+        yield "Time against the fastest of each row:"
         yield ratios.assign(fastest=times.idxmin(axis=1)).rename_axis(columns=None).reset_index()
         if {"tiled_serial", "tiled_ballot"} <= set(times):
             cost = times["tiled_serial"] / times["tiled_ballot"]
@@ -91,19 +90,18 @@ def conditions(source: Source) -> Panel:
     """What each rule decides for each profile, and for this device."""
 
     def draw() -> Iterator[Part]:
-        own = source.device.capabilities
-        devices = [*PROFILES.items(), (f"this device ({own.label})", own)]
+        devices = PROFILES | {"this device": source.device.capabilities}
         rows = [
             {"device": label, "subgroup sizes": ", ".join(map(str, device.native_subgroup_sizes))}
             | {
                 f"{name} rule": f"✗ serial: fails {failed}" if (failed := rule(device)) else "✓ ballot"
                 for name, rule in BALLOT_RULES.items()
             }
-            for label, device in devices
+            for label, device in devices.items()
         ]
         yield pd.DataFrame(rows)
         changed = [row["device"] for row in rows if row["faulty rule"] != row["fixed rule"]]
-        yield f"**The fix changes:** {', '.join(changed)}."
+        yield f"**The fix changes:** {', '.join(changed)}. This device is {devices['this device'].label}."
 
     return Panel(draw)
 

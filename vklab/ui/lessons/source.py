@@ -27,13 +27,13 @@ _STYLE = """<style>
 
 def _html(part: pd.DataFrame | str) -> str:
     if isinstance(part, pd.DataFrame):
-        return part.to_html(index=False, border=0, na_rep="", float_format="{:,.4g}".format)
+        return part.to_html(index=False, border=0, justify="left", na_rep="", float_format="{:,.4g}".format)
     text = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", html.escape(part))
     return "<p>" + re.sub(r"`(.+?)`", r"<code>\1</code>", text) + "</p>"
 
 
 class Panel(ipywidgets.VBox):
-    """Shows what `draw(**values)` gives, and again whenever a control changes. `Unsupported` is shown in its place."""
+    """Shows what `draw(**values)` gives, anew when a control changes. `Unsupported` ends it with its message."""
 
     def __init__(self, draw: Callable[..., Iterable[Part]], **controls: ipywidgets.Widget) -> None:
         self._draw, self._controls = draw, controls
@@ -52,9 +52,9 @@ class Panel(ipywidgets.VBox):
         self._status.value = "<i>working…</i>"
         self.parts: list[Part] = []
         try:
-            self.parts = list(self._draw(**{name: control.value for name, control in self._controls.items()}))
+            self.parts.extend(self._draw(**{name: control.value for name, control in self._controls.items()}))
         except Unsupported as error:
-            self.parts = [str(error)]
+            self.parts.append(str(error))
         except (DeviceError, ValueError, TypeError, OSError) as error:
             self.parts = [f"**This failed:** {error}"]
             raise
@@ -78,7 +78,7 @@ class Source(ipywidgets.ToggleButtons):
     """Where a lesson's figures come from. An experiment runs on this device once, when it is first wanted."""
 
     def __init__(self, value: str = LIVE, device: DeviceChoice = None) -> None:
-        super().__init__(options=[LIVE, RECORDED], value=value, style={"button_width": "12em"})
+        super().__init__(options=[LIVE, RECORDED], value=value, style={"button_width": "13.5em"})
         self._choice = device
         self._tables: dict[Experiment, pd.DataFrame] = {}
 
@@ -107,6 +107,10 @@ class Source(ipywidgets.ToggleButtons):
             for label in dict.fromkeys(label for table in tables for label in table["device"]):
                 caveat = ". A CPU runs small shapes, and its times say nothing about a GPU" * ("on the CPU" in label)
                 yield f"Figures: **{label}**{caveat}."
+            if (
+                spread := max((table["spread"].quantile(0.75) for table in tables if "spread" in table), default=0)
+            ) > 0.2:
+                yield f"**These timings are noisy:** at one point in four, the samples spread by {spread:.0%} or more."
             yield from draw(*tables, **values)
 
         return Panel(labelled, source=self, **controls)

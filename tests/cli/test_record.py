@@ -1,0 +1,44 @@
+import pandas as pd
+import pytest
+
+import vklab
+from vklab.bench.experiments import registry
+from vklab.cli import main, record
+
+
+def plain(device):
+    return pd.DataFrame({"name": ["NA", None], "value": [1.5, None]})
+
+
+def broken(device):
+    raise RuntimeError("out of order")
+
+
+def measured(device):
+    with registry.quick_bench(device) as bench:
+        return registry.grid(bench, vklab.MoESpec(8, 2, 32, 32), op="topk_moe", tokens=[1, 2])
+
+
+@pytest.fixture(autouse=True)
+def three_experiments(monkeypatch):
+    monkeypatch.setattr(record, "experiments", lambda: {each.__name__: each for each in (plain, broken, measured)})
+
+
+def test_it_goes_on_after_a_failure_and_its_files_load_as_recorded(tmp_path, capsys):
+    assert main(["record", "--output", str(tmp_path)]) == 1
+    assert "FAILED: out of order" in capsys.readouterr().out
+    results, table = map(registry.load_recording, sorted(tmp_path.iterdir()))
+    assert results["status"].tolist() == ["ok", "ok"]
+    assert table["name"].fillna("nothing").tolist() == ["NA", "nothing"]
+    assert {*results["device"], *table["device"]} == {f"recorded on {vklab.open_device().capabilities.label}"}
+
+
+def test_an_unknown_name_is_refused_before_anything_runs(tmp_path, capsys):
+    assert main(["record", "plain", "plane", "--output", str(tmp_path)]) == 2
+    assert "not 'plane'" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_an_h100_writes_the_files_that_the_lessons_read():
+    assert registry.recording_path(plain, "NVIDIA H100 80GB HBM3") == registry.recording_path(plain)
+    assert registry.recording_path(plain, "AMD Radeon 680M (RADV REMBRANDT)").name == "amd-radeon-680m-plain.csv"

@@ -1,0 +1,137 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from vklab.bench.child import Child, ChildTimeout
+from vklab.bench.experiments import first_run
+from vklab.bench.experiments.gathering import trace_ballot
+from vklab.errors import Unsupported
+from vklab.policies import find_crossover
+from vklab.ui.lessons import crossover, gathering, router
+from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Source
+
+
+def text(panel):
+    return " ".join(part for part in panel.parts if isinstance(part, str))
+
+
+def test_the_switch_labels_its_figures_and_measures_once(device):
+    runs = []
+
+    def unrecorded(device):
+        runs.append(device)
+        return pd.DataFrame({"value": [7]})
+
+    source = Source(device=device)
+    panel = source.panel(lambda table: [f"value {table['value'][0]}"], unrecorded)
+    assert device.capabilities.label in text(panel) and "value 7" in text(panel)
+    source.value = RECORDED
+    assert "h100-unrecorded.csv is missing" in text(panel) and "value 7" not in text(panel)
+    source.value = LIVE
+    assert "value 7" in text(panel) and runs == [device]
+
+
+def test_a_panel_keeps_what_came_before_an_obstacle_and_shows_text_as_text():
+    def draw():
+        yield "**a** <b>"
+        raise Unsupported("no such thing")
+
+    assert [view.value for view in Panel(draw).children[-1].children] == [
+        "<p><b>a</b> &lt;b&gt;</p>",
+        "<p>no such thing</p>",
+    ]
+
+
+@pytest.mark.parametrize("size", [4, 8, 32, 128])
+def test_the_trace_holds_the_prefix_counts(device, size):
+    ids = np.random.default_rng(size).integers(-1, 3, (150, 2))
+    trace, matches = trace_ballot(ids, 1, size, device), ids.ravel() == 1
+    assert set(trace["status"]) == {"ok"}
+    assert trace["vote"].tolist() == matches.tolist()
+    assert trace["place"].tolist() == (np.cumsum(matches) - matches).tolist()
+    assert trace["lane"].tolist() == [pair % size for pair in range(300)]
+    assert trace["listed_at"].tolist() == np.where(matches, trace["place"], -1).tolist()
+    first_lanes = trace.groupby(["round", "subgroup"])["place"].transform("first")
+    assert (trace["earlier_rounds"] + trace["earlier_subgroups"]).equals(first_lanes)
+
+
+def test_a_trace_of_no_match_and_of_bad_ids(device):
+    assert trace_ballot([[0, 1]], 5, 8, device)["listed_at"].tolist() == [-1, -1]
+    for ids in ([[2**32 + 1]], np.zeros((1025, 1), int)):
+        with pytest.raises(ValueError, match="ids"):
+            trace_ballot(ids, 1, 8, device)
+
+
+def test_the_published_prompt_gains_are_within_noise():
+    gains = router.published_gains().set_index("test")
+    assert gains.loc["pp512", "t"].round(1).tolist() == [1.9, 1.4]
+    assert gains["noise"].groupby("test").agg(set).to_dict() == {"pp512": {True}, "tg128": {False}}
+
+
+def test_a_saving_a_layer_becomes_a_gain():
+    assert router.predicted_gain(305.26, 6.407, 32) == pytest.approx(100 * (325.64 / 305.26 - 1), abs=0.01)
+    assert router.predicted_gain(512, 5000, 100, tokens=512) == pytest.approx(100)
+    assert np.isnan(router.predicted_gain(1000, 40, 32))
+
+
+def test_where_vulkan_and_rocm_cross():
+    panel = gathering.vulkan_and_rocm()
+    assert "cross between 1024 and 2048" in text(panel)
+    panel.children[1].children[0].value = 0
+    assert "do not cross" in text(panel)
+
+
+@pytest.mark.parametrize(
+    ("matvec_us", "answer"),
+    [((50, 80), "**yes"), ((50, 300), "**only in part"), ((100, 300), "**no."), ((99, 101), "**it makes no")],
+)
+def test_the_verdict_on_the_proposal_follows_the_data(matvec_us, answer):
+    rows = {"tokens": [16, 256, 512] * 2, "time_us": [*matvec_us, 1, 100, 100, 100]}
+    table = pd.DataFrame(rows).assign(variant=["matvec"] * 3 + ["coopmat"] * 3, model="m", status="ok", top_k=8)
+    assert crossover.judge_proposal(find_crossover(table.assign(experts=256))).startswith(answer)
+    assert crossover.judge_proposal(find_crossover(table.assign(experts=64))).startswith("no answer")
+
+
+def test_a_hang_is_reported_with_its_phase_and_never_drawn(device, monkeypatch):
+    class Hanging(Child):
+        def __init__(self, *arguments, **options):
+            pass
+
+        def close(self):
+            pass
+
+        def call(self, method, phase, timeout_s):
+            if phase == "pipeline creation":
+                raise ChildTimeout("stopped")
+            return 1.0
+
+    monkeypatch.setattr(first_run, "Child", Hanging)
+    panel = crossover.first_run(Source(device=device))
+    assert "With 256 experts it went wrong:** in pipeline creation: stopped" in text(panel)
+    assert all(isinstance(part, str) for part in panel.parts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(router.dispatches, router.saw_tooth, router.against_published, router.your_model),
+        *(gathering.ballot_steps, gathering.race),
+        *(crossover.winner_map, crossover.proposal, crossover.cliff, crossover.first_run),
+    ],
+    ids=lambda make: make.__name__,
+)
+def test_every_setting_draws_from_the_recordings(make):
+    source = Source(RECORDED)
+    panel = make(source)
+    controls = [each for each in panel.children[1].children if hasattr(each, "options") and each is not source]
+    for indices in itertools.product(*(range(len(each.options)) for each in controls)):
+        for control, index in zip(controls, indices, strict=True):
+            control.index = index
+        assert "H100" in text(panel) and "is missing" not in text(panel) and "This failed" not in text(panel)
+        assert len(panel.parts) > 1 and " nan" not in text(panel)
+        for part in panel.parts:
+            if not isinstance(part, str | pd.DataFrame):
+                assert "recorded on" in str(part.to_dict()["title"])
