@@ -107,5 +107,6 @@ def test_demo_shows_the_playground_and_no_code(tmp_path):
         expect(page.locator(".vklab-errors svg")).to_contain_text("pass", timeout=120_000)
         page.screenshot(path=tmp_path / "demo.png")
         assert not re.search(r"import Playground|Shift\+Enter", page.inner_text("body"))
-        with pytest.raises(urllib.error.HTTPError, match="403"):
-            get(f"{url}api/kernels/unknown")
+        page.context.clear_cookies()
+        page.goto(url)
+        assert page.url.startswith(f"{url}login")

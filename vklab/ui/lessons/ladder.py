@@ -221,5 +221,5 @@ def tuning(table: pd.DataFrame) -> Iterator[Part]:
         charts.frame(dots, table, f"Time against {across}", "point at a tile", width=280),
     )
     pointing = {"type": "point", "fields": ["tile"], "on": "pointerover", "clear": "pointerout"}
-    both["params"] = [{"name": "pointed", "select": pointing, "views": ["cells", "dots"]}]
+    both["params"] = [alt.TopLevelSelectionParameter(name="pointed", select=pointing, views=["cells", "dots"])]
     yield both
