@@ -59,6 +59,12 @@ def test_gatings(device, variant, gating):
     check_router(trial, 2 * trial.normal(7, 40), 8, trial.normal(40) / 10, gating=gating, renormalize=False, scale=2.5)
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(129, 65), (33, 33), (300, 129)])
+def test_more_slots_than_lanes(device, experts, top_k):
+    trial = Trial(device, "fused", 32)
+    check_router(trial, np.round(3 * trial.normal(2, experts), 1), top_k, gating="topk_softmax")
+
+
 @pytest.mark.parametrize(("variant", "top_k"), [("fused", 1), ("fused", 1024), ("chain", 1000)])
 def test_the_most_experts(device, variant, top_k):
     trial = Trial(device, variant, 32)

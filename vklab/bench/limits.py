@@ -1,6 +1,7 @@
 """The device's own limits, measured by probe shaders, and the floor that they put under a layer's time."""
 
-import math
+import hashlib
+import statistics
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 from vklab.bench.points import CACHE_BYTES
 from vklab.errors import Unsupported
 from vklab.gpu.buffer import Buffer
-from vklab.gpu.compiler import Shader
+from vklab.gpu.compiler import Shader, cache_folder
 from vklab.gpu.device import Device
 from vklab.gpu.program import Barrier, Dispatch, Fill, Program, Step, Timestamp
 from vklab.kernels.launches import matrix_shape
@@ -62,21 +63,33 @@ def _float_probe(device: Device) -> Dispatch:
     return Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)
 
 
-@cache
-def _pace(device: Device) -> tuple[Program, float]:
+class _Pacer:
     """A fixed piece of arithmetic, and the seconds that it takes on this device at full speed."""
-    program, best, end = Program(device, [_float_probe(device)] * 2), math.inf, time.perf_counter() + _WAKING_S
-    while time.perf_counter() < end:
-        best = min(best, program.run())
-    return program, best
+
+    def __init__(self, device: Device) -> None:
+        self._program, self._best_s = Program(device, [_float_probe(device)] * 2), 0.0
+        identity = f"{device.name} {device.capabilities.driver} {device.validate}"
+        self._note = cache_folder() / f"pace-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+        with suppress(OSError, ValueError):  # another process may have found it already
+            self._best_s = float(self._note.read_bytes())
+
+    def wake(self) -> None:
+        times, end = [self._program.run()], time.perf_counter() + _WAKING_S
+        while not 0.9 * self._best_s < times[-1] < 1.1 * self._best_s and time.perf_counter() < end:
+            times.append(self._program.run())
+        if time.perf_counter() >= end:  # the first time, or the device has a new pace, as on battery
+            self._best_s = statistics.median(times[-20:])
+            with suppress(OSError):
+                self._note.write_text(repr(self._best_s), encoding="ascii")
+
+
+_pacer = cache(_Pacer)
 
 
 def wake(device: Device) -> None:
-    """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at its pace."""
+    """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at pace."""
     if device.capabilities.kind != "cpu":
-        (program, best), end = _pace(device), time.perf_counter() + _WAKING_S
-        while program.run() > 1.1 * best and time.perf_counter() < end:
-            continue
+        _pacer(device).wake()
 
 
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:

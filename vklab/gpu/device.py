@@ -157,7 +157,12 @@ def _find(device: int | str | None, found: tuple[Adapter, ...]) -> int:
     if not matches:
         known = "; ".join(f"{index}: {adapter.capabilities.label}" for index, adapter in enumerate(found))
         raise ValueError(f"device {device!r} matches none of: {known}")
-    return min(matches, key=lambda i: (bool(found[i].obstacle), _PREFERENCE.index(found[i].capabilities.kind)))
+
+    def rank(index: int) -> tuple[bool, int, bool]:  # the system's lavapipe may stand beside a newer one
+        capabilities = found[index].capabilities
+        return bool(found[index].obstacle), _PREFERENCE.index(capabilities.kind), not capabilities.matrix_shapes
+
+    return min(matches, key=rank)
 
 
 def open_device(device: DeviceChoice = None, *, validate: bool = False) -> Device:

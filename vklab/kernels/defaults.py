@@ -50,7 +50,10 @@ def tiled(product: Product) -> Tunables:
 
 
 def coopmat(product: Product) -> Tunables:
-    tile_tokens = _tile_tokens(product, matrix_shape(product.capabilities)[1], 64)
+    m, n, _ = matrix_shape(product.capabilities)
+    if product.capabilities.kind == "cpu":  # as fast as larger tiles, and compiled in a quarter of the time
+        return {"tile_tokens": _tile_tokens(product, n, 32), "tile_rows": 64, "subgroups": 64 // m}
+    tile_tokens = _tile_tokens(product, n, 64)
     subgroups = 4 if tile_tokens > 16 else 2
     return {"tile_tokens": tile_tokens, "tile_rows": 32 * subgroups, "subgroups": subgroups}
 

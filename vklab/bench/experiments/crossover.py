@@ -54,6 +54,6 @@ def ggml_cliff(device: Device) -> pd.DataFrame:
         [Point(spec, tokens, engine="ggml"), *(Point(spec, tokens, policy=policy) for policy in rivals)]
         for tokens in (256, 64, 32, 16, 9, 8, 4, 1)
     ]
-    with quick_bench(device, clock="wall", layers=1 if on_cpu(device) else 16, samples=9, submission_s=0.05) as bench:
+    with quick_bench(device, clock="wall", layers=1 if on_cpu(device) else 32, samples=6, submission_s=0.1) as bench:
         table = measure_groups(bench, groups)
     return table.assign(family=["llama.cpp", *(family for family in FAMILIES for _ in range(2))] * len(groups))

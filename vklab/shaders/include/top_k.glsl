@@ -13,17 +13,23 @@ void route(uint token, uint rounds) {
     rank_experts(token);
     uint winners[OWN_SLOTS];
     float logarithms[OWN_SLOTS];
-    for (uint i = 0; i < OWN_SLOTS; i++) winners[i] = 0, logarithms[i] = MINUS_INFINITY;
-    [[dont_unroll]] for (uint slot = 0; slot < rounds; slot++) {
-        uint winner = best_expert(0, experts, ~0u).y;
-        [[unroll]] for (uint place = 0; place < PLACES; place++)
-            keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
-        if (slot % LANES == lane) winners[OWN_SLOTS == 1 ? 0 : slot / LANES] = winner;
+    // No branch here depends on the lane: lanes that part ways are not always together again for the next reduction.
+    for (uint i = 0; i < OWN_SLOTS; i++) {
+        uint own = 0;
+        [[dont_unroll]] for (uint slot = i * LANES; slot < min(rounds, (i + 1) * LANES); slot++) {
+            uint winner = best_expert(0, experts, ~0u).y;
+            [[unroll]] for (uint place = 0; place < PLACES; place++)
+                keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
+            own = slot % LANES == lane ? winner : own;
+        }
+        winners[i] = own, logarithms[i] = MINUS_INFINITY;
     }
     vec2 softmax = vec2(0, 1);
     if (rounds == top_k) {
-        for (uint i = 0; i < OWN_SLOTS; i++)
-            if (i * LANES + lane < top_k) logarithms[i] = log_weight(load_logit(token, winners[i]));
+        for (uint i = 0; i < OWN_SLOTS; i++) {
+            float logarithm = log_weight(load_logit(token, winners[i]));
+            logarithms[i] = i * LANES + lane < top_k ? logarithm : MINUS_INFINITY;
+        }
         if (RENORMALIZE) TEAM_SOFTMAX(softmax, logarithms)
     }
     for (uint i = 0; i < OWN_SLOTS; i++)
