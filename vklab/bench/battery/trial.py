@@ -66,20 +66,26 @@ def pretending(device: Device, **capabilities: Any) -> Iterator[None]:
 
 @contextmanager
 def canaries(device: Device) -> Iterator[None]:
-    """Surround every new buffer with NaN. A stray read spoils the result; a stray write is found at the end."""
+    """Surround every new buffer with NaN. A stray read spoils the result; a stray write is found at the end.
+
+    The far canary is bound along with its buffer, since a driver may drop a write that lies outside a binding.
+    """
     made: list[Buffer] = []
 
     def allocate(size: int) -> Buffer:
         made.append(Buffer(device, size + 2 * _CANARY_BYTES))
         Program(device, [Fill(made[-1])]).run()
-        return made[-1].view(_CANARY_BYTES, size)
+        return made[-1].view(_CANARY_BYTES, size + _CANARY_BYTES)
+
+    def read(buffer: Buffer, dtype: type) -> np.ndarray:
+        return Device.read(device, buffer.view(0, buffer.size - _CANARY_BYTES * (buffer.whole in made)), dtype)
 
     with device.lock:
-        vars(device)["allocate"] = allocate
+        vars(device).update(allocate=allocate, read=read)
         try:
             yield
         finally:
-            del vars(device)["allocate"]
+            del vars(device)["allocate"], vars(device)["read"]
     for buffer in made:
         for start in (0, buffer.size - _CANARY_BYTES):
             words = device.read(buffer.view(start, _CANARY_BYTES), np.uint32)

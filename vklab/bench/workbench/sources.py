@@ -95,4 +95,4 @@ def compile_draft(shader: DraftShader) -> bytes:
         errors.append(message)
         if place := re.match(rf"{re.escape(draft.origin)}:(\d+):", message):
             errors.append(f"{place[1]:>6} | {lines.get(int(place[1]), '').strip()}")
-    raise DeviceError("\n".join([f"{draft.name} does not compile.", *errors]))
+    raise DeviceError("\n".join([f"{draft.name} does not compile.", *(errors or ["glslc crashed on it."])]))

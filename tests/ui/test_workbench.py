@@ -1,0 +1,113 @@
+import json
+import re
+
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+
+from vklab.bench.workbench.exercises import EXERCISES
+from vklab.bench.workbench.sources import read_ours
+from vklab.kernels.drafts import DRAFTS, forget
+from vklab.paths import NOTEBOOKS
+from vklab.ui.workbench import magics
+
+NAIVE = read_ours("matvec/naive.comp")
+
+
+@pytest.fixture
+def shell(monkeypatch, tmp_path):
+    """`shell.run(cell)` gives the cell's last output, by MIME type."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    shell, outputs = InteractiveShell.instance(), []
+    shell.run_line_magic("load_ext", "vklab.ui.workbench")
+    render = magics.render
+    monkeypatch.setattr(magics, "render", lambda review: outputs.append(render(review)) or outputs[-1])
+
+    def run(cell):
+        outputs.clear()
+        with capture_output():
+            shell.run_cell(cell).raise_error()
+        return outputs[-1] if outputs else None
+
+    shell.run, shell.rl_next_input = run, None
+    yield shell
+    InteractiveShell.clear_instance()
+    for name in list(DRAFTS):
+        forget(name)
+
+
+def test_a_compile_error_names_the_line_of_the_cell(shell):
+    cell = "%%shader mine --from naive\n" + NAIVE.replace("    store_output(", "    if (row <b> 1) store_output(")
+    line = 1 + cell[: cell.index("<b>")].count("\n")
+    output = shell.run(cell)
+    assert f"cell:{line}: error: 'b' : undeclared identifier" in output["text/plain"]
+    assert f"{line} | if (row <b> 1)" in output["text/plain"]
+    assert "<b>" not in output["text/html"] and "µs" not in output["text/plain"]
+
+
+@pytest.mark.slow
+def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
+    path = tmp_path / "my kernel.comp"
+    cell = f'%shader mine --from naive --file "{path}"'
+    assert re.search(r"naive +[\d,.]+ µs.*\nmine +[\d,.]+ µs", shell.run(cell)["text/plain"])
+    assert path.read_text() == NAIVE
+    path.write_text(edited := NAIVE.replace("row % 16 < 8", "row % 16 < 7"))
+    output = shell.run(cell)
+    assert "rows: 7, 23, 39" in output["text/plain"] and "µs" not in output["text/plain"]
+    assert "<svg" in output["text/html"] and path.read_text() == edited
+    shell.run("%shader mine --forget")
+    assert not DRAFTS
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("%shader", "--time-limit"),
+        ("%shader mine", "--from is needed"),
+        ("%shader mine --from nave", "must be one of naive"),
+        ("%shader mine --from naive --case tie", "case must be one of"),
+        ("%shader mine --from naive --tokens 0", "tokens must be from 1"),
+        ("%shader naive --forget", "to forget"),
+        ("%%shader mine --from naive --file x\nvoid main() {}", "go with %shader"),
+        ("%exercise 5", "1, 2, 3, 4"),
+    ],
+)
+def test_a_mistaken_command_says_why_and_leaves_the_cell(shell, cell, message):
+    with pytest.raises(UsageError, match=message):
+        shell.run(cell)
+    assert shell.rl_next_input is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", EXERCISES)
+def test_an_exercise_fails_before_and_passes_after_the_notebooks_solution(shell, number):
+    exercise = EXERCISES[number]
+    before = shell.run(f"%exercise {number}")["text/plain"]
+    assert "✓ ordinary input" in before and f"✗ {exercise.case}" in before and "values are wrong" in before
+    after = shell.run(shell.rl_next_input.replace(exercise.wrong, exercise.right))["text/plain"]
+    assert f"✓ {exercise.case}" in after and "✗" not in after
+    assert not DRAFTS
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_an_exercise_still_applies_and_its_solution_is_in_the_notebook(number):
+    exercise = EXERCISES[number]
+    ours = exercise.source.replace(exercise.wrong, exercise.right)
+    assert ours.count(exercise.right) == 1 and exercise.source.count(exercise.wrong) == 1
+    cells = json.loads((NOTEBOOKS / "08_workbench.ipynb").read_text())["cells"]
+    answer = next(cell["source"] for cell in cells if cell["id"] == f"answer-{number}")
+    faulty, mended = ({line.strip() for line in text.splitlines()} for text in (exercise.source, ours))
+    assert {line[2:].strip() for line in answer if line.startswith("- ")} == faulty - mended != set()
+    assert {line[2:].strip() for line in answer if line.startswith("+ ")} == mended - faulty
+
+
+@pytest.mark.slow
+def test_the_notebook_fills_its_cells_in_jupyterlab(lab):
+    page = lab.run("08_workbench.ipynb")
+    lab.wait_until_idle(page)
+    assert page.locator(".jp-CodeCell .cm-content", has_text="%%shader").count() == 5
+    outputs = page.locator(".jp-OutputArea")
+    assert outputs.filter(has_text="the original's time").count() == 1
+    assert outputs.filter(has_text="values are wrong").locator("svg[role=img]").count() == 4
+    assert not lab.problems
