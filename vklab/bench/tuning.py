@@ -70,7 +70,8 @@ class Search:
 
     def challengers(self, count: int) -> list[Candidate]:
         """Untried candidates that the device can run. An impossible tile never reaches the compiler."""
-        known, found = [self.best, *(trial["candidate"] for trial in self.entry["trials"])], []
+        known = [self.best, *(trial["candidate"] for trial in self.entry["trials"])]
+        found: list[Candidate] = []
         for candidate in self._proposals():
             if len(found) == count:
                 break

@@ -25,7 +25,7 @@ layout(binding = 12) restrict readonly buffer SelectionBias { float selection_bi
 
 // A key is a float reordered as an unsigned integer, so that the ranking is total: padding < NaN < −inf < … < +inf.
 const uint PADDING_KEY = 0, NAN_KEY = 1, LOWEST_KEY = 0x007FFFFF;
-const float MINUS_INFINITY = uintBitsToFloat(0xFF800000);
+#define MINUS_INFINITY uintBitsToFloat(0xFF800000)
 
 bool is_nan(float value) { return (floatBitsToUint(value) & 0x7FFFFFFF) > 0x7F800000; }
 
