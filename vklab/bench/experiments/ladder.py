@@ -43,7 +43,9 @@ def ladder(device: Device) -> pd.DataFrame:
     """Every variant on one layer, with its stages, its tiles and the device's limits."""
     spec, bench = lesson_spec(device), quick_bench(device, stages=True, floor=True)
     batches = (16, 4, 1) if on_cpu(device) else (512, 32, 1)  # the largest first: its reference serves the others
-    groups = [[Point(spec, tokens, policy=Policy(name)) for name in VARIANTS] for tokens in batches]
+    # A CPU takes seconds to compile each, so it leaves the slower ways to gather to lesson 02.
+    names = [name for name, each in VARIANTS.items() if each.gather in ("", "sorted") or not on_cpu(device)]
+    groups = [[Point(spec, tokens, policy=Policy(name)) for name in names] for tokens in batches]
     logits = bench.stock(groups[0][0]).workload.logits(batches[0])
     ids, table = np.argsort(-logits)[:, : spec.top_k], measure_groups(bench, groups)
 
@@ -83,11 +85,13 @@ def predict(rows: pd.DataFrame) -> pd.DataFrame:
 def caches(device: Device) -> pd.DataFrame:
     """The plan's choice with weights that come from memory, and with weights that stay in the cache."""
     groups = [[Point(lesson_spec(device), n)] for n in ((16, 4, 1) if on_cpu(device) else (512, 32, 8, 4, 2, 1))]
+    # The two cannot take turns, and a waking GPU would count against one. So each keeps its best of two rounds.
     tables = [
-        measure_groups(quick_bench(device, cache=cache, samples=9), groups).assign(cache=cache)
+        measure_groups(quick_bench(device, cache=cache, samples=9), groups * 2).assign(cache=cache)
         for cache in ("cold", "warm")
     ]
-    return pd.concat(tables)
+    rows = pd.concat(tables, ignore_index=True).sort_values("time_us", na_position="first")  # a failure is kept
+    return rows.drop_duplicates(["cache", "tokens"]).sort_values(["cache", "tokens"])
 
 
 @experiment

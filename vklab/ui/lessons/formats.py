@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import altair as alt
+import numpy as np
 import pandas as pd
 
 from vklab.bench.experiments.formats import quantization_errors
@@ -17,12 +18,13 @@ from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY, colour_scale, shape_scale
 
 _errors = functools.cache(quantization_errors)
+_LOG = {"type": "log", "nice": False, "padding": 24}
 _LOSS = "quantization error of the layer's output"
 
 
 def _error_axis(field: str, title: str, **scale: Any) -> dict[str, Any]:
     axis = {"format": ".0e", "values": [10.0**power for power in range(-9, 1)], "gridColor": "#eee"}
-    return number(field, title=title, scale={"type": "log", "nice": False, "padding": 20} | scale, axis=axis)
+    return number(field, title=title, scale=_LOG | scale, axis=axis)
 
 
 def _dots(rows: pd.DataFrame, by: str, tips: list[str], **place: Any) -> alt.Chart:
@@ -72,32 +74,42 @@ def unbeaten(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["time_us"] <= rows["time_us"].cummin()]
 
 
-def trade_off(table: pd.DataFrame, batch: int, distribution: str) -> Iterator[Part]:
+def trade_off(table: pd.DataFrame, batch: int, distribution: str = "normal") -> Iterator[Part]:
     table = at_batch(table, batch)
     rows = right_rows(table).merge(_errors(distribution), on="weights")
     ours = right_rows(table[table["engine"] == "vklab"]).merge(_errors(distribution), on="weights")
-    front, widest = unbeaten(ours), ours.nlargest(1, "bits").iloc[0]
+    front, usual = unbeaten(ours), ours.iloc[int((ours["weights"] == "f16").argmax())]
     best = front.iloc[-1]
     yield (
         f"At batch {best['tokens']} of {layer_of(rows)}, **`{best['weights']}`** takes the least time. Against "
-        f"`{widest['weights']}`, which has {widest['bits'] / best['bits']:.1f}× its bytes, it is "
-        f"**{against(best, widest)}**. No other format beats these on both counts: "
+        f"`{usual['weights']}`, which has {usual['bits'] / best['bits']:.1f}× its bytes, it is "
+        f"**{against(best, usual)}**. No other format beats these on both counts: "
         f"{', '.join(f'`{name}`' for name in front['weights'])}."
     )
     lossy, time_title = rows[rows["quantization_error"] > 0], charts.TITLES["time_us"]
     lossy = lossy[["weights", "kernel", "time_us", "quantization_error"]].sort_values("quantization_error")
-    x, y = _error_axis("quantization_error", _LOSS), number("time_us", title=time_title, axis={"gridColor": "#eee"})
+    x, y = (
+        _error_axis("quantization_error", _LOSS),
+        number("time_us", title=time_title, scale=_LOG, axis={"gridColor": "#eee"}),
+    )
     steps = {"type": "line", "color": GREY, "interpolate": "step-after"}
-    ranked = lossy["weights"].unique()
+    named = lossy.merge(ours[["weights", "kernel"]])
+    before, after = named["time_us"].shift(1), named["time_us"].shift(-1)
+    gaps = named["quantization_error"].pct_change().fillna(np.inf)
+    neighbour = before.where(gaps < gaps.shift(-1, fill_value=np.inf), after)  # names go on the side away from it
+    named = named.assign(dy=np.where(named["time_us"] > neighbour, -12, 13), dx=12 * after.isna())
     chart = stack(
         layer(lossy.merge(front[["weights", "kernel"]]), steps, x=x, y=y),
         _dots(lossy, "kernel", ["time_us", "quantization_error"], x=x, y=y),
-        *(  # neighbours are named on opposite sides
-            layer(lossy[lossy["weights"].isin(names)], {"type": "text", "dy": dy}, x=x, y=y, text=name("weights"))
-            for names, dy in ((ranked[::2], -12), (ranked[1::2], 13))
+        layer(
+            named,
+            {"type": "text", "dx": {"expr": "datum.dx"}, "dy": {"expr": "datum.dy"}},
+            x=x,
+            y=y,
+            text=name("weights"),
         ),
     )
-    note = "lower and further left is better; f32 has no quantization error, and is only in the table"
+    note = "lower and further left is better; one format's points share a vertical; f32 is only in the table"
     yield charts.frame(chart, table, f"Time against error at batch {best['tokens']}", note, width=640)
 
     peers = rows_by("weights", rows[rows["engine"] == "ggml"])

@@ -67,7 +67,7 @@ def against(row: pd.Series, other: pd.Series, noise: float = 0.03) -> str:
     ratio = other["time_us"] / row["time_us"]
     if abs(np.log(ratio)) <= max(noise, row["spread"] + other["spread"]):
         return "not clearly different"
-    return f"{ratio:.2f}× faster" if ratio > 1 else f"{1 / ratio:.2f}× slower"
+    return f"{max(ratio, 1 / ratio):#.3g}".rstrip(".") + ("× faster" if ratio > 1 else "× slower")
 
 
 def sized(chart: Any, width: int, height: int = 240) -> Any:
@@ -204,20 +204,20 @@ def tuning(table: pd.DataFrame) -> Iterator[Part]:
     rows = rows.astype({first: int, across: int}).sort_values("default")  # the default's edge is drawn last
     rows = rows[list(dict.fromkeys(["tile", "row", first, across, "time_us", "default", *rest]))]
     time = number("time_us", title=charts.TITLES["time_us"])
+    tips = ["tile", across, "time_us"]
     look: dict[str, Any] = {
-        "tips": ["tile", across, "time_us"],
         "opacity": {"condition": {"param": "pointed", "value": 1}, "value": 0.2},
         "stroke": {"condition": {"test": "datum.default", "value": FAIL}, "value": "white"},
         "fill": time | {"scale": {"scheme": "viridis", "type": "log", "reverse": True}, "legend": {"format": ",.3r"}},
     }
     y = name("row", title=None, sort=rows.sort_values(rest)["row"].unique().tolist())
-    cells = layer(rows, {"type": "rect", "strokeWidth": 2.5}, x=name(first, axis={"labelAngle": 0}), y=y, **look)
+    cells = layer(rows, {"type": "rect", "strokeWidth": 2.5}, tips, x=name(first, axis={"labelAngle": 0}), y=y, **look)
     room = {"zero": False, "nice": False, "padding": 15}
     x = number(across, title="registers per invocation" if counted else first, scale=room)
-    dots = layer(rows, {"type": "point", "size": 130, "strokeWidth": 2}, x=x, y=time | {"scale": room}, **look)
+    dots = layer(rows, {"type": "point", "size": 130, "strokeWidth": 2}, tips, x=x, y=time | {"scale": room}, **look)
     cells["name"], dots["name"] = "cells", "dots"
     both = side_by_side(
-        charts.frame(cells, table, "Time by tile", "the default has a red edge", width=220),
+        charts.frame(cells, table, "Time by tile", "red edge: the default; blank: not tried", width=220),
         charts.frame(dots, table, f"Time against {across}", "point at a tile", width=280),
     )
     pointing = {"type": "point", "fields": ["tile"], "on": "pointerover", "clear": "pointerout"}

@@ -30,6 +30,7 @@ def _curves(rows: pd.DataFrame, x: str, y: str, title: str, width: int, height: 
     chart = charts.curves(rows, x, y, "routing", title=title, **options)
     for each in chart["layer"]:
         each["encoding"]["color"]["scale"] = {"domain": rows["routing"].unique().tolist(), "range": _COLOURS}
+        each["encoding"]["y"]["scale"]["zero"] = False
     return sized(chart, width, height)
 
 
@@ -94,7 +95,7 @@ def replayed(table: pd.DataFrame) -> Iterator[Part]:
     rows = right_rows(table).sort_values("tokens", kind="stable")
     uniform = rows_by("tokens", rows[rows["routing"] == "uniform"])
     alone = rows[rows["tokens"] == 1]["time_us"]
-    noise = max(0.03, np.log(alone.max() / alone.min()))
+    noise = max(0.03, 1.5 * np.log(alone.max() / alone.min()))
     summary = {
         tokens: {"tokens": tokens, "kernel": row["kernel"], "uniform (µs)": f"{row['time_us']:,.1f}"}
         for tokens, row in uniform.items()
@@ -103,7 +104,7 @@ def replayed(table: pd.DataFrame) -> Iterator[Part]:
         summary[row["tokens"]][row["routing"]] = against(row, uniform[row["tokens"]], noise)
     yield (
         f"Each routing against uniform, on {layer_of(rows)}. One token is the same work under any routing, yet those "
-        f"times differ by {alone.max() / alone.min() - 1:.1%}: a smaller gap is taken for noise."
+        f"times differ by {alone.max() / alone.min() - 1:.1%}. A gap under {np.expm1(noise):.0%} is taken for noise."
     )
     yield pd.DataFrame(summary.values())
     ratio = "time ÷ time under uniform routing"
