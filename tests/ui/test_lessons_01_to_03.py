@@ -64,6 +64,16 @@ def test_a_trace_of_no_match_and_of_bad_ids(device):
             trace_ballot(ids, 1, 8, device)
 
 
+@pytest.mark.parametrize(("experts", "padding"), [(1, 15), (40, 24), (64, 0), (65, 63)])
+def test_the_picture_of_the_lanes_counts_its_padding(device, experts, padding):
+    panel = router.selection_rounds(Source(device=device))
+    panel.children[1].children[0].value = experts
+    cells = pd.DataFrame(*panel.parts[0].to_dict()["datasets"].values())
+    assert f"**{padding} are padding**" in text(panel)
+    assert (cells["state"] == "padding").sum() == padding
+    assert cells.loc[cells["state"] == "wins this round", "logit"].tolist() == [max(1, experts - 2)]
+
+
 def test_the_published_prompt_gains_are_within_noise():
     gains = router.published_gains().set_index("test")
     assert gains.loc["pp512", "t"].round(1).tolist() == [1.9, 1.4]

@@ -42,7 +42,7 @@ class _ColdStart:
         self.expected = reference.mul_mat_id(workload.matrices, x, ids)
         shape = spec.experts, spec.d_ff, spec.d_model, _TOKENS, spec.top_k
         product = Product(device.capabilities, choose_lanes(device.capabilities), spec.weights, *shape)
-        kernel = plan_mul_mat_id(product, device, _TOKENS, "tiled_ballot", {"tile_tokens": 16})
+        kernel = plan_mul_mat_id(product, device, _TOKENS, "tiled_ballot", {"workgroup": 128, "tile_tokens": 16})
         matrices, x_buffer, id_buffer = map(device.upload, (repack(workload.matrices), x, ids))
         (self.step,) = mul_mat_id_steps(kernel, matrices, x_buffer, _TOKENS, id_buffer, self.scratch)
         spirv = compile_shader(self.step.shader, shader_hash())

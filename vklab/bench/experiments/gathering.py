@@ -74,6 +74,8 @@ def gather_race(device: Device) -> pd.DataFrame:
     else:
         spec, op, stages = preset("granite-1b"), "layer", ["gate_up", "down"]
         experts, batches, sizes = (16, 64, 256), (1024, 128, 16), (16, 32, 64)
+        if device.capabilities.compute_units < 100:  # the serial scan could run so long that the driver resets the GPU
+            batches = (128, 32, 8)
     tile = {stage: {"tile_tokens": 16} for stage in stages}
     rivals = [Policy(name, subgroup_size=size, tunables=tile) for size, name in product(sizes, GATHERERS)]
     groups = [

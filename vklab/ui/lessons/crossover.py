@@ -92,7 +92,7 @@ def winner_map(source: Source, own_rules: Mapping[str, MatvecRule] | None = None
         yield pd.DataFrame(
             {
                 "rule": rule,
-                "cells marked ✗": f"{(rows['loss'] > _NOISE).sum()} of {len(rows)}",
+                "wrong picks": f"{(rows['loss'] > _NOISE).sum()} of {len(rows)}",
                 "time ÷ best, geometric mean": f"{geometric_mean(rows['loss']):.2f}×",
                 "at worst": "{loss:.1f}× (experts {experts}, batch {tokens})".format(
                     **rows.iloc[rows["loss"].argmax()]
@@ -183,12 +183,13 @@ def first_run(source: Source) -> Panel:
             color=colours("phase", _PHASES),
         )
         yield charts.frame(lines, table.drop_duplicates("experts"), title)
+        times = rows.pivot(index="experts", columns="phase", values="time_ms")[[*PHASES]].add_suffix(" (ms)")
+        yield times.rename_axis(columns=None).round(1).reset_index()
+        building = times.iloc[:, :2].sum(axis=1)
         yield (
-            "; ".join(
-                f"**{phase}** took {times.min():,.3g} to {times.max():,.4g} ms"
-                for phase, times in rows.groupby("phase", sort=False)["time_ms"]
-            )
-            + ". Each is a single timing."
+            f"With {times.index[-1]} experts, compilation and pipeline creation take "
+            f"**{building.iloc[-1] / building.iloc[0]:.1f}×** as long as with {times.index[0]}. "
+            "Each figure is a single timing."
         )
         if rows["pipeline"].nunique() == 1:
             yield "The driver was given **the same SPIR-V and the same constants** at every expert count."

@@ -1,7 +1,6 @@
 """Lesson 01: the router."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -148,17 +147,12 @@ def against_published(source: Source) -> Panel:
         on_cpu = table["device"].str.contains("on the CPU").any()
         kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
         y, x = name("case", title=None, sort=None), {"title": "gain in tokens/s (%)", "axis": {"gridColor": "#eee"}}
-        shapes: list[tuple[str, dict[str, Any]]] = [("gain", {"filled": True}), ("estimate", {"shape": "diamond"})]
+        series = {"color": colours("kind", kinds, legend={"labelLimit": 300})}
+        series["shape"] = name("kind", title=None, scale={"domain": [*kinds], "range": ["circle", "diamond"]})
+        dot = {"type": "point", "filled": True, "size": 110, "opacity": 1}
         points = [
-            layer(
-                gains.assign(kind=kind),
-                {"type": "point", "size": 110, "opacity": 1} | shape,
-                ["case", column],
-                x=number(column, **x),
-                y=y,
-                color=colours("kind", kinds, legend={"labelLimit": 300}),
-            )
-            for kind, (column, shape) in zip(kinds, shapes, strict=False)
+            layer(gains.assign(kind=kind), dot, ["case", column], x=number(column, **x), y=y, **series)
+            for kind, column in zip(kinds, ("gain", "estimate"), strict=False)
         ]
         bars = layer(gains, {"type": "rule", "color": colour("fused")}, x=number("low"), x2={"field": "high"}, y=y)
         zero = layer(gains[:1], {"type": "rule", "color": GREY}, x={"datum": 0, "type": "quantitative"})
@@ -178,8 +172,9 @@ def against_published(source: Source) -> Panel:
             yield "A CPU's saving cannot predict a graphics card's gain. Switch to the recording for the estimate."
         else:
             yield (
-                f"**An estimate, not a measurement:** it takes {_saving_us(table):.1f} µs a layer for one token, and "
-                f"{_saving_us(table, 512):.1f} µs for 512, from another card and other shaders than the published ones."
+                f"**An estimate, not a measurement:** it uses savings of {_saving_us(table):.1f} µs a layer for one "
+                f"token and {_saving_us(table, 512):.1f} µs for 512, measured on other shaders than llama.cpp's. "
+                "A card with cheaper dispatches gains less."
             )
 
     return source.panel(draw, router_times)

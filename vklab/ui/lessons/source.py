@@ -19,7 +19,7 @@ Part = alt.TopLevelMixin | pd.DataFrame | str  # text may have **bold** and `cod
 _STYLE = """<style>
 .vklab-lesson p { max-width: 52em; margin: .3em 0; line-height: 1.5 }
 .vklab-lesson table { border-collapse: collapse; margin: .3em 0; line-height: 1.4 }
-.vklab-lesson :is(th, td) { text-align: left; padding: .2em .8em; border-bottom: 1px solid #8884 }
+.vklab-lesson :is(th, td) { text-align: left !important; padding: .2em .8em; border-bottom: 1px solid #8884 }
 .vklab-lesson .vklab-chart { overflow-x: auto }
 .vklab-lesson > *, .vklab-lesson > * > * { flex-shrink: 0 }
 </style>"""
@@ -27,7 +27,7 @@ _STYLE = """<style>
 
 def _html(part: pd.DataFrame | str) -> str:
     if isinstance(part, pd.DataFrame):
-        return part.to_html(index=False, border=0, justify="left", na_rep="", float_format="{:,.4g}".format)
+        return part.to_html(index=False, border=0, na_rep="", float_format="{:,.4g}".format)
     text = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", html.escape(part))
     return "<p>" + re.sub(r"`(.+?)`", r"<code>\1</code>", text) + "</p>"
 
