@@ -59,10 +59,11 @@ def test_gatings(device, variant, gating):
     check_router(trial, 2 * trial.normal(7, 40), 8, trial.normal(40) / 10, gating=gating, renormalize=False, scale=2.5)
 
 
-@pytest.mark.parametrize(("experts", "top_k"), [(129, 65), (33, 33), (300, 129)])
+@pytest.mark.parametrize(("experts", "top_k"), [(129, 65), (33, 33), (300, 130)])
 def test_more_slots_than_lanes(device, experts, top_k):
     trial = Trial(device, "fused", 32)
-    check_router(trial, np.round(3 * trial.normal(2, experts), 1), top_k, gating="topk_softmax")
+    for gating in ("topk_softmax", "sigmoid"):
+        check_router(trial, np.round(3 * trial.normal(2, experts), 1), top_k, gating=gating)
 
 
 @pytest.mark.parametrize(("variant", "top_k"), [("fused", 1), ("fused", 1024), ("chain", 1000)])

@@ -49,8 +49,11 @@ def _instance(validate: bool) -> Any:
         for index, name in enumerate(_LAYER_SETTINGS)
     ]
     layer_settings = vk.VkLayerSettingsCreateInfoEXT(settingCount=len(settings), pSettings=settings)
+    synchronization = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
+    older_settings = vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=synchronization)
+    offered = {entry.extensionName for entry in vk.vkEnumerateInstanceExtensionProperties(VALIDATION_LAYER)}
     description = vk.VkInstanceCreateInfo(
-        pNext=layer_settings,
+        pNext=layer_settings if "VK_EXT_layer_settings" in offered else older_settings,
         pApplicationInfo=application,
         ppEnabledLayerNames=[VALIDATION_LAYER],
         ppEnabledExtensionNames=["VK_EXT_debug_utils"],

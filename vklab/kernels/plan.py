@@ -20,7 +20,7 @@ STAGES = ("logits", "gate_up", "down")  # those that have tunables
 
 # A rough model of time, fitted on an H100 and scaled by compute units: bytes a µs and weights a µs that one unit
 # streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
-_MATVEC_PACE = (28e3, 34e3, 0.0)
+_MATVEC_PACE = (26e3, 34e3, 0.0)
 _TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (15e3, 4e3, 20.0)}
 _SHARING_ON_CPU = {"coopmat": 16, "tiled_sorted": 32}  # tokens for each active expert, from which tiles pay
 

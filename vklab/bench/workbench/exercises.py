@@ -33,5 +33,5 @@ EXERCISES = {
         "gl_GlobalInvocationID.x / ROWS, row = gl_GlobalInvocationID.x",
     ),
     3: Exercise("chain:router/chain_argsort.comp", "ties", "b.x > a.x || (b.x == a.x && b.y < a.y);", "b.x > a.x;"),
-    4: Exercise("fused:include/top_k.glsl", "k above the subgroup size", "slot % LANES == lane", "slot == lane"),
+    4: Exercise("fused:include/top_k.glsl", "k above the subgroup size", "slot - first == lane", "slot == lane"),
 }

@@ -1,38 +1,52 @@
 // Top-k selection by one team, in registers: k rounds, in each of which the best remaining expert wins.
 // Needs the push constant `top_k`, and a function that takes the results.
+//
+// Arrays here are indexed only by unrolled loops. NVIDIA's driver 580 gave wrong results with run-time indices.
 #include "include/gating.glsl"
 
-// Slot s is kept by lane s % LANES, so top_k may exceed LANES.
 layout(constant_id = 19) const uint PADDED_TOP_K = 32;
-const uint OWN_SLOTS = CEIL_DIV(PADDED_TOP_K, LANES);
 
 void emit_choice(uint slot, uint expert, float weight);
 
+// Run the rounds from `first` on, at most one for each lane. Lane n keeps the n-th winner.
+uint take_winners(uint first, uint rounds) {
+    uint own = 0;
+    [[dont_unroll]] for (uint slot = first; slot < min(rounds, first + LANES); slot++) {
+        uint winner = best_expert(0, experts, ~0u).y;
+        [[unroll]] for (uint place = 0; place < PLACES; place++)
+            keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
+        own = slot - first == lane ? winner : own;
+    }
+    return own;
+}
+
+float winners_logarithm(uint token, uint slot, uint expert) {
+    float logarithm = log_weight(load_logit(token, expert));
+    return slot < top_k ? logarithm : MINUS_INFINITY;
+}
+
+// Add a term from each lane to a softmax.
+vec2 extend(vec2 softmax, float logarithm) {
+    float peak = from_key(team_max(max(to_key(softmax.x), to_key(logarithm))));
+    return vec2(peak, softmax.y * softmax_term(softmax.x, peak) + team_sum(softmax_term(logarithm, peak)));
+}
+
 // Find the first `rounds` choices. With fewer than top_k of them, their weights are left at zero.
 void route(uint token, uint rounds) {
+    vec2 softmax = RENORMALIZE ? vec2(MINUS_INFINITY, 0) : vec2(0, 1);
+    bool weighs = rounds == top_k, fits = PADDED_TOP_K <= LANES;
+    // More winners than lanes cannot wait in registers for their sum, so a first pass finds only that.
+    if (RENORMALIZE && weighs && !fits) {
+        rank_experts(token);
+        for (uint first = 0; first < top_k; first += LANES)
+            softmax = extend(softmax, winners_logarithm(token, first + lane, take_winners(first, top_k)));
+    }
     rank_experts(token);
-    uint winners[OWN_SLOTS];
-    float logarithms[OWN_SLOTS];
-    // No branch here depends on the lane: lanes that part ways are not always together again for the next reduction.
-    for (uint i = 0; i < OWN_SLOTS; i++) {
-        uint own = 0;
-        [[dont_unroll]] for (uint slot = i * LANES; slot < min(rounds, (i + 1) * LANES); slot++) {
-            uint winner = best_expert(0, experts, ~0u).y;
-            [[unroll]] for (uint place = 0; place < PLACES; place++)
-                keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
-            own = slot % LANES == lane ? winner : own;
-        }
-        winners[i] = own, logarithms[i] = MINUS_INFINITY;
+    for (uint first = 0; first < (fits ? 1 : rounds); first += LANES) {
+        uint expert = take_winners(first, rounds);
+        float logarithm = weighs ? winners_logarithm(token, first + lane, expert) : MINUS_INFINITY;
+        if (RENORMALIZE && weighs && fits) softmax = extend(softmax, logarithm);
+        if (first + lane < rounds)
+            emit_choice(first + lane, expert, ROUTE_SCALE * softmax_term(logarithm, softmax.x) / max(softmax.y, 1));
     }
-    vec2 softmax = vec2(0, 1);
-    if (rounds == top_k) {
-        for (uint i = 0; i < OWN_SLOTS; i++) {
-            float logarithm = log_weight(load_logit(token, winners[i]));
-            logarithms[i] = i * LANES + lane < top_k ? logarithm : MINUS_INFINITY;
-        }
-        if (RENORMALIZE) TEAM_SOFTMAX(softmax, logarithms)
-    }
-    for (uint i = 0; i < OWN_SLOTS; i++)
-        if (i * LANES + lane < rounds)
-            emit_choice(i * LANES + lane, winners[i], ROUTE_SCALE * softmax_term(logarithms[i], softmax.x) / softmax.y);
 }
