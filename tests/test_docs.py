@@ -1,8 +1,10 @@
 """The Python examples of each page run in order, as a reader would type them, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -26,3 +28,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_published_figures_are_those_of_the_recorded_run():
+    script = runpy.run_path(str(ROOT / "scripts/plot_performance.py"))
+    results, page = script["read_results"](), (ROOT / "docs/performance.md").read_text("utf-8")
+    lines = script["table_lines"](results)
+    assert len(lines) == 32 and "\n".join(lines) in page
+    logs = np.log(
+        results.query("weights != 'f16'").pivot(index=["tokens", "layer"], columns="engine", values="time_us")
+    )
+    means = np.exp((logs["ggml"] - logs["vklab"]).groupby("tokens").mean())
+    headline = f"| speed-up | {' | '.join(f'{mean:.2f}×' for mean in means)} |"
+    assert headline in page and headline in (ROOT / "README.md").read_text("utf-8")

@@ -1,4 +1,4 @@
-"""A lab for Mixture-of-Experts kernels on Vulkan. The names in `__all__` are the public API; submodules are not."""
+"""A lab for Mixture-of-Experts kernels on Vulkan. docs/api.md says which names are public."""
 
 from vklab.bench.readers import read_bench
 from vklab.bench.rerun import rerun

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vklab.bench.child import ChildError
-from vklab.bench.limits import device_limits, eviction, wake
+from vklab.bench.limits import device_limits, dozed_off, eviction, wake
 from vklab.bench.peers import Peer, open_peer
 from vklab.bench.points import CACHE_BYTES, Method, Point
 from vklab.bench.subjects import SUBJECTS, Stock, Subject, mean_active
@@ -154,7 +154,9 @@ class Bench:
         columns = {"variant": peer.variant, "build": peer.description, "active_experts": mean_active(ids)}
         return Subject(verdict, columns, ids[0], layers, lambda: 1e6 * peer.run()[0] / layers)
 
-    def _sample(self, subjects: dict[int, Subject], rows: list[dict[str, Any]]) -> dict[int, list[float]]:
+    def _sample(
+        self, subjects: dict[int, Subject], rows: list[dict[str, Any]], retries: int = 2
+    ) -> dict[int, list[float]]:
         method = self.method
         samples: dict[int, list[float]] = {index: [] for index in subjects}
 
@@ -180,6 +182,8 @@ class Bench:
             if taken and time.perf_counter() - start > method.budget_s * len(samples):
                 break
             take_turns(min(_SAMPLES_PER_TURN, method.samples - taken), evict=method.cache == "cold")
+        if samples and retries and dozed_off(self.device):
+            return self._sample({index: subjects[index] for index in samples}, rows, retries - 1)
         return samples
 
     def _figures(self, point: Point, samples: Sequence[float], active_experts: float) -> dict[str, float]:

@@ -82,6 +82,9 @@ class _Pacer:
             with suppress(OSError):
                 self._note.write_text(repr(self._best_s), encoding="ascii")
 
+    def is_drowsy(self) -> bool:
+        return min(self._program.run(), self._program.run()) > 1.5 * self._best_s
+
 
 _pacer = cache(_Pacer)
 
@@ -90,6 +93,11 @@ def wake(device: Device) -> None:
     """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at pace."""
     if device.capabilities.kind != "cpu":
         _pacer(device).wake()
+
+
+def dozed_off(device: Device) -> bool:
+    """Whether the device has slowed down again since `wake`, which light work does not always prevent."""
+    return device.capabilities.kind != "cpu" and _pacer(device).is_drowsy()
 
 
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:

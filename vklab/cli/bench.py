@@ -1,6 +1,7 @@
 """`vklab bench` and `vklab tune`: sweeps and the tuner, from a terminal."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,12 +86,12 @@ def _cases(arguments: argparse.Namespace, capabilities: Capabilities) -> tuple[l
     return specs, arguments.tokens or tokens
 
 
-def format_results(table: pd.DataFrame) -> str:
-    """The figures, and the columns that tell the rows apart. Reasons follow below."""
+def format_results(table: pd.DataFrame, given: Collection[str]) -> str:
+    """The figures, and the settings that were `given`. Reasons follow below."""
     table = table.assign(subgroup=(table["subgroup_size"].astype("string") + " " + table["subgroup_mode"]).fillna(""))
     ours = table[table["engine"] == "vklab"]
-    varied = [name for name in (*_SHAPE_AXES[1:], "routing", "op") if table.groupby("model")[name].nunique().max() > 1]
-    varied += ["router"] * (ours["router"].nunique() > 1) + ["subgroup"] * bool(ours["subgroup"].ne("").any())
+    varied = [name for name in (*_SHAPE_AXES[1:], "routing", "op", "router") if name in given]
+    varied += ["subgroup"] * bool(ours["subgroup"].ne("").any())
     shown = table[["model", "weights", "tokens", "engine", "variant", *varied, "status"]].copy()
     shown["variant"] = shown["variant"].where(table["engine"] == "vklab", "")
     for name, form in _FIGURES.items():
@@ -119,7 +120,7 @@ def run_bench(arguments: argparse.Namespace) -> int:
         return 130
     if arguments.output:
         save_results(table, arguments.output)
-    print(format_results(table))
+    print(format_results(table, axes))
     right = table[table["status"] == "ok"]
     for method in right["method"].unique():
         print(f"Timed: {method}.")

@@ -22,7 +22,7 @@ STAGES = ("logits", "gate_up", "down")  # those that have tunables
 # streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
 _MATVEC_PACE = (26e3, 34e3, 0.0)
 _TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (15e3, 4e3, 20.0)}
-_SHARING_ON_CPU = {"coopmat": 16, "tiled_sorted": 32}  # tokens for each active expert, from which tiles pay
+_SHARING_ON_CPU = {"coopmat": 32, "tiled_sorted": 64}  # tokens for each active expert, from which tiles pay
 
 ROUTED_PAIRS = 256  # the most that the sort routes itself
 _ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
