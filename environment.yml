@@ -1,3 +1,4 @@
+# ./run builds this, then has pip add vklab itself and what conda-forge lacks.
 name: vklab
 channels:
   - conda-forge

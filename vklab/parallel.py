@@ -10,5 +10,11 @@ Result = TypeVar("Result")
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return list(pool.map(function, items))
+    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    try:
+        results = list(pool.map(function, items))
+    except BaseException as error:
+        pool.shutdown(wait=not isinstance(error, KeyboardInterrupt), cancel_futures=True)  # a compile takes seconds
+        raise
+    pool.shutdown()
+    return results

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vklab
-from vklab.bench import sweeps
+from vklab.bench import journal
 from vklab.bench.bench import Bench, Result
 from vklab.bench.results import format_table, parse_table, to_table
 
@@ -247,7 +247,7 @@ def test_rows_of_another_sweep_are_kept_and_not_used(path, sweep, measured, devi
     sweep(1)
     before = path.read_bytes()
     if change == "shader_hash":
-        monkeypatch.setattr(sweeps, "shader_hash", lambda: "other")
+        monkeypatch.setattr(journal, "shader_hash", lambda: "other")
     elif isinstance(change, str):
         monkeypatch.setattr(device, "capabilities", replace(device.capabilities, **{change: "other"}))
     assert list(sweep(1, **({} if isinstance(change, str) else change)).time_us) == [2]

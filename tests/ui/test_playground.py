@@ -4,8 +4,10 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 
 import ipywidgets
+import psutil
 import pytest
 
 from vklab.bench.bench import Result
@@ -164,19 +166,53 @@ def test_the_newest_settings_win_and_an_impossible_one_is_explained(settings):
     assert (second.current.row["status"], second.current.ids.shape) == ("ok", (2, 5))
 
 
-def test_running_the_cell_again_leaks_nothing(device):
-    def run_cell():
-        playground = Playground(device)
-        until(lambda: len(playground.results))
-        assert playground.results["status"][0] == "ok"
-        return playground
+def census():
+    gc.collect()
+    return (
+        +live_objects,
+        threading.active_count(),
+        len(ipywidgets.widgets.widget._instances),
+        len(psutil.Process().children()),
+    )
 
-    def census():
-        gc.collect()
-        return +live_objects, threading.active_count(), len(ipywidgets.widgets.widget._instances)
 
-    run_cell().close()
-    before = census()
-    outputs = [run_cell(), run_cell()]  # as IPython's Out keeps them
+def resident_mib():
+    return psutil.Process().memory_info().rss / 2**20
+
+
+def run_cell(device):
+    playground = Playground(device)
+    until(lambda: len(playground.results))
+    assert playground.results["status"][0] == "ok"
+    return playground
+
+
+@pytest.mark.parametrize("runs", [2, pytest.param(100, marks=pytest.mark.slow)])
+def test_running_the_cell_again_leaks_nothing(device, runs):
+    run_cell(device).close()
+    before, memory = census(), resident_mib()
+    outputs = [run_cell(device) for _ in range(runs)]  # as IPython's Out keeps them
     outputs[-1].close()
     assert census() == before
+    print(f"grew by {resident_mib() - memory:.0f} MiB")
+    assert resident_mib() < memory + 100
+
+
+@pytest.mark.slow
+def test_a_thousand_moves_leak_nothing(device):
+    def play(rounds):
+        playground = run_cell(device)
+        controls = playground._controls
+        for _ in range(rounds):
+            for experts, top_k, tokens in product((16, 32), (2, 3, 4, 6, 8), (1, 2, 4, 8, 16)):
+                controls.experts.value, controls.top_k.value, controls.tokens.value = experts, top_k, tokens
+                time.sleep(0.04)
+            until(lambda: (playground.results[["experts", "top_k", "tokens"]] == (32, 8, 16)).all(axis=1).any())
+        playground.close()
+        device.pipeline.cache_clear()  # it keeps up to 256, and which depends on where the moves fell
+        return census(), resident_mib()
+
+    before, memory = play(2)
+    after, memory_after = play(20)
+    print(f"grew by {memory_after - memory:.0f} MiB")
+    assert after == before and memory_after < memory + 100

@@ -17,8 +17,9 @@ from vklab.arguments import check_choice, check_int
 from vklab.bench.bench import Bench
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Method, Point
-from vklab.bench.results import check_path, check_table, load_results
+from vklab.bench.results import check_table, load_results
 from vklab.bench.sweeps import axis_values
+from vklab.files import check_path
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
 from vklab.kernels.drafts import DRAFTS

@@ -18,16 +18,8 @@ import pandas as pd
 
 from vklab.bench.bench import Bench, run_groups
 from vklab.bench.points import Point
-from vklab.bench.results import (
-    CutShort,
-    check_writable,
-    format_header,
-    format_rows,
-    format_table,
-    parse_table,
-    replace_file,
-    to_table,
-)
+from vklab.bench.results import CutShort, format_header, format_rows, format_table, parse_table, to_table
+from vklab.files import check_writable, replace_file
 from vklab.gpu.compiler import shader_hash
 from vklab.kernels.tuned import stored_winners
 

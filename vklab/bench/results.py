@@ -3,10 +3,7 @@
 import csv
 import io
 import json
-import os
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -14,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from vklab.files import FilePath, check_path, replace_file
 
 FORMAT_VERSION = 1
 STAGE_COLUMNS = tuple(
@@ -38,8 +37,6 @@ _UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
 _NEEDS_GUARD = re.compile(r"^[-=+@'\s]|\s\Z|^\Z")  # a spreadsheet's formula, the guard itself, outer spaces, no text
 _TRUTHS = {"true": True, "false": False}
 
-FilePath = str | os.PathLike[str]
-
 
 class CutShort(ValueError):
     """A file of results has a row that stops too soon."""
@@ -58,12 +55,6 @@ def to_table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
             column = column.fillna("").astype(str)
         table[name] = column.astype("int64") if dtype == "int64" and not column.hasnans else column
     return table
-
-
-def check_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, not {type(path).__name__}")
-    return Path(path).expanduser()
 
 
 def check_table(name: str, table: Any) -> pd.DataFrame:
@@ -95,33 +86,6 @@ def load_results(*paths: FilePath) -> pd.DataFrame:
     files = [check_path("each of paths", path) for path in paths]
     tables = [parse_table(file.read_bytes(), file) for file in files]
     return to_table(pd.concat(tables, ignore_index=True))
-
-
-def check_writable(path: Path) -> Path:
-    """Returns the file itself, if `path` is a link."""
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
-        raise PermissionError(f"cannot write {path}: it or its folder is read-only")
-    return path
-
-
-def replace_file(path: Path, text: str) -> None:
-    path = check_writable(path)
-    draft = path.with_name(f".vklab-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def format_table(table: pd.DataFrame) -> str:

@@ -12,12 +12,9 @@ import pandas as pd
 from vklab.bench.bench import Bench, run_groups
 from vklab.bench.journal import Journal, resume_groups
 from vklab.bench.points import SPEC_FIELDS, Method, Point
-from vklab.bench.results import (
-    FilePath,
-    check_path,
-    to_table,
-)
+from vklab.bench.results import to_table
 from vklab.errors import Unsupported
+from vklab.files import FilePath, check_path
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.plan import Policy
 from vklab.moe.routing import check_routing

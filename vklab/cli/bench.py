@@ -11,9 +11,10 @@ import pandas as pd
 from vklab.bench.bench import run_groups
 from vklab.bench.limits import device_limits
 from vklab.bench.points import ENGINES, OPS, Point
-from vklab.bench.results import check_writable, save_results
+from vklab.bench.results import save_results
 from vklab.bench.sweeps import collect, expand, open_bench
 from vklab.bench.tuning import tune
+from vklab.files import check_writable
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import open_device
 from vklab.kernels.tuned import tuning_path

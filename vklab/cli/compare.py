@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vklab.bench.results import check_writable, replace_file
+from vklab.files import check_writable, replace_file
 from vklab.ui.comparison import ROUNDS, compare
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")

@@ -8,7 +8,7 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.bench.experiments.registry import experiments, recording_path, run_experiment, save_recording
-from vklab.bench.results import check_writable
+from vklab.files import check_writable
 from vklab.gpu.device import open_device
 from vklab.paths import DATA
 

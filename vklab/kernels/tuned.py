@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 import warnings
 from dataclasses import replace
 from functools import lru_cache
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
+from vklab.files import replace_file
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import shader_hash
 from vklab.kernels.plan import STAGES, Plan, Policy, make_plan
@@ -73,9 +73,7 @@ def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) ->
     header = {"device": capabilities.name, "driver": capabilities.driver, "shader_hash": shader_hash()}
     stored = {"format_version": FORMAT_VERSION, **header, "shapes": read_tuning(capabilities) | {key: entry}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as draft:
-        json.dump(stored, draft, indent=1)
-    os.replace(draft.name, path)
+    replace_file(path, json.dumps(stored, indent=1))
 
 
 def tuned_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy) -> Plan:

@@ -16,7 +16,7 @@ import pandas as pd
 from vklab.arguments import check_int
 from vklab.bench.compare import CONFIDENCE, MARGIN, ROLES, compare_live, compare_saved, make_cases, read_side
 from vklab.bench.readers import read_bench
-from vklab.bench.results import FilePath
+from vklab.files import FilePath
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.moe.spec import MoESpec
 

@@ -31,7 +31,7 @@ def _position(name: str) -> int:
 
 
 def colour(name: str) -> str:
-    """For a variant, router, engine, stage or "floor". Any other name has a spare colour, the same in every session."""
+    """For a variant, router, engine, stage or "floor". Any other name has a spare colour, the same in every process."""
     return _COLOURS.get(name) or _SPARE[_position(name) % len(_SPARE)]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from vklab.bench.experiments.registry import experiment, measure_groups, on_cpu, quick_bench
 from vklab.bench.points import Point
-from vklab.bench.results import FilePath, check_path
+from vklab.files import FilePath, check_path
 from vklab.gpu.device import Device
 from vklab.kernels.layout import padded
 from vklab.moe.presets import preset

@@ -13,9 +13,10 @@ import pandas as pd
 
 from vklab.bench.bench import Bench
 from vklab.bench.points import Method, Point
-from vklab.bench.results import COLUMNS, load_results, replace_file, save_results, to_table
+from vklab.bench.results import COLUMNS, load_results, save_results, to_table
 from vklab.bench.sweeps import expand, run_groups
 from vklab.errors import DeviceError, Unsupported
+from vklab.files import replace_file
 from vklab.gpu.device import Device
 from vklab.gpu.program import Dispatch, build_pipelines
 from vklab.kernels.layer_steps import dry_steps

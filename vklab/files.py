@@ -1,0 +1,42 @@
+"""Users' paths, and files that are replaced whole or not at all."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+FilePath = str | os.PathLike[str]
+
+
+def check_path(name: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def check_writable(path: Path) -> Path:
+    """Returns the file itself, if `path` is a link."""
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise PermissionError(f"cannot write {path}: it or its folder is read-only")
+    return path
+
+
+def replace_file(path: Path, text: str) -> None:
+    path = check_writable(path)
+    draft = path.with_name(f".vklab-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
