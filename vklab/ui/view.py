@@ -14,7 +14,7 @@ import altair as alt
 import anywidget
 import ipywidgets
 import traitlets
-import vl_convert  # type: ignore[import-untyped]
+import vl_convert
 
 from vklab.gpu.compiler import cache_folder
 

@@ -66,7 +66,7 @@ class Playground:
         self._worker.close()
         for part in list(_parts(self._root)):
             part.close()
-        self._root.children, self._views = (), {}
+        self._root.children, self._results.children, self._views = (), (), {}  # a notebook keeps its old outputs
         if Playground._open is self:
             Playground._open = None
 
