@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -26,3 +27,15 @@ def no_validation_messages():
     messages = validation_messages.copy()
     validation_messages.clear()
     assert not messages
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An old lavapipe, such as Debian 12's, rightly refuses subgroups of 4 and very long loops."""
+    try:
+        return (yield)
+    except vklab.Unsupported as error:
+        limits = vklab.open_device().capabilities
+        if limits.subgroup_clustered or not re.search("clustered operations|update Mesa", str(error)):
+            raise
+        pytest.skip(str(error))

@@ -37,12 +37,12 @@ def test_the_floor():
 
 
 def test_what_cannot_run_stays_as_a_row(device):
-    table = vklab.sweep(SPEC, 2, top_k=[2, 5], variant=["matvec", "coopmat"], subgroup_size=4, device=device)
+    table = vklab.sweep(SPEC, 2, top_k=[2, 5], variant=["matvec", "coopmat"], subgroup_size=128, device=device)
     assert list(table.status) == ["ok", "unsupported", "unsupported", "unsupported"]
     assert "coopmat cannot run" in table.reason[1] and "top_k must be from 1 to 4" in table.reason[2]
     assert table.time_us[1:].isna().all()
     with pytest.raises(vklab.Unsupported, match="coopmat"):
-        vklab.measure(SPEC, variant="coopmat", subgroup_size=4, device=device)
+        vklab.measure(SPEC, variant="coopmat", subgroup_size=128, device=device)
 
 
 @pytest.mark.parametrize(

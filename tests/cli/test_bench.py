@@ -5,7 +5,7 @@ SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-m
 
 
 def test_bench_prints_and_saves(capsys, tmp_path):
-    arguments = ["--tokens", "1", "2", "--variant", "matvec", "coopmat", "--subgroup-size", "4", "--validate"]
+    arguments = ["--tokens", "1", "2", "--variant", "matvec", "coopmat", "--subgroup-size", "128", "--validate"]
     assert main(["bench", *SMALL, *arguments, "--output", str(tmp_path / "out.csv")]) == 0
     printed, table = capsys.readouterr().out, vklab.load_results(tmp_path / "out.csv")
     assert list(table.status) == ["ok", "unsupported"] * 2
@@ -13,7 +13,7 @@ def test_bench_prints_and_saves(capsys, tmp_path):
 
 
 def test_bench_fails_if_nothing_could_run(capsys):
-    assert main(["bench", *SMALL, "--tokens", "1", "--variant", "coopmat", "--subgroup-size", "4"]) == 1
+    assert main(["bench", *SMALL, "--tokens", "1", "--variant", "coopmat", "--subgroup-size", "128"]) == 1
     assert "coopmat cannot run" in capsys.readouterr().out
 
 

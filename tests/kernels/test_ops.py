@@ -88,6 +88,8 @@ def test_every_subgroup_size(device, variant, size):
 def test_lavapipe_at_other_native_sizes(device, bits, size):
     if "lavapipe" not in device.capabilities.label:
         pytest.skip("only lavapipe can change its width")
+    if bits == 512 and not device.capabilities.subgroup_clustered:
+        pytest.skip("this lavapipe has no clustered operations")
     code = f"""
 import vklab
 device = vklab.open_device("lavapipe", validate=True)
@@ -135,7 +137,7 @@ LOGITS, W, X, IDS = np.zeros((2, 4)), np.zeros((3, 5, 8)), np.zeros((2, 8)), np.
         (lambda: vklab.mul_mat_id(W + np.nan, X, IDS), ValueError, "w holds NaN"),
         (lambda: vklab.mul_mat_id(W, X + 1e300, IDS), ValueError, "x holds values too large"),
         (lambda: vklab.mul_mat_id(W, X, IDS, variant="fast"), ValueError, "variant"),
-        (lambda: vklab.mul_mat_id(W, X, IDS, "coopmat", 4), vklab.Unsupported, "coopmat cannot run"),
+        (lambda: vklab.mul_mat_id(W, X, IDS, "coopmat", 128), vklab.Unsupported, "coopmat cannot run"),
         (lambda: vklab.variants("glu"), ValueError, "op"),
     ],
 )

@@ -93,3 +93,12 @@ def test_memory(name):
         sum(scratch_sizes(vklab.explain(spec, tokens, device=HOPPER)).values()) for tokens in (4096, 40_960)
     )
     assert large <= 10 * small
+
+
+def test_a_driver_that_cuts_loops_short_is_not_given_long_ones():
+    old = Capabilities("old lavapipe", kind="cpu", subgroup_size=8, max_loop_turns=65_535)
+    assert all(vklab.explain(spec, 4096, device=old).variant == "tiled_sorted" for spec in PRESETS.values())
+    with pytest.raises(vklab.Unsupported, match="tiled_serial may loop"):
+        vklab.explain(preset("granite-3b"), 8192, variant="tiled_serial", device=old)
+    with pytest.raises(vklab.Unsupported, match="the fused router may loop"):
+        vklab.explain(MoESpec(1024, 1024, 64, 64), device=old)

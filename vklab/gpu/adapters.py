@@ -1,5 +1,6 @@
 """The Vulkan instance, the physical devices that it finds, and the validation layer's messages."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -99,6 +100,12 @@ def _matrix_shapes(instance: Any, handle: Any) -> tuple[tuple[int, int, int], ..
     )
 
 
+def _mesa_major(v12: Any) -> int:
+    """Lavapipe 22.3 silently leaves its loops after 65,535 turns, and 26.2 does not. Those between are not trusted."""
+    version = re.match(r"Mesa (\d+)", text(v12.driverInfo))
+    return int(version[1]) if version else 0
+
+
 def _describe(instance: Any, handle: Any) -> Adapter:
     extensions = frozenset(entry.extensionName for entry in vk.vkEnumerateDeviceExtensionProperties(handle, None))
     basics, v11, v12, v13 = (
@@ -140,6 +147,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         shared_bytes=limits.maxComputeSharedMemorySize,
         max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         max_workgroups=limits.maxComputeWorkGroupCount[0],
+        max_loop_turns=65_535 if lavapipe and _mesa_major(v12) < 26 else Capabilities.max_loop_turns,
         max_binding_bytes=limits.maxStorageBufferRange,
         max_allocation_bytes=min(v11.maxMemoryAllocationSize, 1 << 32),  # the shaders index with 32 bits
         memory_bytes=max(

@@ -23,6 +23,7 @@ class Capabilities:
     shared_bytes: int = 32_768
     max_invocations: int = 1024
     max_workgroups: int = 65_535
+    max_loop_turns: int = 1 << 62  # of all an invocation's loops together
     max_binding_bytes: int = 4 * GIB - 1
     max_allocation_bytes: int = 2 * GIB
     memory_bytes: int = 8 * GIB

@@ -66,6 +66,17 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def require_loops(capabilities: Capabilities, turns: int, what: str) -> None:
+    limit = capabilities.max_loop_turns
+    require(turns < limit, f"{what} may loop {turns:,} times, and this driver stops at {limit:,}; update Mesa")
+
+
+def require_router_loops(capabilities: Capabilities, lanes: Lanes, experts: int, top_k: int) -> None:
+    """Up to two passes of top_k rounds, each with three loops over a lane's padded experts and two reductions."""
+    turns = 2 * top_k * (3 * ceil_div(2 * experts, lanes.size) + 2 * ceil_div(lanes.size, lanes.hardware) + 8)
+    require_loops(capabilities, turns, "the fused router")
+
+
 def _fit(product: Product, workgroup: int, shared_bytes: int) -> None:
     limits = product.capabilities
     require(

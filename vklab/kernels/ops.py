@@ -8,7 +8,7 @@ from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.program import Dispatch, Program
 from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.launches import Product, Tunables
+from vklab.kernels.launches import Product, Tunables, require_router_loops
 from vklab.kernels.layout import device_bytes, pad_last, padded, repack
 from vklab.kernels.plan import Policy, choose_variant, configure_named, obstacle
 from vklab.kernels.product_steps import mul_mat_id_steps
@@ -57,6 +57,8 @@ def topk_moe(
     check_choice("variant", variant, ROUTERS)
     device = open_device(device)
     lanes = choose_lanes(device.capabilities, subgroup_size)
+    if variant != "chain":
+        require_router_loops(device.capabilities, lanes, experts, spec.top_k)
     if not tokens:
         return np.zeros((0, top_k), np.int32), np.zeros((0, top_k), np.float32)
     device.check_fits({"logits": 4 * logits.size})

@@ -10,7 +10,7 @@ from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.defaults import next_power_of_two
 from vklab.kernels.lanes import Lanes, choose_lanes
-from vklab.kernels.launches import Product, Tunables
+from vklab.kernels.launches import Product, Tunables, require_router_loops
 from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel, configure
 from vklab.moe.accuracy import TOLERANCES
 from vklab.moe.formats import FORMATS
@@ -203,6 +203,8 @@ def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Po
         check_choice("a stage of tunables", stage, STAGES)
     gate_format, up_format, down_format = spec.formats
     lanes = choose_lanes(capabilities, policy.subgroup_size)
+    if router != "chain":
+        require_router_loops(capabilities, lanes, spec.experts, spec.top_k)
     gate = Product(capabilities, lanes, gate_format, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k)
     fused = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
     products = [replace(gate, matrices=2)] if fused else [gate, replace(gate, format=up_format)]

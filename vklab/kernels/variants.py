@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from vklab.arguments import check_choice, check_int
 from vklab.gpu.compiler import Shader
 from vklab.kernels import defaults, launches
-from vklab.kernels.launches import Launch, Product, Tunables, require
+from vklab.kernels.launches import Launch, Product, Tunables, require, require_loops
+
+_PAIRS_PER_TURN = {"serial": 1, "ballot": 2, "counted": 2, "sorted": 16}  # at least, while a gather scans the ids
 
 ROUTERS = {
     "fused": "Scores, chooses and renormalises in one dispatch, a subgroup for each token.",
@@ -58,6 +60,8 @@ def configure(variant: Variant, product: Product, tunables: Tunables | None = No
     check_tunables(variant, tunables or {})
     if variant.gather in ("ballot", "counted"):
         require(product.capabilities.subgroup_ballot, "the device has no subgroup ballots")
+    scanned = product.pairs // _PAIRS_PER_TURN[variant.gather] if variant.gather else 0
+    require_loops(product.capabilities, scanned + 64 * product.steps * bool(variant.gather), variant.name)
     chosen = {**variant.defaults(product), **(tunables or {})}
     return Kernel(variant, product, chosen, variant.launch(product, chosen))
 

@@ -50,7 +50,7 @@ class Mismatch:
 
     def __str__(self) -> str:
         spans = [
-            f"{name}s: {_ranges(np.asarray(np.moveaxis(self.wrong, axis, 0).reshape(self.wrong.shape[axis], -1).any(axis=1)))}"
+            f"{name}s: {_ranges(np.bincount(np.nonzero(self.wrong)[axis], minlength=self.wrong.shape[axis]) > 0)}"
             for axis, name in enumerate(self.axes)
         ]
         count = f"{self.wrong.sum():,} of {self.wrong.size:,} values are wrong"
