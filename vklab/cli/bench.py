@@ -87,6 +87,10 @@ def _cases(arguments: argparse.Namespace, capabilities: Capabilities) -> tuple[l
     return specs, arguments.tokens or tokens
 
 
+def _formatted(values: pd.Series, form: str) -> list[str]:
+    return ["" if pd.isna(value) else form.format(value) for value in values]
+
+
 def format_results(table: pd.DataFrame, given: Collection[str]) -> str:
     """The figures, and the settings that were `given`. Reasons follow below."""
     table = table.assign(subgroup=(table["subgroup_size"].astype("string") + " " + table["subgroup_mode"]).fillna(""))
@@ -96,11 +100,11 @@ def format_results(table: pd.DataFrame, given: Collection[str]) -> str:
     shown = table[["model", "weights", "tokens", "engine", "variant", *varied, "status"]].copy()
     shown["variant"] = shown["variant"].where(table["engine"] == "vklab", "")
     for name, form in _FIGURES.items():
-        shown[name] = table[name].map(form.format, na_action="ignore").fillna("")
+        shown[name] = _formatted(table[name], form)
     if table["engine"].eq("ggml").any() and len(ours):
         point = ["model", *_SHAPE_AXES, "tokens", "routing", "op"]
         peer_us = table["time_us"].where(table["engine"] == "ggml").groupby([table[n] for n in point]).transform("min")
-        shown["vs_ggml"] = (peer_us / table["time_us"]).map("{:.2f}×".format, na_action="ignore").fillna("")
+        shown["vs_ggml"] = _formatted(peer_us / table["time_us"], "{:.2f}×")
     faults = table[table["status"] != "ok"]
     reasons = dict.fromkeys(f"{row.engine} {row.status}: {row.reason}" for row in faults.itertuples())
     return "\n".join([shown.to_string(index=False), *reasons])
