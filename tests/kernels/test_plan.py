@@ -102,3 +102,9 @@ def test_a_driver_that_cuts_loops_short_is_not_given_long_ones():
         vklab.explain(preset("granite-3b"), 8192, variant="tiled_serial", device=old)
     with pytest.raises(vklab.Unsupported, match="the fused router may loop"):
         vklab.explain(MoESpec(1024, 1024, 64, 64), device=old)
+
+
+def test_a_cpu_takes_cooperative_matrices_for_real_sizes_only():
+    cpu = Capabilities("lavapipe", kind="cpu", subgroup_size=8, matrix_shapes=((8, 8, 8),))
+    assert [vklab.explain(preset("granite-1b"), n, device=cpu).variant for n in (9, 512)] == ["matvec", "coopmat"]
+    assert vklab.explain(preset("granite-1b", d_model=128, d_ff=128), 256, device=cpu).variant == "tiled_sorted"

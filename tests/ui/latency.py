@@ -16,7 +16,7 @@ from conftest import open_lab
 
 ROUNDS = 4
 # Each slider goes away from the default shape and comes back, as shares of its length.
-MOVES = {"experts": (0.3, 0.44), "top k": (0.2, 0.47), "batch": (0.125, 0.375), "subgroup": (0.4, 0.2)}
+MOVES = {"experts": (0.3, 0.44), "top k": (0.2, 0.47), "batch": (1.0, 0.375), "subgroup": (0.4, 0.2)}
 STOPWATCH = """() => {
   const view = document.querySelector('.vklab-throughput');
   const point = () => view.querySelector('[aria-label^="your setting"]')?.getAttribute('aria-label');

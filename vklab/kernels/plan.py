@@ -22,7 +22,8 @@ STAGES = ("logits", "gate_up", "down")  # those that have tunables
 # streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
 _MATVEC_PACE = (26e3, 34e3, 0.0)
 _TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (15e3, 4e3, 20.0)}
-_SHARING_ON_CPU = {"coopmat": 32, "tiled_sorted": 64}  # tokens for each active expert, from which tiles pay
+_SHARING_ON_CPU = {"coopmat": 32, "tiled_sorted": 48}  # tokens for each active expert, from which tiles pay
+_MATRIX_WORK_ON_CPU = 2e8  # multiply-adds in one product, from which a pipeline that takes seconds to build pays
 
 ROUTED_PAIRS = 256  # the most that the sort routes itself
 _ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
@@ -145,6 +146,9 @@ def _objection(name: str, product: Product) -> str:
         return "f32 weights keep f32 operands unless this is asked for by name"
     if VARIANTS[name].gather and not _tiles_pay(product, name):
         return "too few tokens share an expert to pay for sorting them into tiles"
+    little = product.pairs * product.rows * product.cols < _MATRIX_WORK_ON_CPU
+    if VARIANTS[name].operands == "f16" and product.capabilities.kind == "cpu" and little:
+        return "a CPU takes seconds to compile it, which so small a layer does not repay"
     return ""
 
 
