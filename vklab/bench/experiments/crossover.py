@@ -22,7 +22,7 @@ def _spec(device: Device) -> MoESpec:
 
 def _rivals(device: Device) -> list[Policy]:
     """A mat-vec and a mat-mat of each family. The tuned two are what the plan takes at the two extremes."""
-    extremes = (replace(_spec(device), experts=MAX_EXPERTS), 1), (_spec(device), 4096)
+    extremes = (replace(_spec(device), experts=MAX_EXPERTS), 1), (preset("granite-1b"), 4096)
     matvec, matmat = (make_plan(spec, tokens, device.capabilities, Policy()).variant for spec, tokens in extremes)
     rivals = [Policy("matvec", fuse_glu=False), Policy("tiled_counted", fuse_glu=False), Policy(matvec), Policy(matmat)]
     if on_cpu(device):  # it takes seconds to compile each tile shape, so it keeps to the smallest
