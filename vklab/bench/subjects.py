@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -42,7 +42,6 @@ class Subject:
     layers: int = 1
     run: Callable[[], float] = float  # one submission; returns µs a layer
     finish: Callable[[], dict[str, Any]] = dict  # after the timing: more columns, or a "fault"
-    program: Program | None = field(default=None, repr=False)
     read_bytes: float = 0  # in one submission
 
 
@@ -129,7 +128,7 @@ def _checked_chain(
     def finish() -> dict[str, Any]:
         return stage_times(device, chain) if method.stages and device.capabilities.timestamp_ns else {}
 
-    return Subject(verdict, columns, ids, layers, run, finish, program)
+    return Subject(verdict, columns, ids, layers, run, finish)
 
 
 def stage_times(device: Device, chain: list[list[Dispatch]]) -> dict[str, float]:
