@@ -5,7 +5,6 @@ native, and how many rows were left out. `by` is the column that gives the colou
 variant, or its router for topk_moe, or its engine for a peer. For a sweep that the plan chose, use `by="engine"`.
 """
 
-import json
 from typing import Any
 
 import altair as alt
@@ -16,6 +15,7 @@ from vklab.arguments import check_choice
 from vklab.bench.limits import Limits
 from vklab.bench.results import STAGE_COLUMNS
 from vklab.ui.palette import FAIL, GREY, INK, PASS, STAGES, colour, colour_scale, in_order, shape_scale
+from vklab.ui.vega import assign, colours, layer, name, number, stack
 from vklab.ui.view import ChartView
 
 TITLES = {
@@ -34,6 +34,7 @@ TITLES = {
 }
 _SETTINGS = ("model", "weights", "experts", "top_k", "tokens", "routing", "op", "subgroup_size", "device")
 _TOOLTIP = ("kernel", "tokens", "time_us", "tokens_per_s", "gb_per_s", "over_floor", "error", "subgroup_mode")
+_POINT, _DASHED = {"type": "point", "filled": True, "size": 55}, {"type": "line", "strokeDash": [6, 4]}
 
 
 def show(chart: alt.TopLevelMixin) -> ChartView:
@@ -63,40 +64,26 @@ def frame(chart: Any, table: pd.DataFrame, title: str, *notes: str, width: int =
     if "status" in table:
         counts = table["status"].value_counts().drop("ok", errors="ignore")
         caveats += [f"{count} {status}, not drawn" for status, count in counts.items()]
-    devices = [str(name) for name in table["device"].dropna().unique()] if "device" in table else []
+    devices = [str(each) for each in table["device"].dropna().unique()] if "device" in table else []
     subtitle = [line for line in (*devices, "; ".join(caveats)) if line]
     heading = {"text": title, "subtitle": subtitle, "anchor": "start", "fontSize": 14, "subtitleColor": "#666"}
-    return _unchecked(chart.copy(deep=False), title=heading, width=width, height=height)
+    return assign(chart.copy(deep=False), title=heading, width=width, height=height)
 
 
-def _unchecked(target: Any, **properties: Any) -> Any:
-    """altair validates what its constructors get, which takes half a second a chart. `show` validates once."""
-    for name, value in properties.items():
-        target[name] = value
-    return target
-
-
-def _data(table: pd.DataFrame, **columns: str) -> dict[str, Any]:
-    """Inline rows with the tooltip's columns, and with `columns` under names that Vega-Lite cannot misread."""
-    for name, column in columns.items():
-        check_choice(name, column, list(table.columns))
-    rows = table[[name for name in _TOOLTIP if name in table]].assign(**{k: table[v] for k, v in columns.items()})
-    if "by" in rows:
-        rows["by"] = rows["by"].astype(str)
-    return {"values": json.loads(rows.to_json(orient="records", double_precision=15))}
-
-
-def marks(data: Any, mark: Any, encoding: dict[str, Any]) -> alt.Chart:
-    """One layer, from Vega-Lite's own dictionaries."""
-    return _unchecked(alt.Chart(), data=data, mark=mark, encoding=_unchecked(alt.FacetedEncoding(), **encoding))
+def _data(table: pd.DataFrame, **columns: str) -> pd.DataFrame:
+    """The tooltip's columns, and `columns` under names that Vega-Lite cannot misread."""
+    for field, column in columns.items():
+        check_choice(field, column, list(table.columns))
+    rows = table[[tip for tip in _TOOLTIP if tip in table]].assign(**{k: table[v] for k, v in columns.items()})
+    return rows.astype({"by": str}) if "by" in rows else rows
 
 
 def _tooltip(table: pd.DataFrame, **columns: str) -> list[dict[str, str]]:
-    fields = {name: name for name in _TOOLTIP if name in table and table[name].notna().any()}
+    fields = {tip: tip for tip in _TOOLTIP if tip in table and table[tip].notna().any()}
     fields |= {field: column for field, column in columns.items() if column not in fields}
     return [
-        {"field": field, "title": TITLES.get(column, column)}
-        | ({"type": "quantitative", "format": ",.4~r"} if table[column].dtype.kind == "f" else {"type": "nominal"})
+        (number(field, format=",.4~r") if table[column].dtype.kind == "f" else name(field))
+        | {"title": TITLES.get(column, column)}
         for field, column in fields.items()
     ]
 
@@ -113,12 +100,12 @@ def _axis(field: str, table: pd.DataFrame, column: str, log: bool) -> dict[str, 
         elif len(values) and values.max() > 3 * values.min():
             steps = (1, 2, 5) if values.max() < 300 * values.min() else (1,)
             axis |= {"values": [step * 10.0**n for n in range(-9, 13) for step in steps], "tickCount": 64}
-    return {"field": field, "type": "quantitative", "title": TITLES.get(column, column), "scale": scale, "axis": axis}
+    return number(field, title=TITLES.get(column, column), scale=scale, axis=axis)
 
 
 def _series(table: pd.DataFrame, by: str, *more: str) -> dict[str, Any]:
     names = [*table[by].astype(str), *more]
-    channel = {"field": "by", "type": "nominal", "title": None if by == "kernel" else TITLES.get(by, by)}
+    channel = name("by", title=None if by == "kernel" else TITLES.get(by, by))
     return {"color": channel | {"scale": colour_scale(names)}, "shape": channel | {"scale": shape_scale(names)}}
 
 
@@ -136,32 +123,28 @@ def curves(
 ) -> alt.LayerChart:
     """`y` against `x`. `dash` is a second column to tell curves apart. `floor` adds the best that the device allows."""
     rows = results(table)
-    others = [name for name in _SETTINGS if name in rows and name != x]
+    others = [setting for setting in _SETTINGS if setting in rows and setting != x]
     rows = rows.assign(curve=rows.groupby(others, dropna=False).ngroup() if others else 0)
     columns = {"x": x, "y": y, "by": by} | ({"dash": dash} if dash else {})
     data = _data(rows, **columns, curve="curve")
     place = {"x": _axis("x", rows, x, log_x), "y": _axis("y", rows, y, log_y)}
     series = _series(rows, by, *["floor"] * floor)
-    line = place | {"color": series["color"], "detail": {"field": "curve", "type": "nominal"}}
-    dashes = {"strokeDash": {"field": "dash", "type": "nominal", "title": TITLES.get(dash, dash)}} if dash else {}
-    points = place | series | {"tooltip": _tooltip(rows, **columns)}
+    line = place | {"color": series["color"], "detail": name("curve")}
+    dashes = {"strokeDash": name("dash", title=TITLES.get(dash, dash))} if dash else {}
     layers = [
-        marks(data, {"type": "line", "strokeWidth": 2}, line | dashes),
-        marks(data, {"type": "point", "filled": True, "size": 55, "opacity": 1}, points),
+        layer(data, {"type": "line", "strokeWidth": 2}, **line, **dashes),
+        layer(data, _POINT | {"opacity": 1}, **place, **series, tooltip=_tooltip(rows, **columns)),
     ]
     if floor:
         check_choice("y, with the floor,", y, ("time_us", "tokens_per_s", "gb_per_s", "tflop_per_s"))
         best = rows.dropna(subset="over_floor").drop_duplicates([x, "curve"])
         best = best.assign(**{y: best[y] * best["over_floor"] ** (-1 if y == "time_us" else 1)}, name="floor")
-        data = _data(best, x=x, y=y, by="name", curve="curve")
-        layers.insert(0, marks(data, {"type": "line", "strokeDash": [6, 4]}, line))
-    return frame(
-        _unchecked(alt.LayerChart(), layer=layers), table, title or f"{TITLES.get(y, y)} against {TITLES.get(x, x)}"
-    )
+        layers.insert(0, layer(_data(best, x=x, y=y, by="name", curve="curve"), _DASHED, **line))
+    return frame(stack(*layers), table, title or f"{TITLES.get(y, y)} against {TITLES.get(x, x)}")
 
 
 def _names(table: pd.DataFrame, by: str) -> dict[str, Any]:
-    return {"field": "by", "type": "nominal", "title": None, "sort": in_order(table[by].astype(str))}
+    return name("by", title=None, sort=in_order(table[by].astype(str)))
 
 
 def _one_each(rows: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -176,15 +159,11 @@ def bars(table: pd.DataFrame, y: str = "time_us", by: str = "kernel", *, title: 
     rows = _one_each(results(table), by)
     data = _data(rows, y=y, by=by)
     place = {"x": _axis("y", rows, y, False), "y": _names(rows, by), "tooltip": _tooltip(rows, y=y)}
-    fill = {"color": _series(rows, by)["color"] | {"legend": None}}
-    figure = {"text": {"field": "y", "type": "quantitative", "format": ",.3~r"}}
-    layers = [
-        marks(data, {"type": "bar"}, place | fill),
-        marks(data, {"type": "text", "align": "left", "dx": 4}, place | figure),
-    ]
-    return frame(
-        _unchecked(alt.LayerChart(), layer=layers), table, title or TITLES.get(y, y), height=26 * max(1, len(rows))
+    chart = stack(
+        layer(data, "bar", **place, color=_series(rows, by)["color"] | {"legend": None}),
+        layer(data, {"type": "text", "align": "left", "dx": 4}, **place, text=number("y", format=",.3~r")),
     )
+    return frame(chart, table, title or TITLES.get(y, y), height=26 * max(1, len(rows)))
 
 
 def stages(table: pd.DataFrame, by: str = "kernel", *, title: str = "Time per stage") -> alt.Chart:
@@ -194,14 +173,15 @@ def stages(table: pd.DataFrame, by: str = "kernel", *, title: str = "Time per st
     parts = rows[timed].assign(name=rows[by]).melt("name", var_name="stage", value_name="time_us").dropna()
     parts["stage"] = [column.removesuffix("_us") for column in parts["stage"]]
     parts["order"] = parts["stage"].map(STAGES.index)
-    encoding = {
-        "x": _axis("time_us", parts, "time_us", False),
-        "y": _names(parts, "name"),
-        "color": {"field": "stage", "type": "nominal", "title": None, "scale": colour_scale(parts["stage"])},
-        "order": {"field": "order", "type": "quantitative"},
-        "tooltip": _tooltip(parts, stage="stage"),
-    }
-    chart = marks(_data(parts, by="name", stage="stage", order="order"), {"type": "bar"}, encoding)
+    chart = layer(
+        _data(parts, by="name", stage="stage", order="order"),
+        "bar",
+        x=_axis("time_us", parts, "time_us", False),
+        y=_names(parts, "name"),
+        color=name("stage", title=None, scale=colour_scale(parts["stage"])),
+        order=number("order"),
+        tooltip=_tooltip(parts, stage="stage"),
+    )
     return frame(chart, table, title, height=26 * max(1, parts["name"].nunique()))
 
 
@@ -213,47 +193,28 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
         verdict=np.where(rows["status"] == "ok", "pass", "FAIL"), shown=rows["error"].fillna(1).clip(1e-8, 1)
     )
     data = _data(rows, by=by, x="shown", tolerance="tolerance", verdict="verdict")
-    x = {"type": "quantitative", "title": "● error, | tolerance"}
-    scale = {
-        "scale": {"type": "log", "domain": [1e-8, 1]},
-        "axis": {"format": ".0e", "values": [1e-7, 1e-4, 0.1]},
-    }
+    title_x, ticks = "● error, | tolerance", {"format": ".0e", "values": [1e-7, 1e-4, 0.1]}
+    x = number("x", title=title_x, scale={"type": "log", "domain": [1e-8, 1]}, axis=ticks)
     row = {"y": _names(rows, by), "tooltip": _tooltip(rows, tolerance="tolerance", verdict="verdict")}
-    verdicts = {"domain": ["pass", "FAIL"], "range": [PASS, FAIL]}
-    dot = row | {"x": x | scale | {"field": "x"}, "color": _series(rows, by)["color"] | {"legend": None}}
-    word = row | {
-        "x": {"value": "width"},
-        "text": {"field": "verdict", "type": "nominal"},
-        "fill": {"field": "verdict", "type": "nominal", "scale": verdicts, "legend": None},
-    }
-    layers = [
-        marks(data, {"type": "circle", "size": 90, "opacity": 1}, dot),
-        marks(data, {"type": "tick", "color": INK, "thickness": 2}, row | {"x": x | {"field": "tolerance"}}),
-        marks(data, {"type": "text", "align": "left", "dx": 6, "fontWeight": "bold"}, word),
-    ]
-    return frame(
-        _unchecked(alt.LayerChart(), layer=layers),
-        table[table["status"] != "wrong"],
-        title,
-        height=26 * max(1, len(rows)),
+    word = {"x": {"value": "width"}, "text": name("verdict")}
+    word["fill"] = colours("verdict", {"pass": PASS, "FAIL": FAIL}, legend=None)
+    colour_by = _series(rows, by)["color"] | {"legend": None}
+    chart = stack(
+        layer(data, {"type": "circle", "size": 90, "opacity": 1}, **row, x=x, color=colour_by),
+        layer(data, {"type": "tick", "color": INK, "thickness": 2}, **row, x=number("tolerance", title=title_x)),
+        layer(data, {"type": "text", "align": "left", "dx": 6, "fontWeight": "bold"}, **row, **word),
     )
+    return frame(chart, table[table["status"] != "wrong"], title, height=26 * max(1, len(rows)))
 
 
 def expert_load(ids: np.ndarray, experts: int, device: str, *, title: str = "Tokens per expert") -> alt.Chart:
     """How many tokens chose each expert, from `ids` [tokens, top_k]. `device` says where they come from."""
     counts = np.bincount(np.ravel(ids), minlength=experts)
-    data = {"values": [{"expert": expert, "tokens": int(count)} for expert, count in enumerate(counts)]}
     step = 1 << max(0, (experts - 1).bit_length() - 3)
-    encoding = {
-        "x": {"field": "expert", "type": "ordinal", "axis": {"values": list(range(0, experts, step)), "labelAngle": 0}},
-        "y": {
-            "field": "tokens",
-            "type": "quantitative",
-            "axis": {"tickCount": min(4, int(counts.max())), "format": "d", "gridColor": "#eee"},
-        },
-        "tooltip": [{"field": "expert", "type": "ordinal"}, {"field": "tokens", "type": "quantitative"}],
-    }
-    chart = marks(data, {"type": "bar", "color": colour("fused")}, encoding)
+    x = name("expert", axis={"values": list(range(0, experts, step)), "labelAngle": 0})
+    y = number("tokens", axis={"tickCount": min(4, int(counts.max())), "format": "d", "gridColor": "#eee"})
+    loads = pd.DataFrame({"expert": range(experts), "tokens": counts})
+    chart = layer(loads, {"type": "bar", "color": colour("fused")}, ["expert", "tokens"], x=x, y=y)
     note = f"{np.count_nonzero(counts)} of {experts} experts are read"
     return frame(chart, pd.DataFrame({"device": [device]}), title, note, height=160)
 
@@ -268,10 +229,8 @@ def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: 
     roof["tflop_per_s"] = np.minimum(roof["flop_per_byte"] * limits.gb_per_s / 1e3, limits.tflop_per_s)
     columns = {"x": "flop_per_byte", "y": "tflop_per_s"}
     place = {field: _axis(field, rows, column, True) for field, column in columns.items()}
-    points = place | _series(rows, by) | {"tooltip": _tooltip(rows, **columns)}
-    layers = [
-        marks(_data(roof, **columns), {"type": "line", "color": GREY, "strokeDash": [6, 4]}, place),
-        marks(_data(rows, **columns, by=by), {"type": "point", "filled": True, "size": 55}, points),
-    ]
-    note = f"measured roof: {limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s"
-    return frame(_unchecked(alt.LayerChart(), layer=layers), table, title, note)
+    chart = stack(
+        layer(_data(roof, **columns), _DASHED | {"color": GREY}, **place),
+        layer(_data(rows, **columns, by=by), _POINT, **place, **_series(rows, by), tooltip=_tooltip(rows, **columns)),
+    )
+    return frame(chart, table, title, f"measured roof: {limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s")

@@ -14,9 +14,9 @@ from vklab.bench.experiments.registry import on_cpu
 from vklab.errors import Unsupported
 from vklab.policies import MATVEC_RULES, MatvecRule, find_crossover, rule_losses
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import colours, layer, name, number, stack
 from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Part, Source
 from vklab.ui.palette import INK, colour
+from vklab.ui.vega import colours, layer, name, number, stack
 
 _NOISE = 1.1  # with so few samples, a smaller ratio is a tie
 _PHASES = dict(zip(PHASES, ("#997700", "#33BBEE", "#EE3377", "#225555"), strict=True))

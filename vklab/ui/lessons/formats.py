@@ -12,10 +12,10 @@ from vklab.bench.experiments.formats import quantization_errors
 from vklab.kernels.variants import VARIANTS
 from vklab.moe.formats import FORMATS
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import layer, name, number, stack
-from vklab.ui.lessons.ladder import against, at_batch, layer_of, right_rows, rows_by
+from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY, colour_scale, shape_scale
+from vklab.ui.vega import layer, name, number, stack
 
 _errors = functools.cache(quantization_errors)
 _LOG = {"type": "log", "nice": False, "padding": 24}

@@ -12,7 +12,7 @@ from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.paths import DATA
 from vklab.policies import BALLOT_RULES, PROFILES
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import lane_grid
+from vklab.ui.lessons.lanes import lane_grid
 from vklab.ui.lessons.source import Panel, Part, Source
 
 __all__ = ["ballot_steps", "conditions", "race", "trace_ballot", "vulkan_and_rocm"]

@@ -13,16 +13,16 @@ from IPython.display import Code
 from vklab.arguments import check_choice
 from vklab.bench.experiments.ladder import count_tiles, ladder, predict
 from vklab.bench.limits import MIB, Limits
-from vklab.errors import Unsupported
 from vklab.gpu.compiler import SHADERS
 from vklab.kernels.variants import VARIANTS
 from vklab.moe import reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import layer, name, number, stack
+from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Panel, Part, Source
 from vklab.ui.palette import FAIL, INK, colour
+from vklab.ui.vega import layer, name, number, side_by_side, sized, stack
 
 
 def excerpt(variant: str, *functions: str) -> Code:
@@ -40,45 +40,6 @@ def excerpt(variant: str, *functions: str) -> Code:
 def batch_control(value: int = 0) -> ipywidgets.Dropdown:
     """A CPU and a GPU measure three batches each, but not the same three."""
     return ipywidgets.Dropdown(options={"one token": 0, "medium": 1, "large": 2}, value=value, description="batch")
-
-
-def at_batch(table: pd.DataFrame, batch: int) -> pd.DataFrame:
-    return table[table["tokens"] == sorted(set(table["tokens"]))[batch]]
-
-
-def right_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """Those that may be ranked. If there are none, the panel shows why."""
-    if (rows := charts.results(table)).empty:
-        raise Unsupported(f"**No time to show: {table['status'].iloc[0]}.** {table['reason'].iloc[0]}.")
-    return rows
-
-
-def rows_by(column: str, table: pd.DataFrame) -> dict[Any, pd.Series]:
-    """The right rows, in the order of this column and under its values."""
-    return {row[column]: row for _, row in charts.results(table).sort_values(column).iterrows()}
-
-
-def layer_of(table: pd.DataFrame) -> str:
-    return "{model} ({experts} experts, top {top_k}, {d_model} × {d_ff})".format(**table.iloc[0])
-
-
-def against(row: pd.Series, other: pd.Series, noise: float = 0.03) -> str:
-    """How one row's time compares with another's. A gap within their spreads, or within `noise`, is no verdict."""
-    ratio = other["time_us"] / row["time_us"]
-    if abs(np.log(ratio)) <= max(noise, row["spread"] + other["spread"]):
-        return "not clearly different"
-    return f"{max(ratio, 1 / ratio):#.3g}".rstrip(".") + ("× faster" if ratio > 1 else "× slower")
-
-
-def sized(chart: Any, width: int, height: int = 240) -> Any:
-    chart["width"], chart["height"] = width, height
-    return chart
-
-
-def side_by_side(left: Any, right: Any) -> alt.HConcatChart:
-    both = alt.HConcatChart().resolve_scale(color="independent", shape="independent", strokeDash="independent")
-    both["hconcat"] = [left, right]
-    return both
 
 
 def rung(source: Source, variant: str, below: str | None = None) -> Panel:

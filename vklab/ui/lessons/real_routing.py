@@ -11,10 +11,11 @@ from vklab.bench.workload import Workload
 from vklab.moe import reference
 from vklab.moe.spec import MoESpec
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import layer, name, number
-from vklab.ui.lessons.ladder import against, layer_of, right_rows, rows_by, side_by_side, sized, tile_picture
+from vklab.ui.lessons.ladder import tile_picture
+from vklab.ui.lessons.rows import against, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY
+from vklab.ui.vega import layer, name, number, side_by_side, sized
 
 _COLOURS = [GREY, "#997700", "#EE3377", "#33BBEE"]
 

@@ -14,17 +14,18 @@ from vklab.kernels.ops import topk_moe
 from vklab.paths import DATA
 from vklab.policies import ROUTER_RULES
 from vklab.ui import charts
-from vklab.ui.lessons.drawing import colours, lane_grid, layer, name, number, stack
+from vklab.ui.lessons.lanes import lane_grid
 from vklab.ui.lessons.source import Panel, Part, Source
 from vklab.ui.palette import GREY, INK, colour
+from vklab.ui.vega import colours, layer, name, number, stack
 
 _STATES = {
     "padding": "#EEEEEE",
     "in the running": "#CCE4F4",
     "its lane's best": "#77AADD",
     "wins this round": "#EE8866",
+    "chosen earlier": "#EEDD88",
 }
-_STATES["chosen earlier"] = "#EEDD88"
 
 
 def selection_rounds(source: Source) -> Panel:

@@ -8,35 +8,29 @@ import pandas as pd
 from vklab.ui import charts
 from vklab.ui.palette import INK, colour
 from vklab.ui.playground.survey import Survey
+from vklab.ui.vega import layer, name, number, sized
 
 MAIN_HEIGHT, SMALL_HEIGHT = 325, 235
 
 
-def _fitted(chart: Any, height: int) -> Any:
-    chart.width, chart.height = "container", height
-    return chart
-
-
-def _without_legend(layer: Any) -> None:
+def _without_legend(marks: Any) -> None:
     """The table of kernels beside the charts is their legend."""
-    layer.encoding.color["legend"] = layer.encoding.shape["legend"] = None
+    marks.encoding.color["legend"] = marks.encoding.shape["legend"] = None
 
 
 def _overlay(rows: pd.DataFrame, mark: dict[str, Any], **encoding: Any) -> alt.Chart:
     """More marks on the throughput chart, in their kernels' colours unless `mark` has its own."""
-    points = zip(rows["kernel"], rows["tokens"], rows["tokens_per_s"], strict=True)
-    values = [{"x": int(tokens), "y": float(rate), "colour": colour(kernel)} for kernel, tokens, rate in points]
-    place = {axis: {"field": axis, "type": "quantitative"} for axis in "xy"}
-    stroke = {} if "color" in mark else {"stroke": {"field": "colour", "type": "nominal", "scale": None}}
-    return charts.marks({"values": values}, mark, place | stroke | encoding)
+    points = pd.DataFrame({"x": rows["tokens"], "y": rows["tokens_per_s"], "colour": rows["kernel"].map(colour)})
+    stroke = {} if "color" in mark else {"stroke": name("colour", scale=None)}
+    return layer(points, mark, **{"x": number("x"), "y": number("y")} | stroke | encoding)
 
 
 def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
     table, budget, (kernel, tokens) = survey.table, survey.settings.budget, survey.current_job
     chart = charts.curves(table, floor=bool(survey.limits), title="Throughput against batch (higher is better)")
-    for layer in chart.layer:
-        layer.encoding.x["scale"]["domain"] = [1, budget.most_tokens]
-        layer.encoding.x["axis"] |= {"values": budget.batches, "tickCount": 32}
+    for marks in chart.layer:
+        marks.encoding.x["scale"]["domain"] = [1, budget.most_tokens]
+        marks.encoding.x["axis"] |= {"values": budget.batches, "tickCount": 32}
     _without_legend(chart.layer[-1])
     drawn = charts.results(table)
     current = drawn[(drawn["kernel"] == kernel) & (drawn["tokens"] == tokens)]
@@ -60,7 +54,7 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
             pinned.settings.device is not survey.settings.device
         )
         chart.title["subtitle"].append(f"dotted, pinned: {pinned.settings.describe()}{elsewhere}")
-    return _fitted(chart, MAIN_HEIGHT)
+    return sized(chart, "container", MAIN_HEIGHT)
 
 
 def details(survey: Survey) -> dict[str, Any]:
@@ -72,17 +66,12 @@ def details(survey: Survey) -> dict[str, Any]:
         small["load"] = charts.expert_load(ids, settings.experts, settings.device.capabilities.label)
     if len(here):
         small["stages"] = charts.stages(here, title=f"Time per stage at batch {settings.tokens}")
-        small["stages"].encoding.color["legend"] = {
-            "orient": "bottom",
-            "columns": 4,
-            "offset": 4,
-            "columnPadding": 4,
-            "symbolSize": 50,
-        }
+        compact = {"orient": "bottom", "columns": 4, "offset": 4, "columnPadding": 4, "symbolSize": 50}
+        small["stages"].encoding.color["legend"] = compact
     if len(table):
         small["errors"] = charts.errors(table, title="Worst error against float64")
     if survey.limits and len(table):
         small["roofline"] = charts.roofline(table, survey.limits)
         small["roofline"].layer[-1].mark["size"] = 25
         _without_legend(small["roofline"].layer[-1])
-    return {name: None if chart is None else _fitted(chart, SMALL_HEIGHT) for name, chart in small.items()}
+    return {key: None if chart is None else sized(chart, "container", SMALL_HEIGHT) for key, chart in small.items()}

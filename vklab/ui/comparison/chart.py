@@ -1,0 +1,49 @@
+"""A comparison's speed-ups, each with its interval."""
+
+import math
+
+import altair as alt
+import pandas as pd
+
+from vklab.ui.charts import frame
+from vklab.ui.palette import FAIL, GREY, INK, PASS
+from vklab.ui.vega import colours, layer, name, number, stack
+
+_FIGURES = ["speedup", "speedup_low", "speedup_high", "before_us", "after_us"]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    if high / low < 3:  # these lie around 1
+        parts = 20 if high / low < 1.5 else 5
+        return [step / parts for step in range(1, 3 * parts) if low <= step / parts <= high]
+    steps = (1, 1.5, 2, 3, 5, 7) if high / low < 10 else (1, 2, 5) if high / low < 300 else (1,)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    return [step * 10.0**power for power in powers for step in steps if low <= step * 10.0**power <= high]
+
+
+def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerChart:
+    """`table` is a comparison's, with the name of each `case`."""
+    table = table[["case", "verdict", *_FIGURES]]
+    ends = [1 / 1.1, 1.1, *table["speedup"].dropna()]
+    reach = [min(ends) / 4, max(ends) * 4]  # an interval that says nothing must not squeeze the others
+    table = table.assign(low=table["speedup_low"].clip(*reach), high=table["speedup_high"].clip(*reach))
+    ends += [*table["low"].dropna(), *table["high"].dropna()]
+    x = number(
+        "low",
+        title="speed-up: before ÷ after (right of 1 is faster)",
+        scale={"type": "log", "domain": [min(ends), max(ends)], "nice": False, "padding": 10},
+        axis={"format": "~g", "gridColor": "#eee", "values": _ticks(min(ends), max(ends))},
+    )
+    verdicts = dict.fromkeys(table["verdict"], INK) | {"faster": PASS, "slower": FAIL, "within noise": GREY}
+    row = {
+        "y": name("case", sort=list(table["case"]), title=None, axis={"labelLimit": 320}),
+        "color": colours("verdict", verdicts, legend=None),
+    }
+    word = {"type": "text", "align": "left", "dx": 8, "fontWeight": "bold"}
+    chart = stack(
+        layer(pd.DataFrame({"speedup": [1]}), {"type": "rule", "color": INK}, x=number("speedup")),
+        layer(table, {"type": "rule", "strokeWidth": 3}, _FIGURES, **row, x=x, x2={"field": "high"}),
+        layer(table, {"type": "circle", "size": 80, "opacity": 1}, _FIGURES, **row, x=number("speedup")),
+        layer(table, word, _FIGURES, **row, x={"value": "width"}, text=name("verdict")),
+    )
+    return frame(chart, pd.DataFrame({"device": devices}), title, width=420, height=26 * len(table))
