@@ -1,16 +1,32 @@
-"""The Python examples of each page run in order, as a reader would type them, and its links lead somewhere."""
+"""The examples of each page run in order, as a reader would type them, and its links lead somewhere."""
 
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from vklab.cli import make_parser
+from vklab.gpu.compiler import read_shader
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# An example that needs a file, a download or hardware of the reader's own stands under <!-- not run: why -->.
-EXAMPLE = re.compile(r"(?<!-->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# An example that needs a model, a build or hardware of the reader's own stands under <!-- not run: why -->.
+EXAMPLE = re.compile(r"(?<!-->\n)^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+READERS_FILES = {
+    "mine.comp": read_shader("matvec/naive.comp"),
+    "perf.txt": "MUL_MAT_ID(type_a=q8_0,type_b=f32,n_mats=8,n_used=2,b=1,m=64,n=2,k=64): 9 runs - 2.00 us/run",
+}
+
+
+def commands(text):
+    """The arguments of each `vklab` command, in a block or in the prose."""
+    found = re.findall(r"(?:^|`)(?:\./run )?vklab ([a-z][^`\n]*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(command, comments=True) for command in found]
 
 
 @pytest.mark.slow
@@ -18,10 +34,23 @@ EXAMPLE = re.compile(r"(?<!-->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTAL
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    names = {}
-    for example in EXAMPLE.findall(page.read_text("utf-8")):
-        exec(compile(example, page.name, "exec"), names)
-    assert "vklab" in names
+    for name, text in READERS_FILES.items():
+        Path(name).write_text(text)
+    for language, example in EXAMPLE.findall(text := page.read_text("utf-8")):
+        for words in commands(example) if language == "sh" else []:
+            done = subprocess.run([sys.executable, "-m", "vklab", *words], capture_output=True, text=True)
+            assert done.returncode == 0, f"{words}\n{done.stdout}{done.stderr}"
+    script = "\n".join(example for language, example in EXAMPLE.findall(text) if language == "python")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_exists_with_its_options(page):
+    text = page.read_text("utf-8")
+    quoted = "\n".join(re.findall(r"```sh.*?```|`[^`\n]+`", text, re.DOTALL))
+    for words in commands(quoted):
+        assert make_parser().parse_args(words).run
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import nbclient
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+import vklab
 from vklab.paths import NOTEBOOKS
 
 LESSONS = sorted(NOTEBOOKS.glob("0[1-9]*.ipynb"))
@@ -46,12 +48,12 @@ class Watcher(nbclient.NotebookClient):
         return super().process_message(message, cell, cell_index)
 
 
-def problems(cells, folder):
+def problems(cells, folder, **environment):
     """Cells are numbered from 1."""
     notebook = new_notebook(cells=[new_code_cell(OFFLINE), *cells])
     client = Watcher(notebook, timeout=600, allow_errors=True, resources={"metadata": {"path": folder}})
     client.problems = []
-    client.execute(env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    client.execute(env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment)
     return client.problems
 
 
@@ -60,6 +62,35 @@ def problems(cells, folder):
 def test_lesson_runs_on_both_settings_of_the_switch(path, tmp_path):
     folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
     assert problems([*nbformat.read(path, 4).cells, new_code_cell(SWITCH)], folder) == []
+
+
+AT_ONCE = """
+import time
+import vklab
+from vklab.ui import Playground
+
+playground = Playground()
+while playground.results.empty:
+    time.sleep(0.1)
+assert set(playground.results["status"]) == {{"ok"}}
+spec = vklab.MoESpec(4, 2, 64, 64, "q8_0")
+assert set(vklab.sweep(spec, {tokens}, path="shared.csv")["status"]) == {{"ok"}}
+vklab.tune(spec, {tokens}, budget_s=0.01, variant="matvec")
+playground.close()
+"""
+
+
+@pytest.mark.slow
+def test_two_notebooks_at_once_share_empty_caches_a_tuning_file_and_results(tmp_path, monkeypatch):
+    def run(tokens):
+        return problems([new_code_cell(AT_ONCE.format(tokens=tokens))], tmp_path, XDG_CACHE_HOME=str(tmp_path))
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, [[1, 4], [2, 8]])) == [[], []]
+    assert sorted(vklab.load_results(tmp_path / "shared.csv")["tokens"]) == [1, 2, 4, 8]
+    spec = vklab.MoESpec(4, 2, 64, 64, "q8_0")
+    assert all("tuned" in vklab.explain(spec, tokens, variant="matvec").reason for tokens in (1, 2, 4, 8))
 
 
 @pytest.mark.slow

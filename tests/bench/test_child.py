@@ -5,13 +5,12 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import numpy as np
 import pytest
 
-from vklab.bench.child import Child, ChildError, ChildTimeout
+from vklab.bench.child import Child, ChildError, notify
 
 
 def python(**options):
@@ -37,8 +36,8 @@ def shared():
 def test_the_object_keeps_its_state():
     with Child(list, [3, 1]) as child:
         child.call("append", 2)
-        child.call("sort", reverse=True)
-        assert child.call("copy") == [3, 2, 1]
+        child.call("sort")
+        assert child.call("copy") == [1, 2, 3]
 
 
 def test_the_environment_is_added_to(shared):
@@ -64,8 +63,6 @@ def test_exceptions_arrive_and_the_child_lives_on(shared):
         shared.call("memoryview", b"a result that cannot travel")
     with pytest.raises(TypeError, match="pickle"):
         shared.call("id", threading.Lock())
-    with pytest.raises(ValueError, match="timeout_s"):
-        shared.call("abs", 1, timeout_s=0)
     assert shared.call("abs", -2, timeout_s=60) == 2
 
 
@@ -74,23 +71,33 @@ def test_printing_does_not_disturb_the_answers(shared):
     assert shared.output().endswith("noiseend")
 
 
-def test_threads_get_their_own_answers(shared):
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda number: shared.call("abs", -number), range(100))) == list(range(100))
+def test_a_note_outlives_a_crash_and_a_watcher_can_end_the_call():
+    def watch():
+        if watched.note == "begun":
+            raise LookupError
+
+    crashing, watched = python(), python()
+    with pytest.raises(ChildError, match="Abort"):
+        crashing.call("exec", "notify('so far'); __import__('os').abort()", {"notify": notify})
+    pid = pid_of(watched)
+    with pytest.raises(LookupError):
+        watched.call("exec", "notify('begun')\nwhile True: pass", {"notify": notify}, watch=watch)
+    assert crashing.note == "so far"
+    assert_gone(pid)
 
 
 def test_a_failing_factory_raises():
     with pytest.raises(ModuleNotFoundError, match="no_such_module"):
-        Child(import_module, "no_such_module")
+        Child(import_module, "no_such_module").call("anything")
 
 
 @pytest.mark.parametrize(("end", "cause"), [("os.abort()", "Abort"), ("sys.exit(3)", "status 3")])
 def test_a_crash_is_reported_with_the_last_output(end, cause):
     child = python()
-    with pytest.raises(ChildError, match=rf"(?s){cause}.*exec\(\).*last words"):
+    with pytest.raises(ChildError, match=rf"(?s){cause}.*last words"):
         child.call("exec", f"import os, sys; os.write(2, b'\\xff last words'); {end}")
     assert not child.alive
-    with pytest.raises(ChildError, match=cause):
+    with pytest.raises(ChildError, match="has ended"):
         child.call("abs", 1)
 
 
@@ -98,7 +105,7 @@ def test_a_time_limit_ends_the_child():
     child = python()
     pid = pid_of(child)
     child.call("print", "about to hang")
-    with pytest.raises(ChildTimeout, match=r"(?s)after 0\.1 s.*about to hang"):
+    with pytest.raises(ChildError, match=r"(?s)after 0\.1 s.*about to hang"):
         child.call("exec", "while True: pass", timeout_s=0.1)
     assert_gone(pid)
 
@@ -112,7 +119,7 @@ def test_close_and_garbage_collection_end_the_child():
     gc.collect()
     for pid in pids:
         assert_gone(pid)
-    with pytest.raises(ChildError, match="was closed"):
+    with pytest.raises(ChildError, match="has ended"):
         closed.call("abs", 1)
 
 
@@ -143,3 +150,10 @@ def test_a_busy_child_dies_with_its_parent(tmp_path):
     assert result.returncode == -signal.SIGKILL
     assert select.select([reader], [], [], 60)[0] and os.read(reader, 1) == b""
     os.close(reader)
+
+
+def test_a_killed_child_leaves_no_temporary_files():
+    with python() as child:
+        folder = child.call("eval", "__import__('tempfile').mkdtemp()")
+        assert os.path.isdir(folder)
+    assert not os.path.exists(folder)

@@ -8,8 +8,8 @@ import pytest
 
 import vklab
 from vklab.bench.bench import Bench, Result
+from vklab.bench.child import Child
 from vklab.bench.compare import default_cases, paired_estimate, student_quantile
-from vklab.bench.peers import Peer
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.results import to_table
 from vklab.gpu.capabilities import GIB, Capabilities
@@ -132,14 +132,16 @@ def test_a_build_that_crashes_becomes_a_row(device, builds):
 
 
 def test_a_build_that_is_wrong_becomes_a_row(device, builds, monkeypatch):
-    prepare, peers = Peer.prepare_layer, []
+    call, peers = Child.call, []
 
-    def spoil_the_second(peer, x):
-        peers.append(peer)
-        y, ids = prepare(peer, x)
-        return y * (1 if peer is peers[0] else 1.5), ids
+    def spoil_the_second(child, method, *arguments):
+        answer = call(child, method, *arguments)
+        if method != "prepare_layer":
+            return answer
+        peers.append(child)
+        return answer[0] * (1 if child is peers[0] else 1.5), *answer[1:]
 
-    monkeypatch.setattr(Peer, "prepare_layer", spoil_the_second)
+    monkeypatch.setattr(Child, "call", spoil_the_second)
     (row,) = vklab.compare(builds[0], builds[0], TINY, 1, device=device).table.itertuples()
     assert row.verdict == "wrong" and row.reason.startswith("after: ") and row.before_build.startswith("ggml ")
     assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from vklab.bench.child import Child
-from vklab.bench.peers import open_peer
 from vklab.bench.peers.ggml_library import find_libraries
+from vklab.bench.peers.peer import start_engine
 from vklab.errors import Unsupported
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
@@ -54,7 +54,7 @@ def assert_right(weights, x, y, ids):
 @pytest.fixture(scope="module")
 def libraries():
     try:
-        return find_libraries(Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")))
+        return find_libraries()
     except Unsupported as error:
         pytest.skip(str(error))
 
@@ -63,7 +63,7 @@ def libraries():
 def device_name(libraries):
     """Another device is never taken in place of the named one, and the refusal lists those that there are."""
     with pytest.raises(Unsupported, match="no Vulkan device named 'Voodoo2'") as refusal:
-        open_peer("ggml", "Voodoo2")
+        start_engine("ggml", "Voodoo2")
     return re.search("found '(.*?)'", str(refusal.value))[1]
 
 
@@ -71,13 +71,13 @@ def device_name(libraries):
 def ggml(device_name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGML_VK_PERF_LOGGER", "1")
-        peer = open_peer("ggml", device_name)
+        peer = start_engine("ggml", device_name)
     with peer:
         yield peer
 
 
 def prepare_as(peer, layout, x):
-    y, ids, variant = peer._child.call("prepare_layer", x, [layout])
+    y, ids, variant = peer.call("prepare_layer", x, [layout])
     assert variant.startswith(layout)
     return y, ids
 
@@ -85,7 +85,7 @@ def prepare_as(peer, layout, x):
 @pytest.mark.parametrize("name", SPECS)
 def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
     weights, routers, x = problem(SPECS[name], 6)
-    ggml.load_layer(weights, routers, copies=2)
+    ggml.call("load_layer", weights, routers, 2)
     for layout in ("separate", "merged"):
         for tokens in (1, 6):
             assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
@@ -93,12 +93,12 @@ def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
 
 def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
     weights, routers, x = problem(PLAIN, 20)
-    ggml.load_layer(weights, routers, copies=2)
+    ggml.call("load_layer", weights, routers, 2)
     for tokens in (20, 2):
-        assert_right(weights, x[:tokens], *ggml.prepare_layer(x[:tokens]))  # read after many runs from the same x
-        assert ggml.variant in ("separate gate and up", "merged gate and up")
-        assert len(seconds := ggml.run(3)) == 3 and min(seconds) > 0
-    assert ggml.description.startswith("ggml ") and ggml.description.endswith(device_name)
+        y, ids, variant = ggml.call("prepare_layer", x[:tokens])  # read after many runs from the same x
+        assert_right(weights, x[:tokens], y, ids)
+        assert variant in ("separate gate and up", "merged gate and up") and ggml.call("run") > 0
+    assert re.fullmatch(f"ggml .* on {re.escape(device_name)}", ggml.call("describe"))
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,10 @@ def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
 )
 def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
     weights, routers, x = problem(spec, 2, layers=1)
-    ggml.load_layer(weights, routers, copies=1)
-    assert_right(weights, x, *ggml.prepare_layer(x))
-    assert ggml.variant.startswith("separate") and reason in ggml.variant
+    ggml.call("load_layer", weights, routers, 1)
+    y, ids, variant = ggml.call("prepare_layer", x)
+    assert_right(weights, x, y, ids)
+    assert variant.startswith("separate") and reason in variant
 
 
 @pytest.mark.parametrize(
@@ -127,10 +128,10 @@ def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
 )
 def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
     weights, routers, x = problem(SPECS[name], tokens, layers=32)
-    ggml.load_layer(weights, routers, copies=2)
+    ggml.call("load_layer", weights, routers, 2)
     for layout in ("separate", "merged"):
         prepare_as(ggml, layout, x)
-        log = ggml._child.output().split("Vulkan Timings:")[-1]
+        log = ggml.output().split("Vulkan Timings:")[-1]
         for fusion in (*fusions, "MULTI_ADD"):
             assert re.search(rf"^{fusion} .*: 32 x", log, re.MULTILINE), log
         assert "GET_ROWS" not in log
@@ -153,7 +154,7 @@ class Spy(ggml_engine.GgmlEngine):
         ggml_engine.add_layer = record
         self.load_layer(weights, routers, 3)
         self.prepare_layer(x, ["separate"])
-        self.run(2)
+        self.run()
         graphs, downs, ys = zip(*layers)
         get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
         return graphs[-1].read(ys[-1], np.float32)[0, 0], [downs.index(down) for down in downs], set(map(get_data, ys))
@@ -180,65 +181,42 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
 def test_ggml_mul_mat_id(ggml, format):
     rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
     ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]
-    ggml.load_mul_mat_id(matrices, copies=2)
+    ggml.call("load_mul_mat_id", matrices, 2)
     for x in (rng.standard_normal((3, 256)), rng.standard_normal((3, 2, 256))):
-        y = ggml.prepare_mul_mat_id(x, ids)
+        y, _ = ggml.call("prepare_mul_mat_id", x, np.array(ids, np.int32))
         assert not accuracy.judge(y, reference.mul_mat_id(matrices, x, ids[0]), TOLERANCE).fault
-    ggml.run()
-    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml._child.output().split("Vulkan Timings:")[-1])
-
-
-def test_bad_calls_are_refused_and_the_peer_lives_on(ggml):
-    weights, routers, x = problem(PLAIN, 2)
-    ggml.load_mul_mat_id(weights.gate, 1)
-    with pytest.raises(RuntimeError, match="needs load_layer"):
-        ggml.prepare_layer(x)
-    with pytest.raises(RuntimeError, match="run needs prepare"):
-        ggml.run()
-    with pytest.raises(ValueError, match="ids must be from 0 to 15"):
-        ggml.prepare_mul_mat_id(x, [np.full((2, 1), 16)])
-    with pytest.raises(ValueError, match="do not fit x"):
-        ggml.prepare_mul_mat_id(x, [np.zeros((3, 1), int)])
-    with pytest.raises(ValueError, match="routers must have shape"):
-        ggml.load_layer(weights, [routers[0].T], 1)
-    with pytest.raises(ValueError, match="copies"):
-        ggml.load_layer(weights, routers, 0)
-    ggml.load_layer(weights, routers, 1)
-    with pytest.raises(ValueError, match="64 columns"):
-        ggml.prepare_layer(x[:, :32])
-    assert_right(weights, x, *prepare_as(ggml, "merged", x))
+    ggml.call("run")
+    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml.output().split("Vulkan Timings:")[-1])
 
 
 def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
     monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", str(1 << 20))
     weights, routers, x = problem(PLAIN, 2048)
-    with open_peer("ggml", device_name) as peer:
-        peer.load_layer(weights, routers, 1)
+    with start_engine("ggml", device_name) as peer:
+        peer.call("load_layer", weights, routers, 1)
         with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
-            peer.prepare_layer(x)
+            peer.call("prepare_layer", x)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
     copies = {shutil.copy(library, tmp_path) for library in libraries}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
-    with open_peer("ggml", device_name, tmp_path) as peer:
-        maps = Path(f"/proc/{peer._child._process.pid}/maps").read_text()
+    with start_engine("ggml", device_name, tmp_path) as peer:
+        maps = Path(f"/proc/{peer._process.pid}/maps").read_text()
     assert set(re.findall(r"/.*libggml.*", maps)) == copies
 
 
 def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
     with pytest.raises(Unsupported, match=r"libggml-base, which is not in .*conda-forge's llama\.cpp"):
-        open_peer("ggml", "any")
+        start_engine("ggml", "any")
     for name in ("libggml-base.so", "libggml-vulkan.so"):
         (tmp_path / name).write_text("not a library")
     with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
-        open_peer("ggml", "any")
+        start_engine("ggml", "any")
     with pytest.raises(Unsupported, match="CUDA"):
-        open_peer("torch", "Voodoo2")
-    with pytest.raises(ValueError, match="engine must be one of ggml, torch"):
-        open_peer("triton", "any")
+        start_engine("torch", "Voodoo2").call("describe")
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -256,6 +256,7 @@ def test_rows_of_another_sweep_are_kept_and_not_used(path, sweep, measured, devi
 
 def test_a_rebuilt_ggml_is_measured_again(sweep, measured, tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
+    (tmp_path / "libggml-base.so").touch()
     for build, time_us in [("old", 1), ("old", 1), ("new", 2)]:
         (tmp_path / "libggml-vulkan.so").write_text(build)
         assert list(sweep(1, engine="ggml").time_us) == [time_us]

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import vklab
 from vklab.bench.battery.trial import pretending
 from vklab.bench.bench import Bench, Result
-from vklab.kernels.tuned import tuning_path
+from vklab.kernels.tuned import read_tuning, tuning_path, write_tuning
 
 SPEC = vklab.MoESpec(4, 2, 96, 96, "q8_0")
 VERSION_1 = {
@@ -86,7 +87,9 @@ def test_a_version_1_file_serves_its_device_and_batches_alone(device, path):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"format_ver', '{"format_version": 2}', "[]", json.dumps(VERSION_1).replace("256", "7")]
+    "text",
+    ['{"format_ver', '{"format_version": 2}', "[]"]
+    + [json.dumps(VERSION_1).replace(*damage) for damage in [("256", "7"), ("naive", "nave"), ("[]", "[{}]")]],
 )
 def test_a_file_that_cannot_be_used_is_reported_and_kept(device, path, text):
     path.write_text(text)
@@ -95,3 +98,19 @@ def test_a_file_that_cannot_be_used_is_reported_and_kept(device, path, text):
     with pytest.raises(ValueError, match="tuning file"):
         vklab.tune(SPEC, 3, budget_s=0.01, device=device)
     assert path.read_text() == text
+
+
+def test_writers_at_once_lose_no_entry(device):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: write_tuning(device.capabilities, str(key), {"trials": []}), range(32)))
+    assert len(read_tuning(device.capabilities)) == 32
+
+
+def test_without_a_home_everything_runs_and_tuning_is_refused_at_once(device, monkeypatch, raced):
+    for variable in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("os.path.expanduser", str)
+    assert vklab.MoELayer.random(SPEC, device=device)([[1.0] * 96]).any()
+    with pytest.raises(OSError, match="set XDG_DATA_HOME"):
+        vklab.tune(SPEC, device=device)
+    assert not raced

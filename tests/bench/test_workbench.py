@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -10,15 +11,18 @@ import numpy as np
 import pytest
 
 import vklab
-from vklab.bench.battery import run_battery
+from vklab.bench.check import run_battery
+from vklab.bench.child import Child
 from vklab.bench.points import Point
 from vklab.bench.tuning import tune
-from vklab.bench.workbench.mismatch import ORDINARY
+from vklab.bench.workbench.cases import ORDINARY
+from vklab.bench.workbench.review import review
 from vklab.bench.workbench.sandbox import Sandbox
-from vklab.bench.workbench.sources import compile_draft, files_of, read_ours
-from vklab.kernels.drafts import DRAFTS, DraftShader, forget
+from vklab.bench.workbench.sources import files_of, read_start, spec_using
+from vklab.gpu.compiler import SHADERS, read_shader, run_glslc
+from vklab.kernels.drafts import DRAFTS, forget
 from vklab.kernels.layer_steps import dry_steps
-from vklab.kernels.plan import Policy
+from vklab.kernels.plan import Policy, make_plan
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.ui.playground.remote import Remote
 from vklab.ui.playground.settings import Settings
@@ -26,7 +30,7 @@ from vklab.ui.playground.survey import Survey
 from vklab.ui.workbench import add_shader
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
-NAIVE = read_ours("matvec/naive.comp")
+NAIVE = read_shader("matvec/naive.comp")
 ENDLESS = "while (ids[pair] >= 0) sums.x += 1;"
 BY_ADDRESS = """#extension GL_EXT_buffer_reference_uvec2 : require
 layout(buffer_reference) buffer Anywhere { uint word; };
@@ -118,22 +122,82 @@ def test_the_battery_stops_at_a_shader_that_does_not_compile(device):
     assert {row["status"] for row in rest} == {"unavailable"}
 
 
+KERNEL_FILES = sorted(
+    {path.relative_to(SHADERS).as_posix() for path in SHADERS.glob("*/*") if path.parent.name != "probes"}
+    - {"gather/trace.comp", "combine/zero_skipped.comp"}  # no layer runs these
+)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("original", [*VARIANTS, *ROUTERS])
-def test_each_file_on_offer_really_reaches_the_compiler(device, original):
+@pytest.mark.parametrize("file", KERNEL_FILES)
+def test_any_of_our_files_can_be_replaced_and_reaches_the_compiler(device, file):
+    original, _ = read_start(file)
     if original not in [*ROUTERS, *vklab.variants("mul_mat_id", device=device)]:
         pytest.skip(f"{device.name} cannot run {original}")
-    choice = {"router" if original in ROUTERS else "variant": "mine"}
-    for file in files_of(original):
-        add_shader("mine", f"{original}:{file}", read_ours(file) + "#error marked\n")
-        steps = dry_steps(vklab.explain(SPEC, 2, device=device, **choice))
-        with pytest.raises(vklab.DeviceError, match=r"cell:\d+: error.*marked"):
-            [compile_draft(step.shader) for step in steps if isinstance(step.shader, DraftShader)]
+    add_shader("mine", file, read_shader(file) + "#error marked\n")
+    spec = spec_using(file, vklab.MoESpec(4, 2, 256, 256, "q8_0"))
+    steps = dry_steps(make_plan(spec, 2, device.capabilities, Policy("naive").naming("mine")))
+    with pytest.raises(vklab.DeviceError, match=r"cell:\d+: error.*marked"):
+        [run_glslc(step.shader) for step in steps if step.shader.edit]
+
+
+def test_the_main_file_comes_first_and_a_router_owns_no_product():
+    assert files_of("coopmat")[0] == "matmul/coopmat.comp" and "gather/sort.comp" in files_of("coopmat")
+    assert "router/logits.comp" in files_of("fused") and "include/weights.glsl" not in files_of("fused")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("gather/sort.comp", "min(rows - row, TILE_TOKENS)", "min(rows - row, TILE_TOKENS) - 1"),
+        ("formats/q4_0.glsl", "CODE_ZERO 8", "CODE_ZERO 7"),
+        ("combine/glu.comp", "glu(", "2 * glu("),
+        ("matvec/strip_sum.comp", "totals.y + totals.w", "totals.x + totals.w"),
+        ("router/logits.comp", "expert] = total;", "expert] = -total;"),
+    ],
+)
+def test_a_file_beside_the_main_one_is_checked_and_timed(device, file, right, wrong):
+    add_shader("mine", file, read_shader(file))
+    assert [row["status"] for row in review("mine", device=device).timings] == ["ok", "ok"]
+    add_shader("mine", file, read_shader(file).replace(right, wrong))
+    outcome = review("mine", device=device)
+    assert outcome.checks[ORDINARY].value["mismatch"].wrong.any() and not outcome.timings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("start", "right", "wrong", "case"),
+    [
+        ("naive", "store_output(pair, expert, row, sums);", "outputs[pair * ROWS + row] = activate(sums);", "biases"),
+        ("matvec_fused:include/top_k.glsl", "slot - first == lane", "slot == lane", "a layer with k above"),
+    ],
+)
+def test_the_battery_finds_faults_that_only_a_layer_shows(device, start, right, wrong, case):
+    add_shader("mine", start, read_shader(read_start(start)[1]).replace(right, wrong))
+    statuses = {row["case"]: row["status"] for row in run_battery(device, ["mine"])}
+    assert [status for name, status in statuses.items() if name.startswith(case)] == ["fail"]
+    assert statuses["sums beyond f16"] == ("pass" if start == "naive" else "unavailable")
+
+
+@pytest.mark.slow
+def test_tuning_stops_at_a_shader_that_does_not_compile_and_starts_afresh_once_it_does(device):
+    add_naive(statement="nonsense;")
+    trials = tune(SPEC, 2, budget_s=600, variant="mine", device=device)
+    assert set(trials["status"]) == {"failed"} and len(trials) <= 9  # one round
+    add_naive()
+    assert set(tune(SPEC, 2, budget_s=0.001, variant="mine", device=device)["status"]) == {"ok"}
+
+
+def test_ours_never_runs_under_a_users_name(device):
+    add_shader("mine", "formats/q4_0.glsl", read_shader("formats/q4_0.glsl"))
+    with pytest.raises(vklab.Unsupported, match=r"mine replaces formats/q4_0\.glsl, which has no part"):
+        vklab.measure(SPEC, variant="mine", device=device)
 
 
 def test_a_draft_never_runs_in_this_process(device):
     add_naive()
-    add_shader("router", "fused", read_ours("router/fused.comp"))
+    add_shader("router", "fused", read_shader("router/fused.comp"))
     layer, x = vklab.MoELayer.random(SPEC, device=device), np.ones((1, 64))
     for call in (
         lambda: vklab.mul_mat_id(np.ones((1, 4, 64)), x, [[0]], variant="mine", device=device),
@@ -151,6 +215,11 @@ def test_a_draft_is_tuned_and_compared_but_never_becomes_the_default(device):
     trials = tune(SPEC, 1, budget_s=0.001, variant="mine", device=device)
     assert set(trials["variant"]) == {"mine"} and set(trials["status"]) == {"ok"} and trials["winner"].sum() == 1
     assert vklab.explain(SPEC, 1, device=device).variant != "mine"
+    assert "tuned" in vklab.explain(SPEC, 1, variant="mine", device=device).reason
+    add_shader("mine", "tiled_sorted", read_shader("matmul/tiled.comp"))  # it has other tunables
+    with warnings.catch_warnings(action="error"):
+        assert "tuned" not in vklab.explain(SPEC, 1, variant="mine", device=device).reason
+    add_naive()
     assert vklab.compare("naive", "mine", [SPEC], [1], device=device).table["speedup"].notna().all()
 
 
@@ -166,20 +235,22 @@ def test_the_playground_measures_a_draft_and_drops_its_curve_after_an_edit(devic
         assert remote.call("measure", before.point("mine", 1)).row["status"] == "ok"
         add_naive(statement="sums *= 2;")
         assert remote.call("measure", settings().point("mine", 1)).row["status"] == "wrong"
+        add_shader("router", "fused", read_shader("router/fused.comp"))
+        assert ("router", 1) in Survey(settings()).jobs()
+        assert remote.call("measure", settings().point("router", 1)).row["router"] == "router"
     assert not settings().same_curves(before)
 
 
 def test_an_interrupt_ends_the_child(lavapipe, monkeypatch):
-    def interrupt(*_):
-        children.append(sandbox._child)
+    def interrupt():
         raise KeyboardInterrupt
 
     add_naive(statement=ENDLESS)
-    sandbox, children = Sandbox(lavapipe), []
-    monkeypatch.setattr("vklab.bench.workbench.sandbox.wait", interrupt)
+    sandbox, call = Sandbox(lavapipe), Child.call
+    monkeypatch.setattr(Child, "call", lambda *arguments, **_: call(*arguments, watch=interrupt))
     with pytest.raises(KeyboardInterrupt):
         sandbox.run_case(ORDINARY, "mine")
-    assert not children[0].alive
+    assert not sandbox._child.alive
 
 
 def test_a_point_keeps_the_draft_that_it_was_made_with():
@@ -192,7 +263,9 @@ def test_a_point_keeps_the_draft_that_it_was_made_with():
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one(tmp_path):
     (path := tmp_path / "mine.comp").write_bytes(NAIVE.replace("\n", "\r\n").encode("utf-8-sig"))
     add_shader("mine", "naive", path)
-    assert DRAFTS["mine"].source == NAIVE
+    assert DRAFTS["mine"].edit.source == NAIVE
+    add_shader("mine", "naive", "\ufeff" + NAIVE.replace("    ", "\xa0" * 4).replace("\n", "\r\n"))  # from a web page
+    assert DRAFTS["mine"].edit.source == NAIVE
     path.write_bytes(NAIVE.encode("utf-16"))
     with pytest.raises(ValueError, match="saved as UTF-8"):
         add_shader("mine", "naive", path)
@@ -206,10 +279,11 @@ def test_a_file_from_a_windows_editor_reads_like_a_clean_one(tmp_path):
         (("<b>", "naive", NAIVE), ValueError, "name must be"),
         (("mine", "naive:gather/ballot.glsl", NAIVE), ValueError, "must be one of matvec/naive.comp"),
         (("mine", "naive", " " * 2_000_000), ValueError, "over the limit"),
+        (("mine", "naive", "mine.comp"), ValueError, "give Path"),
         (("mine", "naive", None), TypeError, "source must be"),
         (("mine", "naive", Path(os.devnull, "x")), OSError, "x"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_arguments_register_nothing(arguments, error, message):
     with pytest.raises(error, match=message):

@@ -1,5 +1,9 @@
+import pytest
+
 import vklab
 from vklab.cli import main
+from vklab.gpu.compiler import read_shader
+from vklab.kernels.drafts import forget
 
 SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-model", "96", "--d-ff", "96"]
 
@@ -26,3 +30,19 @@ def test_tune(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     assert main(["tune", *SMALL, "--tokens", "2", "--variant", "matvec", "--budget", "0.01"]) == 0
     assert f"Stored in {next(tmp_path.rglob('*.json'))}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_users_file_joins_bench_tune_and_triage(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (path := tmp_path / "mine.comp").write_text(read_shader("matvec/naive.comp"))
+    options = [*SMALL[2:], "--tokens", "1", "--shader", str(path), "--from", "naive"]
+    try:
+        assert main(["bench", *options, "--output", str(tmp_path / "out.csv")]) == 0
+        assert list(vklab.load_results(tmp_path / "out.csv").variant) == ["naive", "mine.comp"]
+        assert main(["tune", *options, "--budget", "0.01"]) == main(["doctor", *options]) == 0
+        assert "mine.comp and fused" in capsys.readouterr().out
+        path.write_text(path.read_text().replace("row, sums);", "row, -2 * sums);"))
+        assert [main([command, *options]) for command in ("bench", "doctor")] == [1, 1]
+    finally:
+        forget("mine.comp")

@@ -83,7 +83,7 @@ def test_check_prints_a_grid_with_reasons_and_fails_on_a_failure(monkeypatch, ca
         raise WrongResult("it is off by one")
 
     ties = next(case for case in CASES if case.name == "ties")
-    monkeypatch.setattr("vklab.bench.battery.CASES", cases := [ties])
+    monkeypatch.setattr("vklab.bench.check.CASES", cases := [ties])
     assert main(["check", "--variant", "fused"]) == 0
     cases.append(Case("topk_moe", "made up", broken))
     assert main(["check", "--variant", "fused"]) == 1

@@ -3,6 +3,7 @@ import pytest
 
 import vklab
 from vklab.bench.experiments import registry
+from vklab.bench.sweeps import expand
 from vklab.cli import main, record
 
 
@@ -16,7 +17,8 @@ def broken(device):
 
 def measured(device):
     with registry.quick_bench(device) as bench:
-        return registry.grid(bench, vklab.MoESpec(8, 2, 32, 32), op="topk_moe", tokens=[1, 2])
+        groups = expand(vklab.MoESpec(8, 2, 32, 32), {"op": "topk_moe", "tokens": [1, 2]})
+        return registry.measure_groups(bench, groups)
 
 
 @pytest.fixture(autouse=True)

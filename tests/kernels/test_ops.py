@@ -144,3 +144,12 @@ LOGITS, W, X, IDS = np.zeros((2, 4)), np.zeros((3, 5, 8)), np.zeros((2, 8)), np.
 def test_bad_arguments_are_named(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_a_batch_past_the_limits_is_refused_unread(device):
+    tokens, w = 1 << 20, np.zeros((2, 64, 64))
+    x, ids = np.broadcast_to(0.0, (tokens, 64)), np.broadcast_to(7, (tokens, 1024))
+    with pytest.raises(vklab.Unsupported, match="would take"):  # and not for the id 7
+        vklab.mul_mat_id(w, x, ids, device=device)
+    with pytest.raises(ValueError, match="variant"):
+        vklab.mul_mat_id(w, x[:0], ids[:0], variant="nave", device=device)

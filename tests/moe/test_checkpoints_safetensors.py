@@ -245,6 +245,11 @@ def test_hub_sends_one_layer_once(hub):
     assert fetch(hub) == hashlib.sha1(-DOWN).hexdigest()
 
 
+def test_a_layer_loads_where_it_cannot_be_cached(hub):
+    in_the_way = hub.folder / "config.json"
+    assert fetch(hub, HF_ASSETS_CACHE=str(in_the_way)) == hashlib.sha1(DOWN).hexdigest()
+
+
 def test_hub_failures(hub):
     assert re.match("ValueError: source 'owner/typo' is neither a local path nor a hub", fetch(hub, "owner/typo"))
     hub.ranges = False

@@ -97,6 +97,6 @@ def test_a_damaged_copy_of_vega_is_made_again(damage, tmp_path, monkeypatch):
     bundles = iter(["first", "second"])
     monkeypatch.setattr(vl_convert, "javascript_bundle", lambda snippet: next(bundles))
     assert view._bundle() == view._bundle() == "first"
-    (entry,) = tmp_path.rglob("*.gz")
+    (entry,) = tmp_path.glob("vklab/charts/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert view._bundle() == "second"

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from vklab.bench.child import Child, ChildTimeout
+from vklab.bench.child import Child, ChildError
 from vklab.bench.experiments import first_run
 from vklab.bench.experiments.gathering import trace_ballot
 from vklab.errors import Unsupported
@@ -114,7 +114,7 @@ def test_a_hang_is_reported_with_its_phase_and_never_drawn(device, monkeypatch):
 
         def call(self, method, phase, timeout_s):
             if phase == "pipeline creation":
-                raise ChildTimeout("stopped")
+                raise ChildError("stopped")
             return 1.0
 
     monkeypatch.setattr(first_run, "Child", Hanging)

@@ -126,7 +126,7 @@ def test_the_headline_compares_with_the_floor_and_the_pin(settings):
     survey = surveyed(settings, lambda job: made_up(settings, job, 10))
     headline = panels.headline(survey, surveyed(settings, lambda job: made_up(settings, job, 5)))
     assert "0.50×</b>pinned" in headline
-    floor_us = survey.limits.floor_us("layer", 10_000, settings.spec.flops(2))
+    floor_us = survey.limits.floor_us("layer", 10_000, 100_000)
     assert f"{10 / floor_us:.1f}×</b>the floor" in headline
 
 
@@ -141,12 +141,11 @@ def test_a_call_that_is_superseded_ends_its_process(settings):
     superseded = threading.Event()
     with closing(remote.Remote(settings.device, superseded.is_set)) as child:
         assert child.call("measure", settings.point("matvec", 1)).row["status"] == "ok"
-        process = child._start.result()
+        process = child._child
         superseded.set()
         with pytest.raises(remote.Superseded):
             child.call("measure", settings.point("naive", 16_384))
-        until(lambda: not process.alive)
-        assert not child.ready
+        assert not process.alive and not child.ready
 
 
 def test_the_newest_settings_win_and_an_impossible_one_is_explained(settings):

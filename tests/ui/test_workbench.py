@@ -7,12 +7,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from vklab.bench.workbench.exercises import EXERCISES
-from vklab.bench.workbench.sources import read_ours
+from vklab.gpu.compiler import read_shader
 from vklab.kernels.drafts import DRAFTS, forget
 from vklab.paths import NOTEBOOKS
 from vklab.ui.workbench import magics
 
-NAIVE = read_ours("matvec/naive.comp")
+NAIVE = read_shader("matvec/naive.comp")
 
 
 @pytest.fixture
@@ -68,6 +68,7 @@ def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
         ("%shader mine --from nave", "must be one of naive"),
         ("%shader mine --from naive --case tie", "case must be one of"),
         ("%shader mine --from naive --tokens 0", "tokens must be from 1"),
+        ("%shader mine --from naive --file no/folder.comp", "No such file"),
         ("%shader naive --forget", "to forget"),
         ("%%shader mine --from naive --file x\nvoid main() {}", "go with %shader"),
         ("%exercise 5", "1, 2, 3, 4"),
@@ -76,7 +77,7 @@ def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
 def test_a_mistaken_command_says_why_and_leaves_the_cell(shell, cell, message):
     with pytest.raises(UsageError, match=message):
         shell.run(cell)
-    assert shell.rl_next_input is None
+    assert shell.rl_next_input is None and not DRAFTS
 
 
 @pytest.mark.slow

@@ -4,8 +4,6 @@ import os
 import pickle
 import resource
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -15,85 +13,104 @@ import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
-import numpy as np
-
-from vklab.arguments import check_float
-
+# Not multiprocessing's own start-up, which would run a user's script again.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
-_LENGTH = struct.Struct("Q")
 _TAIL_BYTES = 4000
+POLL_S = 0.01
 
 
 class ChildError(RuntimeError):
     """The child process has ended: it crashed, ran out of time, was interrupted or was closed."""
 
 
-class ChildTimeout(ChildError):
-    """A call ran past its time limit, and the child process was killed."""
-
-
 class Child:
-    """Runs `factory(*args)` in a fresh interpreter, and calls methods of the result there.
+    """Starts `factory(*args)` in a fresh interpreter, and calls methods of the result there, one at a time.
 
     `factory`, arguments and results must be picklable, and not defined in `__main__`, which the child never imports.
-    An exception in a method is raised again here, and the child lives on. A crash, a time limit or Ctrl-C during a
-    call ends the child, as do `close()`, garbage collection and the death of this process.
+    An exception there is raised again here, and the child lives on. A crash, a time limit or Ctrl-C during a call
+    ends the child, as do `close()`, garbage collection and the death of this process.
 
     Args:
         env: Environment variables to add to this process's own.
-        timeout_s: The limit for starting up and running `factory`.
+
+    Attributes:
+        note: What the child last passed to `notify`. It outlives a crash.
     """
 
-    def __init__(
-        self,
-        factory: Callable[..., Any],
-        *args: Any,
-        env: Mapping[str, str] | None = None,
-        timeout_s: float | None = None,
-    ) -> None:
-        self._lock = threading.Lock()
-        self._ending = "was closed"
+    def __init__(self, factory: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> None:
+        self.note: Any = None
+        self._started = False
         with ExitStack() as resources:
+            scratch = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             self._log = resources.enter_context(tempfile.TemporaryFile())
-            self._channel, far_end = socket.socketpair()
-            resources.enter_context(self._channel)
-            with far_end:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _START, str(far_end.fileno()), *map(str, sys.path)],
-                    stdin=subprocess.PIPE,
-                    stdout=self._log,
-                    stderr=self._log,
-                    pass_fds=[far_end.fileno()],
-                    env={**os.environ, **(env or {})},
-                    start_new_session=True,  # a Ctrl-C between calls is not meant for the child
-                )
+            self._channel, far_end = map(resources.enter_context, Pipe())
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _START, str(far_end.fileno()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[far_end.fileno()],
+                env={**os.environ, "TMPDIR": scratch, **(env or {})},  # a killed child cannot tidy up
+                start_new_session=True,  # a Ctrl-C between calls is not meant for the child
+            )
             resources.callback(_kill, self._process)
+            far_end.close()
+            self._channel.send((factory, args))
             self._release = weakref.finalize(self, resources.pop_all().close)
-        try:
-            self._exchange("start-up", (factory, args), timeout_s)
-        except BaseException:
-            self.close()
-            raise
-
-    def call(self, method: str, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
-        """The result of the object's `method(*args, **kwargs)`. Calls from several threads take turns."""
-        return self._exchange(f"{method}()", (method, args, kwargs), timeout_s)
 
     @property
     def alive(self) -> bool:
         return self._release.alive and self._process.poll() is None
 
+    def is_ready(self, wait_s: float = 0) -> bool:
+        """Whether `factory` has run, so that a call would not have to wait for it."""
+        return self._started or self._channel.poll(wait_s)
+
+    def call(
+        self, method: str, *args: Any, timeout_s: float | None = None, watch: Callable[[], None] | None = None
+    ) -> Any:
+        """The result of the object's `method(*args)`. `watch` is called meanwhile, and may raise to end the child."""
+        if not self._release.alive:
+            raise ChildError("The child process has ended.")
+        request, start = pickle.dumps((method, args), protocol=5), time.monotonic()
+
+        def answer() -> tuple[str, Any]:
+            while True:
+                if self._channel.poll(POLL_S):
+                    kind, value = self._channel.recv()
+                    if kind != "note":
+                        return kind, value
+                    self.note = value
+                elif watch:
+                    watch()
+                if timeout_s and time.monotonic() > start + timeout_s:
+                    raise self._ending(f"was stopped after {timeout_s:g} s")
+
+        try:
+            if not self._started and (outcome := answer())[0] == "error":
+                self.close()
+            else:
+                self._started = True
+                self._channel.send_bytes(request)
+                outcome = answer()
+        except (EOFError, OSError):
+            raise self._ending(self._cause_of_death()) from None
+        except BaseException:  # half a message may be under way, and the work may never finish
+            self.close()
+            raise
+        if outcome[0] == "error":
+            raise outcome[1]
+        return outcome[1]
+
     def output(self) -> str:
-        """The end of what the child has written to stdout and stderr. Empty once it is closed."""
-        if self._log.closed:
-            return ""
+        """The end of what the child has written to stdout and stderr."""
         start = max(os.fstat(self._log.fileno()).st_size - _TAIL_BYTES, 0)
         return os.pread(self._log.fileno(), _TAIL_BYTES, start).decode(errors="replace").strip()
 
     def close(self) -> None:
-        """End the child at once, even in the middle of another thread's call."""
         self._release()
 
     def __enter__(self) -> Self:
@@ -102,42 +119,17 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _exchange(self, task: str, request: Any, timeout_s: float | None) -> Any:
-        limit_s = None if timeout_s is None else check_float("timeout_s", timeout_s, above=0)
-        parts = _pack(request)
-        with self._lock:
-            if not self._release.alive:
-                raise ChildError(f"{task} cannot run: the child process {self._ending}")
-            deadline = None if limit_s is None else time.monotonic() + limit_s
-            try:
-                _send(self._channel, parts, deadline)
-                parts = _receive(self._channel, deadline)
-            except TimeoutError:
-                raise ChildTimeout(self._end(f"was stopped after {limit_s:g} s in {task}")) from None
-            except (EOFError, OSError):
-                raise ChildError(self._end(f"{self._cause_of_death()} in {task}")) from None
-            except BaseException:  # half a message may be under way, and the work may never finish
-                self._end(f"was stopped by an interrupt in {task}")
-                raise
-        result, error = _unpack(parts)
-        if error is not None:
-            raise error
-        return result
-
     def _cause_of_death(self) -> str:
-        if not self._release.alive:
-            return "was closed"
         try:
             status = self._process.wait(timeout=2)
         except subprocess.TimeoutExpired:
             return "stopped answering"
         return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"
 
-    def _end(self, ending: str) -> str:
-        """Close, and describe what happened."""
-        self._ending, output = ending, self.output()
+    def _ending(self, what: str) -> ChildError:
+        output = self.output()
         self.close()
-        return f"The child process {ending}." + (f" Its last output:\n{output}" if output else "")
+        return ChildError(f"The child process {what}." + (f" Its last output:\n{output}" if output else ""))
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
@@ -147,53 +139,32 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
     if process.stdin:
         process.stdin.close()
     with suppress(subprocess.TimeoutExpired):  # a driver can hold a killed process; subprocess reaps it later
-        process.wait(timeout=2)
+        process.wait(timeout=0.5)
 
 
-def _pack(message: Any) -> list[memoryview]:
-    """The pickle, then the memory of each array in it, uncopied."""
-    arrays: list[pickle.PickleBuffer] = []
-    pickled = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
-    return [memoryview(pickled), *(array.raw() for array in arrays)]
+# The rest runs in the child.
+_parent: Connection
+_sending = threading.Lock()
 
 
-def _unpack(parts: list[memoryview]) -> Any:
-    return pickle.loads(parts[0], buffers=parts[1:])
+def notify(note: Any) -> None:
+    """Tell the parent how far the call has come."""
+    _send("note", note)
 
 
-def _wait_until(channel: socket.socket, deadline: float | None) -> None:
-    channel.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-6))
+def _send(kind: str, value: Any) -> None:
+    with _sending:
+        _parent.send((kind, value))
 
 
-def _send(channel: socket.socket, parts: list[memoryview], deadline: float | None = None) -> None:
-    lengths = b"".join(map(_LENGTH.pack, [len(parts), *map(len, parts)]))
-    for part in (memoryview(lengths), *parts):
-        _wait_until(channel, deadline)
-        channel.sendall(part)
-
-
-def _receive(channel: socket.socket, deadline: float | None = None) -> list[memoryview]:
-    def read(length: int) -> memoryview:
-        part = missing = np.empty(length, np.uint8).data  # unlike a bytearray, not cleared first
-        while len(missing):
-            _wait_until(channel, deadline)
-            if not (count := channel.recv_into(missing)):
-                raise EOFError
-            missing = missing[count:]
-        return part
-
-    (parts,) = _LENGTH.unpack(read(_LENGTH.size))
-    return [read(length) for (length,) in _LENGTH.iter_unpack(read(parts * _LENGTH.size))]
-
-
-def _pack_error(error: Exception) -> list[memoryview]:
+def _send_error(error: Exception) -> None:
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
     except Exception:  # it would not arrive as itself
         error = RuntimeError(f"{type(error).__name__}: {error}")
     error.add_note(f"In the child process:\n{trace}")
-    return _pack((None, error))
+    _send("error", error)
 
 
 def _exit_with_parent() -> None:
@@ -202,24 +173,21 @@ def _exit_with_parent() -> None:
 
 
 def _serve(descriptor: int) -> None:
-    """The child's main loop. The first request makes the object, and the rest call it."""
+    """The first request makes the object, and the rest call it."""
+    global _parent
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave gigabytes in the user's folder
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    made: list[Any] = []
-
-    def answer(parts: list[memoryview]) -> list[memoryview]:
+    os.set_inheritable(descriptor, False)
+    _parent, made = Connection(descriptor), None
+    while True:
+        request = _parent.recv_bytes()
         try:
-            if made:
-                method, args, kwargs = _unpack(parts)
-                return _pack((getattr(made[0], method)(*args, **kwargs), None))
-            factory, args = _unpack(parts)
-            made.append(factory(*args))
-            return _pack((None, None))
+            work, args = pickle.loads(request)
+            del request  # it may hold gigabytes
+            if made is None:
+                made = work(*args)
+                _send("result", None)
+            else:
+                _send("result", getattr(made, work)(*args))
         except Exception as error:
-            return _pack_error(error)
-
-    with suppress(EOFError, ConnectionError):
-        while True:
-            _send(channel, answer(_receive(channel)))
+            _send_error(error)

@@ -22,7 +22,6 @@ from vklab.bench.sweeps import axis_values
 from vklab.files import check_path
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
-from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.plan import Policy
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.presets import PRESETS, preset
@@ -33,12 +32,6 @@ MARGIN = 0.02  # a smaller difference can come from where a process happens to l
 DRIFT = {"gpu": 0.02, "cpu": 0.1}  # assumed standard deviation of log(time) from one saved run to the next
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")
-NAMED_SIDES: dict[str, dict[str, Any]] = {
-    "vklab": {},
-    "ggml": {"engine": "ggml"},
-    **{name: {"policy": Policy(variant=name)} for name in VARIANTS},
-    **{name: {"policy": Policy(router=name)} for name in ROUTERS},
-}
 _SHAPE = ["model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op"]
 _RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu"]
 _SOURCE = ["device", "driver", "shader_hash", "build", "method"]
@@ -60,14 +53,15 @@ def read_side(role: str, given: Any) -> Side:
     """A name wins over a path, so a folder called ggml is "./ggml"."""
     if isinstance(given, pd.DataFrame):
         return Side("a table", saved=check_table(role, given))
-    if isinstance(given, str) and given in NAMED_SIDES:
-        return Side(given, NAMED_SIDES[given])
-    if isinstance(given, str) and given in DRAFTS:
-        return Side(given, {"policy": Policy(router=given) if given in ROUTERS else Policy(given)})
+    names = ["vklab", "ggml", *VARIANTS, *ROUTERS]
+    if isinstance(given, str) and given in names:
+        if given == "ggml":
+            return Side(given, {"engine": "ggml"})
+        return Side(given, {"policy": Policy().naming(None if given == "vklab" else given)})
     path = check_path(role, given)
     if not (os.fspath(given) and path.exists()):
         raise ValueError(
-            f"{role} must be a folder of ggml's libraries, a file of results, or one of {', '.join(NAMED_SIDES)}; "
+            f"{role} must be a folder of ggml's libraries, a file of results, or one of {', '.join(names)}; "
             f"{os.fspath(given)!r} is none of these"
         )
     if not path.is_dir():

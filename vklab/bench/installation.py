@@ -1,11 +1,8 @@
 """What is installed, what each device can run, and what to do about the rest."""
 
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 from vklab.bench.child import Child, ChildError
 from vklab.bench.peers.ggml_library import Library, find_libraries
@@ -40,20 +37,9 @@ def _validation_layer() -> str:
     raise Unsupported(f"Without it, races and misuse of Vulkan go unreported. {INSTALL_HINT}")
 
 
-class _Ggml:
-    """Lives in a child: a foreign build may crash as it loads."""
-
-    def __init__(self, libraries: list[Path]) -> None:
-        self._library = Library(libraries)
-
-    def version(self) -> str:
-        return f"{self._library.version().decode()} ({self._library.commit().decode()})"
-
-
 def _ggml() -> str:
-    folder = Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")).expanduser()
-    with Child(_Ggml, find_libraries(folder), timeout_s=60) as child:
-        return f"{child.call('version')} in {folder}"
+    with Child(Library, libraries := find_libraries()) as child:  # a foreign build may crash as it loads
+        return f"{child.call('describe', timeout_s=60)} in {libraries[0].parent}"
 
 
 def _torch() -> str:
@@ -93,5 +79,5 @@ def obstacles(capabilities: Capabilities) -> dict[str, str]:
             return str(error).removeprefix(f"{policy.variant} cannot run on {capabilities.name}: ")
         return ""
 
-    policies = {name: Policy("naive", name) for name in ROUTERS} | {name: Policy(name) for name in VARIANTS}
+    policies = {name: Policy("naive").naming(name) for name in [*ROUTERS, *VARIANTS]}
     return dict(zip(policies, parallel_map(obstacle, policies.values()), strict=True))

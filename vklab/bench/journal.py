@@ -5,9 +5,9 @@ import hashlib
 import itertools
 import json
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -17,8 +17,10 @@ import numpy as np
 import pandas as pd
 
 from vklab.bench.bench import Bench, run_groups
+from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Point
 from vklab.bench.results import CutShort, format_header, format_rows, format_table, parse_table, to_table
+from vklab.errors import Unsupported
 from vklab.files import check_writable, replace_file
 from vklab.gpu.compiler import shader_hash
 from vklab.kernels.tuned import stored_winners
@@ -69,13 +71,14 @@ def _engine_build(bench: Bench, engine: str) -> Any:
     if engine == "torch":
         return [package.version for package in metadata.distributions(name="torch")]
     if engine == "ggml":
-        folder = Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")).expanduser()
-        files = [path for name in ("base", "vulkan") for path in folder.glob(f"libggml-{name}*") if path.is_file()]
+        files = []
+        with suppress(Unsupported):  # its rows say so
+            files = find_libraries()
         settings: Any = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
     else:
         files = list((Path(__file__).parents[1] / "kernels").glob("*.py"))
         settings = stored_winners(bench.device.capabilities)
-    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted({*map(Path.resolve, files)})], settings
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(files)], settings
 
 
 def _digest(*parts: Any) -> str:
@@ -91,10 +94,8 @@ def resume_groups(
     """As `run_groups`, but take what the journal has from there, and add the rest to it. A crash is tried again."""
     held: list[Any] = journal.held.to_dict("records")
     done = {row["point_id"]: row for row in held if row["status"] != "failed"}
-    capabilities, builds = (
-        bench.device.capabilities,
-        functools.cache(lambda engine: _digest(_engine_build(bench, engine))),
-    )
+    capabilities = bench.device.capabilities
+    builds = functools.cache(lambda engine: _digest(_engine_build(bench, engine)))
     place = _digest(capabilities.label, capabilities.driver, shader_hash(), asdict(bench.method))
     for group in groups:
         names = [

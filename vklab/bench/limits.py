@@ -1,6 +1,5 @@
 """The device's own limits, measured by probe shaders, and the floor that they put under a layer's time."""
 
-import hashlib
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ from functools import cache
 import numpy as np
 
 from vklab.bench.points import CACHE_BYTES
+from vklab.cache import cache_folder, keep, recall
 from vklab.errors import Unsupported
 from vklab.gpu.buffer import Buffer
-from vklab.gpu.compiler import Shader, cache_folder
+from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device
 from vklab.gpu.program import Barrier, Dispatch, Fill, Program, Step, Timestamp
 from vklab.kernels.launches import matrix_shape
@@ -67,11 +67,9 @@ class _Pacer:
     """A fixed piece of arithmetic, and the seconds that it takes on this device at full speed."""
 
     def __init__(self, device: Device) -> None:
-        self._program, self._best_s = Program(device, [_float_probe(device)] * 2), 0.0
-        identity = f"{device.name} {device.capabilities.driver} {device.validate}"
-        self._note = cache_folder() / f"pace-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-        with suppress(OSError, ValueError):  # another process may have found it already
-            self._best_s = float(self._note.read_bytes())
+        self._program = Program(device, [_float_probe(device)] * 2)
+        self._entry = cache_folder() / "pace", f"{device.name} {device.capabilities.driver} {device.validate}"
+        self._best_s = float(recall(*self._entry) or 0)  # another process may have found it already
 
     def wake(self) -> None:
         times, end = [self._program.run()], time.perf_counter() + _WAKING_S
@@ -79,8 +77,7 @@ class _Pacer:
             times.append(self._program.run())
         if time.perf_counter() >= end:  # the first time, or the device has a new pace, as on battery
             self._best_s = statistics.median(times[-20:])
-            with suppress(OSError):
-                self._note.write_text(repr(self._best_s), encoding="ascii")
+            keep(*self._entry, repr(self._best_s).encode())
 
     def is_drowsy(self) -> bool:
         return min(self._program.run(), self._program.run()) > 1.5 * self._best_s

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -17,17 +17,16 @@ from vklab.gpu.device import Device
 from vklab.gpu.program import Barrier, Dispatch, Program, Step, Timestamp
 from vklab.kernels import resident
 from vklab.kernels.lanes import Lanes, choose_lanes
-from vklab.kernels.launches import Product
 from vklab.kernels.layer_steps import check_plan_fits, layer_steps
 from vklab.kernels.layout import ceil_div, pad_last, padded, repack
 from vklab.kernels.ops import plan_mul_mat_id
-from vklab.kernels.plan import describe_tunables
+from vklab.kernels.plan import choose_router, describe_tunables, gate_product
 from vklab.kernels.product_steps import mul_mat_id_steps
-from vklab.kernels.router_steps import routing_values, top_k_steps
+from vklab.kernels.router_steps import topk_moe_steps
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.tuned import tuned_plan
 from vklab.moe import reference
-from vklab.moe.accuracy import TOLERANCES, Verdict, judge, routing_fault
+from vklab.moe.accuracy import TOLERANCES, Verdict, judge, judge_routing
 
 _REGISTER_STATISTICS = ("Register Count", "VGPRs")  # as NVIDIA's driver and RADV name it
 
@@ -42,7 +41,12 @@ class Subject:
     layers: int = 1
     run: Callable[[], float] = float  # one submission; returns µs a layer
     finish: Callable[[], dict[str, Any]] = dict  # after the timing: more columns, or a "fault"
-    read_bytes: float = 0  # in one submission
+    samples_us: list[float] = field(default_factory=list)
+    failure: Exception | None = None  # while it was timed
+
+    @cached_property
+    def first_active(self) -> int:
+        return len(np.unique(self.ids))
 
 
 class Stock:
@@ -173,10 +177,7 @@ def layer_subject(stock: Stock, point: Point) -> Subject:
 
     def check() -> tuple[Verdict, np.ndarray]:
         checked.append(device.read(output(0), np.float32))
-        y, ids = (
-            checked[0].reshape(tokens, -1)[:, : spec.d_model],
-            device.read(id_logs[0], np.int32).reshape(tokens, -1),
-        )
+        y, ids = checked[0].reshape(tokens, -1)[:, : spec.d_model], scratch.read("ids 0", tokens, np.int32)
         return stock.workload.judge_layer(y, ids, plan.tolerance), ids
 
     tunables = "; ".join(f"{stage}: {describe_tunables(kernel.tunables)}" for stage, kernel in plan.kernels.items())
@@ -197,10 +198,7 @@ def layer_subject(stock: Stock, point: Point) -> Subject:
 
 def product_subject(stock: Stock, point: Point) -> Subject:
     device, spec, tokens, policy = stock.device, point.spec, point.tokens, point.policy
-    lanes = choose_lanes(device.capabilities, policy.subgroup_size)
-    product = Product(
-        device.capabilities, lanes, spec.weights, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k
-    )
+    product = gate_product(spec, tokens, device.capabilities, policy.subgroup_size)
     x_rows = tokens if point.shared_input else product.pairs
     kernel = plan_mul_mat_id(product, device, x_rows, policy.variant, policy.tunables.get("mul_mat_id"))
     x, ids, expected = stock.product_case(point)
@@ -211,40 +209,30 @@ def product_subject(stock: Stock, point: Point) -> Subject:
         return mul_mat_id_steps(kernel, matrices, x_buffer, x_rows, device.upload(ids[layer]), scratch)
 
     def check() -> tuple[Verdict, np.ndarray]:
-        y = device.read(scratch.buffers["output"], np.float32).reshape(tokens, spec.top_k, -1)[..., : spec.d_ff]
+        y = scratch.read("output", tokens).reshape(tokens, spec.top_k, -1)[..., : spec.d_ff]
         return judge(y, expected, TOLERANCES[kernel.variant.operands]), ids[0]
 
     columns = {"variant": kernel.variant.name, "tunables": describe_tunables(kernel.tunables)}
     return _checked_chain(
-        stock, scratch, steps_of, check, columns | _lanes_columns(lanes) | {"active_experts": mean_active(ids)}
+        stock, scratch, steps_of, check, columns | _lanes_columns(product.lanes) | {"active_experts": mean_active(ids)}
     )
 
 
 def router_subject(stock: Stock, point: Point) -> Subject:
     device, spec, tokens = stock.device, point.spec, point.tokens
-    router, lanes = point.policy.router or "fused", choose_lanes(device.capabilities, point.policy.subgroup_size)
+    lanes = choose_lanes(device.capabilities, point.policy.subgroup_size)
+    router = choose_router(point.policy.router, spec, device.capabilities, lanes)
     device.check_fits({"the logits": 4 * tokens * spec.experts})
     logits, scratch = stock.workload.logits(tokens), Scratch(device)
-    bias = (
-        np.random.default_rng(point.seed).normal(0, 0.1, spec.experts).astype(np.float32)
-        if spec.selection_bias
-        else None
-    )
-    values = routing_values(spec, tokens, scratch)
-    values |= {"ROUTER_BIAS": False, "RouterBias": None}
-    values |= {"Logits": device.upload(logits), "SelectionBias": resident.upload_optional(device, bias)}
+    bias = np.random.default_rng(point.seed).normal(0, 0.1, spec.experts).astype(np.float32)
+    used_bias = bias if spec.selection_bias else None
+    steps = topk_moe_steps(router, lanes, spec, tokens, device.upload(logits), device.upload(bias), scratch)
 
     def check() -> tuple[Verdict, np.ndarray]:
-        ids = device.read(values["Ids"], np.int32).reshape(tokens, -1)
-        if fault := routing_fault(spec, logits, bias, ids):
-            return Verdict(np.inf, TOLERANCES["f32"], fault), ids
-        shares = device.read(values["Shares"], np.float32).reshape(tokens, -1)
-        return judge(shares, reference.weigh(spec, logits, ids), TOLERANCES["f32"]), ids
+        ids = scratch.read("ids", tokens, np.int32)
+        return judge_routing(spec, logits, used_bias, ids, scratch.read("routing weights", tokens)), ids
 
-    def steps_of(layer: int) -> list[Dispatch]:
-        return top_k_steps(router, lanes, values, scratch)
-
-    return _checked_chain(stock, scratch, steps_of, check, {"router": router} | _lanes_columns(lanes))
+    return _checked_chain(stock, scratch, lambda layer: steps, check, {"router": router} | _lanes_columns(lanes))
 
 
 SUBJECTS = {"layer": layer_subject, "mul_mat_id": product_subject, "topk_moe": router_subject}

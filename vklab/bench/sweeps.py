@@ -147,9 +147,6 @@ def sweep(
     groups = expand(spec, {"tokens": tokens, **axes})
     engines = {entry.engine for group in groups for entry in group if isinstance(entry, Point)}
     with open_bench(device, engines, cache, clock) as bench:
-        rows = (
-            run_groups(bench, groups)
-            if path is None
-            else resume_groups(bench, groups, Journal(check_path("path", path)))
-        )
+        journal = None if path is None else Journal(check_path("path", path))
+        rows = resume_groups(bench, groups, journal) if journal else run_groups(bench, groups)
         return collect(rows, sum(map(len, groups)), progress)

@@ -18,7 +18,7 @@ from vklab.gpu.device import DeviceChoice, open_device
 from vklab.gpu.program import build_pipelines
 from vklab.kernels.layer_steps import check_plan_fits, dry_steps
 from vklab.kernels.plan import Plan, Policy, contenders, describe_tunables, make_plan
-from vklab.kernels.tuned import read_tuning, shape_key, write_tuning
+from vklab.kernels.tuned import read_tuning, shape_key, writable_tuning_path, write_tuning
 from vklab.kernels.variants import VARIANTS
 from vklab.moe.spec import MoESpec
 
@@ -99,7 +99,7 @@ class Search:
         return field[times.index(min(times))] if min(times) < (1 - MARGIN) * times[0] else None
 
     def round(self) -> bool:
-        """False once nothing is left to try."""
+        """False once nothing is left to try, or if nothing is right, as with a shader that does not compile."""
         candidates = self.challengers(2 if self.capabilities.kind == "cpu" else 8)
         if (leader := self.race(candidates)) and self.race([leader]):
             self.best = leader
@@ -107,7 +107,7 @@ class Search:
         if any(trial["candidate"] == self.best and trial["status"] == "ok" for trial in self.entry["trials"]):
             self.entry["winner"] = self.best | {"tokens": self.point.tokens}
         write_tuning(self.capabilities, self.key, self.entry)
-        return bool(candidates)
+        return bool(candidates) and "winner" in self.entry
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for trial in self.entry["trials"]:
@@ -133,6 +133,7 @@ def tune(
     """
     end, device = time.monotonic() + check_float("budget_s", budget_s, above=0), open_device(device)
     points = [Point(spec, each, policy=Policy(variant)) for each in axis_values("tokens", tokens)]
+    writable_tuning_path(device.capabilities)
     by_key = {shape_key(spec, point.tokens, variant): point for point in points}
     brief: dict[str, Any] = {} if device.capabilities.kind == "cpu" else {"layers": 8, "submission_s": 0.05}
     method = Method.suited_to(device.capabilities, samples=6, warm_up_s=0.02, stages=False, floor=False, **brief)

@@ -21,6 +21,9 @@ class Workload:
         self._x = np.zeros((0, spec.d_model), np.float32)
         self._expected = np.zeros((0, spec.d_model))
 
+    def serves(self, spec: MoESpec, routing: Routing, seed: int) -> bool:
+        return (self.spec, self.seed) == (spec, seed) and np.array_equal(self.routing, routing)
+
     @cached_property
     def routers(self) -> list[np.ndarray]:
         return make_routers(self.spec, self.routing, self.layers, self.seed)

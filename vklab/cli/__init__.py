@@ -10,12 +10,16 @@ from vklab.errors import DeviceError, Unsupported
 _MODULES = (serve, bench, compare, record, check, doctor)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vklab", description="A lab for Mixture-of-Experts kernels on Vulkan.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _MODULES:
         module.add_parser(subparsers)
-    parsed = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = make_parser().parse_args(arguments)
     try:
         return parsed.run(parsed)
     except (ValueError, TypeError, OSError, Unsupported, DeviceError) as error:

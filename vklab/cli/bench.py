@@ -14,17 +14,18 @@ from vklab.bench.points import ENGINES, OPS, Point
 from vklab.bench.results import save_results
 from vklab.bench.sweeps import collect, expand, open_bench
 from vklab.bench.tuning import tune
+from vklab.cli.options import MANY, SHAPE, add_command, add_own_shader, add_shape, given, own_shader
 from vklab.files import check_writable
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import open_device
+from vklab.kernels.drafts import original_of
 from vklab.kernels.tuned import tuning_path
+from vklab.kernels.variants import ROUTERS
 from vklab.moe.presets import PRESETS, preset
 from vklab.moe.routing import PATTERNS
 from vklab.moe.spec import MoESpec
 
-_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
-_SHAPE_AXES = ("weights", "experts", "top_k", "d_model", "d_ff")
-_AXES = (*_SHAPE_AXES, "routing", "op", "engine", "variant", "router", "subgroup_size")
+_AXES = (*SHAPE, "routing", "op", "engine", "variant", "router", "subgroup_size")
 _FIGURES = {
     "time_us": "{:,.1f}",
     "spread": "{:.1%}",
@@ -36,45 +37,39 @@ _FIGURES = {
 }
 
 
-def _add_shape(parser: argparse.ArgumentParser) -> None:
+def _add_cases(parser: argparse.ArgumentParser) -> None:
     names = f"NAME or NAME:FORMAT, of: {', '.join(PRESETS)} (default: to suit the device)"
-    parser.add_argument("--preset", "--presets", metavar="NAME", help=names, **_MANY)
-    parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **_MANY)
-    parser.add_argument("--weights", metavar="FORMAT", help="in place of the preset's", **_MANY)
-    for name in _SHAPE_AXES[1:]:
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar="N", type=int, help="likewise", **_MANY)
-    parser.add_argument("--device", help="an index, or part of a name")
+    parser.add_argument("--preset", "--presets", metavar="NAME", help=names, **MANY)
+    parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
+    add_shape(parser, **MANY)
+    add_own_shader(parser)
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "bench",
-        help="check and time MoE layers",
-        description="Measures every combination of the options. The exit code is 1 if a point was wrong or failed, "
-        "or if none could run.",
+    description = (
+        "Measures every combination of the options. The exit code is 1 if a point was wrong or failed, "
+        "or if none could run."
     )
-    _add_shape(parser)
-    parser.add_argument("--engine", choices=ENGINES, help="several are timed in turns, by the wall clock", **_MANY)
-    parser.add_argument("--routing", choices=PATTERNS, **_MANY)
-    parser.add_argument("--op", choices=OPS, **_MANY)
-    parser.add_argument("--variant", metavar="NAME", help="of mul_mat_id (default: the plan's)", **_MANY)
-    parser.add_argument("--router", metavar="NAME", help="fused or chain", **_MANY)
-    parser.add_argument("--subgroup-size", metavar="N", type=int, **_MANY)
+    parser = add_command(subparsers, "bench", run_bench, "check and time MoE layers", description)
+    _add_cases(parser)
+    parser.add_argument("--engine", choices=ENGINES, help="several are timed in turns, by the wall clock", **MANY)
+    parser.add_argument("--routing", choices=PATTERNS, **MANY)
+    parser.add_argument("--op", choices=OPS, **MANY)
+    parser.add_argument("--variant", metavar="NAME", help="of mul_mat_id (default: the plan's)", **MANY)
+    parser.add_argument("--router", metavar="NAME", help="fused or chain", **MANY)
+    parser.add_argument("--subgroup-size", metavar="N", type=int, **MANY)
     parser.add_argument("--cache", choices=("cold", "warm"), default="cold")
     parser.add_argument("--clock", choices=("device", "wall"))
     parser.add_argument("--validate", action="store_true", help="run under the validation layer")
     parser.add_argument("--output", metavar="FILE", type=Path, help="save all columns as a file of results")
-    parser.set_defaults(run=run_bench)
 
-    parser = subparsers.add_parser(
-        "tune",
-        help="search for faster tiles on this device, and store them",
-        description="The same command again goes on from where the search stood.",
+    description = "The same command again goes on from where the search stood."
+    parser = add_command(
+        subparsers, "tune", run_tune, "search for faster tiles on this device, and store them", description
     )
-    _add_shape(parser)
+    _add_cases(parser)
     parser.add_argument("--budget", metavar="SECONDS", type=float, default=60, help="in all (default: 60)")
     parser.add_argument("--variant", metavar="NAME", help="search this one alone")
-    parser.set_defaults(run=run_tune)
 
 
 def _cases(arguments: argparse.Namespace, capabilities: Capabilities) -> tuple[list[MoESpec], list[int]]:
@@ -91,18 +86,18 @@ def _formatted(values: pd.Series, form: str) -> list[str]:
     return ["" if pd.isna(value) else form.format(value) for value in values]
 
 
-def format_results(table: pd.DataFrame, given: Collection[str]) -> str:
-    """The figures, and the settings that were `given`. Reasons follow below."""
+def format_results(table: pd.DataFrame, asked: Collection[str]) -> str:
+    """The figures, and the settings that were `asked` for. Reasons follow below."""
     table = table.assign(subgroup=(table["subgroup_size"].astype("string") + " " + table["subgroup_mode"]).fillna(""))
     ours = table[table["engine"] == "vklab"]
-    varied = [name for name in (*_SHAPE_AXES[1:], "routing", "op", "router") if name in given]
+    varied = [name for name in (*SHAPE[1:], "routing", "op", "router") if name in asked]
     varied += ["subgroup"] * bool(ours["subgroup"].ne("").any())
     shown = table[["model", "weights", "tokens", "engine", "variant", *varied, "status"]].copy()
     shown["variant"] = shown["variant"].where(table["engine"] == "vklab", "")
     for name, form in _FIGURES.items():
         shown[name] = _formatted(table[name], form)
     if table["engine"].eq("ggml").any() and len(ours):
-        point = ["model", *_SHAPE_AXES, "tokens", "routing", "op"]
+        point = ["model", *SHAPE, "tokens", "routing", "op"]
         peer_us = table["time_us"].where(table["engine"] == "ggml").groupby([table[n] for n in point]).transform("min")
         shown["vs_ggml"] = _formatted(peer_us / table["time_us"], "{:.2f}×")
     faults = table[table["status"] != "ok"]
@@ -115,7 +110,10 @@ def run_bench(arguments: argparse.Namespace) -> int:
         check_writable(arguments.output)
     device = open_device(arguments.device, validate=arguments.validate)
     specs, tokens = _cases(arguments, device.capabilities)
-    axes = {name: getattr(arguments, name) for name in _AXES if getattr(arguments, name)}
+    axes = given(arguments, _AXES)
+    if own := own_shader(arguments):  # beside its original, unless other rivals are named
+        axis = "router" if own in ROUTERS else "variant"
+        axes[axis] = [*axes.get(axis, [original_of(own)]), own]
     groups = [group for spec in specs for group in expand(spec, {"tokens": tokens, **axes})]
     engines = {entry.engine for group in groups for entry in group if isinstance(entry, Point)}
     print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
@@ -139,14 +137,18 @@ def run_bench(arguments: argparse.Namespace) -> int:
 def run_tune(arguments: argparse.Namespace) -> int:
     device = open_device(arguments.device)
     specs, tokens = _cases(arguments, device.capabilities)
-    changes = {name: getattr(arguments, name) for name in _SHAPE_AXES if getattr(arguments, name)}
+    changes, own = given(arguments, SHAPE), own_shader(arguments)
+    if own and (arguments.variant or own in ROUTERS):
+        raise ValueError("--shader must stand in for a variant, and takes the place of --variant")
     if several := [name for name, values in changes.items() if len(values) > 1]:
         raise ValueError(f"--{several[0].replace('_', '-')} takes one value when tuning")
     specs = [replace(spec, **{name: values[0] for name, values in changes.items()}) for spec in specs]
     print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
     found = True
     for spec in specs:
-        table = tune(spec, tokens, budget_s=arguments.budget / len(specs), variant=arguments.variant, device=device)
+        table = tune(
+            spec, tokens, budget_s=arguments.budget / len(specs), variant=own or arguments.variant, device=device
+        )
         best = table[table["status"] == "ok"].groupby("tokens").head(3).drop(columns=["status", "reason", "device"])
         print(f"\n{spec.name} {spec.weights}: {len(table)} trials, of which the best")
         print(best.dropna(axis="columns", how="all").to_string(index=False, float_format="{:,.1f}".format))

@@ -1,19 +1,16 @@
 """`vklab check`: the hard inputs, as a grid of passes and failures."""
 
 import argparse
-import re
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from tqdm import tqdm
 
 from vklab.arguments import check_choice
-from vklab.bench.battery import run_battery
-from vklab.bench.workbench.sources import add_shader
+from vklab.bench.check import run_battery
+from vklab.cli.options import MANY, add_command, add_own_shader, own_shader
 from vklab.gpu.adapters import adapters, has_validation_layer
 from vklab.gpu.device import open_device
-from vklab.kernels.drafts import TIME_LIMIT_S
 from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.variants import ROUTERS, VARIANTS
 
@@ -21,29 +18,21 @@ _MARKS = {"pass": "pass", "fail": "FAIL", "unavailable": "-"}
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "check",
-        help="run inputs that have broken MoE kernels elsewhere",
-        description="Prints a grid of cases and variants, with the reasons below it. The exit code is 1 if a case "
-        "failed, or if nothing could be run of a variant that was asked for.",
+    description = (
+        "Prints a grid of cases and variants, with the reasons below it. The exit code is 1 if a case failed, "
+        "or if nothing could be run of a variant that was asked for."
     )
-    parser.add_argument(
-        "--variant", "--variants", metavar="NAME", nargs="+", action="extend", help="variants or routers (default: all)"
-    )
-    parser.add_argument("--shader", metavar="FILE", type=Path, help="your own; it runs in a child process")
-    parser.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="what that shader stands in for")
-    limit = f"for each of its phases (default: {TIME_LIMIT_S:g})"
-    parser.add_argument("--time-limit", metavar="SECONDS", type=float, default=TIME_LIMIT_S, help=limit)
+    parser = add_command(subparsers, "check", run, "run inputs that have broken MoE kernels elsewhere", description)
+    parser.add_argument("--variant", "--variants", metavar="NAME", help="variants or routers (default: all)", **MANY)
     parser.add_argument("--subgroup-size", metavar="N", type=int, help="(default: the device's own)")
-    parser.add_argument("--device", help="an index, or part of a name")
-    parser.set_defaults(run=run)
+    add_own_shader(parser)
 
 
 def format_grid(table: pd.DataFrame) -> str:
     parts = []
     for op, rows in table.groupby("op", sort=False):
         marks = rows.assign(status=rows["status"].map(_MARKS)).pivot(index="case", columns="variant", values="status")
-        marks = marks.loc[rows["case"].unique(), rows["variant"].unique()]
+        marks = marks.loc[rows["case"].unique(), rows["variant"].unique()].fillna("")
         parts.append(marks.rename_axis(index=None, columns=str(op)).to_string())
     reasons = []
     for (variant, status, reason), rows in table.groupby(["variant", "status", "reason"], sort=False):
@@ -59,11 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = list(dict.fromkeys(arguments.variant or []))
     for name in names:
         check_choice("--variant", name, [*ROUTERS, *VARIANTS])
-    if bool(arguments.shader) != bool(arguments.start):
-        raise ValueError("--shader and --from go together, as in: --shader mine.comp --from naive")
-    if arguments.shader:
-        names.append(re.sub(r"[^\w.+-]", "_", arguments.shader.name)[-60:])
-        add_shader(names[-1], arguments.start, arguments.shader, time_limit_s=arguments.time_limit)
+    names += filter(None, [own_shader(arguments)])
     adapters()  # a missing driver is the first thing to tell
     device = open_device(arguments.device, validate=has_validation_layer())
     lanes = choose_lanes(device.capabilities, arguments.subgroup_size)

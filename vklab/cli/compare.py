@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vklab.cli.options import MANY, add_command
 from vklab.files import check_writable, replace_file
 from vklab.ui.comparison import ROUNDS, compare
 
@@ -11,23 +12,20 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "compare",
-        help="compare two builds of ggml, two variants or two files of results",
-        description="Prints a Markdown table for a pull request. The exit code is 1 if a side was wrong or crashed, "
-        "or if no row could be compared.",
+    description = (
+        "Prints a Markdown table for a pull request. The exit code is 1 if a side was wrong or crashed, "
+        "or if no row could be compared."
     )
+    summary = "compare two builds of ggml, two variants or two files of results"
+    parser = add_command(subparsers, "compare", run, summary, description)
     side = 'a folder of ggml\'s libraries, "ggml", "vklab", a variant\'s name, or a file of results'
     parser.add_argument("before", help=side)
     parser.add_argument("after", help="the same, after the change")
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **many)
-    parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **many)
+    parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **MANY)
+    parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
     parser.add_argument("--rounds", type=int, help=f"more give narrower intervals (default: {ROUNDS})")
-    parser.add_argument("--device", help="an index, or part of a name")
     parser.add_argument("--markdown", metavar="FILE", type=Path, help="also write the table to this file")
     parser.add_argument("--chart", metavar="FILE", type=Path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

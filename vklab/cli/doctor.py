@@ -4,47 +4,37 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from vklab.arguments import check_float
 from vklab.bench.installation import obstacles, tools
 from vklab.bench.points import Method, Point
 from vklab.bench.workbench.sandbox import Sandbox
+from vklab.cli.options import SHAPE, add_command, add_own_shader, add_shape, given, own_shader, time_limit_s
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.gpu.device import open_device
-from vklab.kernels.drafts import TIME_LIMIT_S
 from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
-from vklab.kernels.variants import ROUTERS
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import preset
 
-_SHAPE = ("weights", "experts", "top_k", "d_model", "d_ff")
-_TRIAGE = ("variant", "preset", "tokens", *_SHAPE, "subgroup_size", "time_limit", "device")
+_TRIAGE = ("variant", "preset", "tokens", *SHAPE, "subgroup_size", "shader", "start", "time_limit", "device")
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "doctor",
-        help="report devices, tools and variants, or find where a kernel breaks",
-        description="Reports the tools, the devices and the variants that each can run. The exit code is 1 if vklab "
-        "cannot run at all.",
-    )
+    description = "Reports tools, devices and the variants that each can run. The exit code is 1 if nothing can."
+    summary = "report devices, tools and variants, or find where a kernel breaks"
+    parser = add_command(subparsers, "doctor", run, summary, description)
     triage = parser.add_argument_group(
         "triage",
-        "With any of these, a layer grows step by step to the given size, in a child process and under the validation "
+        "With any option, a layer grows step by step to the given size, in a child process and under the validation "
         "layer. The first fault ends it with a report, and the exit code 1.",
     )
     triage.add_argument("--variant", metavar="NAME", help="a variant or a router (default: the plan's)")
     triage.add_argument("--preset", metavar="NAME", help="(default: granite-1b)")
     triage.add_argument("--tokens", metavar="N", type=int, help="(default: 1)")
-    triage.add_argument("--weights", metavar="FORMAT", help="in place of the preset's")
-    for name in _SHAPE[1:]:
-        triage.add_argument(f"--{name.replace('_', '-')}", metavar="N", type=int, help="likewise")
+    add_shape(triage)
     triage.add_argument("--subgroup-size", metavar="N", type=int)
-    triage.add_argument("--time-limit", metavar="SECONDS", type=float, help=f"a phase's (default: {TIME_LIMIT_S:g})")
-    triage.add_argument("--device", help="an index, or part of a name")
-    parser.set_defaults(run=run)
+    add_own_shader(triage)
 
 
 def _line(label: str, text: str) -> None:
@@ -116,12 +106,13 @@ def growing(point: Point) -> list[Point]:
     return steps + [replace(point, tokens=tokens) for tokens in batches if tokens > 1]
 
 
-def triage(given: dict[str, Any]) -> int:
-    spec = preset(given.get("preset", "granite-1b"), **{name: given[name] for name in _SHAPE if name in given})
-    name, size = given.get("variant"), given.get("subgroup_size")
-    policy = Policy(router=name, subgroup_size=size) if name in ROUTERS else Policy(name, subgroup_size=size)
-    goal, device = Point(spec, given.get("tokens", 1), policy=policy), open_device(given.get("device"))
-    limit_s = check_float("--time-limit", given.get("time_limit", TIME_LIMIT_S), above=0)
+def triage(arguments: argparse.Namespace) -> int:
+    spec = preset(arguments.preset or "granite-1b", **given(arguments, SHAPE))
+    policy = Policy(subgroup_size=arguments.subgroup_size).naming(arguments.variant)
+    if own := own_shader(arguments):
+        policy = policy.naming(own)
+    goal = Point(spec, policy=policy, **given(arguments, ("tokens",)))
+    device, limit_s = open_device(arguments.device), time_limit_s(arguments)
     plan = tuned_plan(spec, goal.tokens, device.capabilities, policy)  # the small steps run the same variant
     once = Method(cache="warm", clock="wall", layers=1, samples=1, warm_up_s=0, stages=False, floor=False)
     print(f"{device.capabilities.label}; subgroup {plan.lanes.size}, {plan.lanes.mode}")
@@ -139,5 +130,4 @@ def triage(given: dict[str, Any]) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {name: getattr(arguments, name) for name in _TRIAGE if getattr(arguments, name) is not None}
-    return triage(given) if given else report_installation()
+    return triage(arguments) if given(arguments, _TRIAGE) else report_installation()

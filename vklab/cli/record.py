@@ -8,23 +8,21 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.bench.experiments.registry import experiments, recording_path, run_experiment, save_recording
+from vklab.cli.options import add_command
 from vklab.files import check_writable
 from vklab.gpu.device import open_device
 from vklab.paths import DATA
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "record",
-        help="record the lessons' experiments on this device",
-        description="Writes DEVICE-NAME.csv for each experiment; the lessons show those named h100-NAME.csv. "
-        "The exit code is 1 if an experiment failed, or has a row that is wrong or crashed.",
+    description = (
+        "Writes DEVICE-NAME.csv for each experiment; the lessons show those named h100-NAME.csv. "
+        "The exit code is 1 if an experiment failed, or has a row that is wrong or crashed."
     )
+    parser = add_command(subparsers, "record", run, "record the lessons' experiments on this device", description)
     parser.add_argument("names", metavar="NAME", nargs="*", help="experiments (default: all)")
     parser.add_argument("--list", action="store_true", help="name the experiments, and run none")
     parser.add_argument("--output", metavar="DIR", type=Path, default=DATA, help="default: the notebooks' data folder")
-    parser.add_argument("--device", help="an index, or part of a name")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """The Vulkan instance, the physical devices that it finds, and the validation layer's messages."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalD
 _LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
 
 validation_messages: list[str] = []  # one list for the process, as the binding allows one callback
+validation_listeners: list[Callable[[str], None]] = [validation_messages.append]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def has_validation_layer() -> bool:
 
 
 def _on_message(severity: int, kind: int, data: Any, user_data: Any) -> int:
-    validation_messages.append(text(data.pMessage))
+    for listener in validation_listeners:
+        listener(text(data.pMessage))
     return 0
 
 

@@ -1,7 +1,8 @@
 """An open device: its queue, its memory and its pipelines."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from itertools import cycle
@@ -26,9 +27,10 @@ _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 class Device:
     """A Vulkan device, from `open_device`. Its `name` and `capabilities` are public; the rest is vklab's own."""
 
-    def __init__(self, adapter: Adapter, validate: bool) -> None:
+    def __init__(self, index: int, validate: bool) -> None:
+        adapter = adapters(validate)[index]
         self.capabilities, self.validate = adapter.capabilities, validate
-        self.queue_family = adapter.queue_family
+        self.queue_family, self.index = adapter.queue_family, index
         self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
         self.handle = self._create(adapter)
         self.queue = vk.vkGetDeviceQueue(self.handle, self.queue_family, 0)
@@ -36,6 +38,8 @@ class Device:
         self.memory_types = [entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]]
         self.lock = threading.RLock()  # guards the queue and the staging buffer; hold it to make several calls one
         self.unfinished: Program | None = None  # an interrupted program, kept alive until the device is done with it
+        # Set where a parent process watches over the phases of the work. Only there are users' shaders built.
+        self.watcher: Callable[[str], AbstractContextManager[None]] | None = None
         self.pipeline = lru_cache(maxsize=256)(lambda *recipe: Pipeline(self, *recipe))
         if (16, 8, 16) in self.capabilities.matrix_shapes and self.capabilities.subgroup_size == 32:
             self.capabilities = replace(self.capabilities, fragment_order=derive_order(self._probe_fragments()))
@@ -46,6 +50,9 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.capabilities.label}; {self.capabilities.driver}>"
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return self.watcher(name) if self.watcher else nullcontext()
 
     def _create(self, adapter: Adapter) -> Any:
         matrices = bool(self.capabilities.matrix_shapes)
@@ -138,12 +145,7 @@ class Device:
 
 
 DeviceChoice = Device | int | str | None
-_opening = threading.Lock()
-
-
-@cache
-def _open(index: int, validate: bool) -> Device:
-    return Device(adapters(validate)[index], validate)
+_open, _opening = cache(Device), threading.Lock()
 
 
 def _find(device: int | str | None, found: tuple[Adapter, ...]) -> int:
@@ -172,7 +174,7 @@ def open_device(device: DeviceChoice = None, *, validate: bool = False) -> Devic
     synchronization checks, and any message from the layer raises a `DeviceError`.
     """
     if isinstance(device, Device):
-        return open_device(device.name, validate=True) if validate and not device.validate else device
+        return open_device(device.index, validate=True) if validate and not device.validate else device
     with _opening:
         found = adapters(validate)
         index = _find(device, found)

@@ -3,6 +3,7 @@
 import struct
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -64,21 +65,28 @@ class Barrier:
 Step = Dispatch | Fill | Copy | Timestamp | Barrier
 
 
+def recipe(step: Dispatch, spirv: bytes) -> tuple[Any, ...]:
+    """All that the driver is given to compile: the arguments of `Pipeline`."""
+    constants = tuple((name, step.values[name]) for name in reflect(spirv).constants if name in step.values)
+    return spirv, constants, step.subgroup_size
+
+
 def build_pipelines(device: "Device", dispatches: Sequence[Dispatch]) -> list[Pipeline]:
     """The pipeline of each dispatch. New ones are compiled side by side."""
     if not dispatches:
         return []
     shaders, library = list({step.shader for step in dispatches}), shader_hash()
-    spirv = dict(zip(shaders, parallel_map(lambda shader: compile_shader(shader, library), shaders), strict=True))
-
-    def recipe(step: Dispatch) -> tuple[Any, ...]:
-        names = reflect(spirv[step.shader]).constants
-        constants = tuple((name, step.values[name]) for name in names if name in step.values)
-        return spirv[step.shader], constants, step.subgroup_size
-
-    recipes = [recipe(step) for step in dispatches]
+    if not device.watcher and any(shader.edit for shader in shaders):
+        raise Unsupported(
+            "Your own shader runs only in a child process: "
+            "use it in %%shader, measure, sweep, compare, tune or the playground."
+        )
+    with device.phase("compile"):
+        spirv = dict(zip(shaders, parallel_map(lambda shader: compile_shader(shader, library), shaders), strict=True))
+    recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
     distinct = list(set(recipes))
-    built = dict(zip(distinct, parallel_map(lambda each: device.pipeline(*each), distinct), strict=True))
+    with device.phase("pipeline creation"):
+        built = dict(zip(distinct, parallel_map(lambda each: device.pipeline(*each), distinct), strict=True))
     return [built[each] for each in recipes]
 
 
@@ -115,7 +123,7 @@ class Program:
         A sleeping thread is woken tens of µs late. For timing, `poll` keeps it awake instead, as ggml does.
         """
         device = self._device
-        with device.lock:
+        with device.lock, device.phase("run") if self.pipelines else nullcontext():
             device.finish()
             vk.vkResetFences(device.handle, 1, [self._fence])
             start = time.perf_counter()
@@ -243,7 +251,8 @@ def _accesses(step: Dispatch | Fill | Copy, pipeline: Pipeline | None) -> tuple[
     assert pipeline
     blocks, pushed = pipeline.interface.buffers, pipeline.interface.pushed
     if missing := (blocks.keys() | pushed.keys()) - step.values.keys() - {"first_workgroup"}:
-        raise ValueError(f"{step.shader.path} declares {', '.join(sorted(missing))}, for which there is no value")
+        file = f"your {step.shader.edit.file}" if step.shader.edit else step.shader.path
+        raise ValueError(f"{file} declares {', '.join(sorted(missing))}, for which there is no value")
     used = {name: step.values[name] for name in [*blocks, *pushed] if isinstance(step.values.get(name), Buffer)}
     writes = {buffer.whole for name, buffer in used.items() if name in blocks and blocks[name][1]}
     return {buffer.whole for buffer in used.values()}, writes

@@ -80,15 +80,14 @@ class MoELayer:
         x, spec = check_array("x", x, ("tokens", "d_model")), self.spec
         if x.shape[1] != spec.d_model:
             raise ValueError(f"x must have shape [tokens, {spec.d_model}], not {list(x.shape)}")
+        plan = tuned_plan(spec, len(x) or 1, self.device.capabilities, Policy(variant, router, subgroup_size))
         if not len(x):
             return np.zeros(x.shape, np.float32)
-        plan = tuned_plan(spec, len(x), self.device.capabilities, Policy(variant, router, subgroup_size))
         with self.device.lock:
             scratch, program = self._record(plan, check_bool("residual", residual))
             self.device.write(scratch.buffers["input"], pad_last(to_float32("x", x)))
             program.run()
-            y = self.device.read(scratch.buffers["output"], np.float32)
-        return np.ascontiguousarray(y.reshape(len(x), -1)[:, : spec.d_model])
+            return np.ascontiguousarray(scratch.read("output", len(x))[:, : spec.d_model])
 
     def __repr__(self) -> str:
         return f"<MoELayer {self.spec.name} on {self.device.capabilities.label}>"

@@ -6,6 +6,7 @@ from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device
 from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
+from vklab.kernels.drafts import with_draft
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.plan import Plan
 from vklab.kernels.product_steps import gather_steps, halves_step, product_step
@@ -127,7 +128,7 @@ def layer_steps(
     operand = layer.route(router, x)
     hidden = layer.gate_up_fused(experts, operand) if len(plan.gate_up) == 1 else layer.gate_up_apart(experts, operand)
     layer.down(experts, hidden, {"Output": y, "Residual": x, "RESIDUAL": residual})
-    return layer.steps
+    return with_draft(plan.router, with_draft(plan.variant, layer.steps))
 
 
 def dry_steps(plan: Plan, scratch: Scratch | None = None) -> list[Dispatch]:

@@ -1,5 +1,7 @@
 """The two ops of a MoE layer, each alone: arrays in, arrays out."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -8,12 +10,12 @@ from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.program import Dispatch, Program
 from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.launches import Product, Tunables, require_router_loops
+from vklab.kernels.launches import Product, Tunables
 from vklab.kernels.layout import device_bytes, pad_last, padded, repack
-from vklab.kernels.plan import Policy, choose_variant, configure_named, obstacle
+from vklab.kernels.plan import Policy, choose_router, choose_variant, configure_named, obstacle
 from vklab.kernels.product_steps import mul_mat_id_steps
 from vklab.kernels.resident import upload_optional
-from vklab.kernels.router_steps import routing_values, top_k_steps
+from vklab.kernels.router_steps import topk_moe_steps
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel
 from vklab.moe.quantized import Quantized, check_shape, encode_array
@@ -53,28 +55,19 @@ def topk_moe(
     spec = MoESpec(
         experts, top_k, 1, 1, gating=gating, renormalize=renormalize, scale=scale, selection_bias=bias is not None
     )
-    variant = "fused" if variant is None else variant
-    check_choice("variant", variant, ROUTERS)
+    if variant is not None:
+        check_choice("variant", variant, ROUTERS)
     device = open_device(device)
     lanes = choose_lanes(device.capabilities, subgroup_size)
-    if variant != "chain":
-        require_router_loops(device.capabilities, lanes, experts, spec.top_k)
+    variant = choose_router(variant, spec, device.capabilities, lanes)
     if not tokens:
         return np.zeros((0, top_k), np.int32), np.zeros((0, top_k), np.float32)
     device.check_fits({"logits": 4 * logits.size})
 
-    scratch = Scratch(device)
-    values = routing_values(spec, tokens, scratch)
-    values |= {
-        "Logits": device.upload(to_float32("logits", logits)),
-        "RouterBias": None,
-        "SelectionBias": upload_optional(device, bias),
-    }
-    steps = top_k_steps(variant, lanes, values, scratch)
+    scratch, logit_buffer = Scratch(device), device.upload(to_float32("logits", logits))
+    steps = topk_moe_steps(variant, lanes, spec, tokens, logit_buffer, upload_optional(device, bias), scratch)
     Program(device, [*scratch.poison(), *steps]).run()
-    return device.read(values["Ids"], np.int32).reshape(tokens, -1), device.read(values["Shares"], np.float32).reshape(
-        tokens, -1
-    )
+    return scratch.read("ids", tokens, np.int32), scratch.read("routing weights", tokens)
 
 
 def plan_mul_mat_id(
@@ -91,15 +84,12 @@ def plan_mul_mat_id(
     return kernel
 
 
-def _check_ids(ids: ArrayLike, experts: int) -> np.ndarray:
-    ids = check_array("ids", ids, ("tokens", "top_k"), integer=True)
-    check_int("the tokens of ids", len(ids), 0, MAX_TOKENS)
-    check_int("the top_k of ids", ids.shape[1], 1, MAX_EXPERTS)
+def _most_repeats(ids: np.ndarray, experts: int) -> int:
+    """How often one token may name the same expert. Refuses an id that names none."""
     if (bad := np.argwhere((ids < -1) | (ids >= experts))).size:
-        raise ValueError(
-            f"ids{bad[0].tolist()} is {ids[tuple(bad[0])]}; it must be from 0 to {experts - 1}, or -1 for none"
-        )
-    return ids.astype(np.int32)
+        place = bad[0].tolist()
+        raise ValueError(f"ids{place} is {ids[*place]}; it must be from 0 to {experts - 1}, or -1 for none")
+    return 1 + int((np.diff(np.sort(ids)) == 0).sum(axis=1).max())
 
 
 def mul_mat_id(
@@ -121,26 +111,26 @@ def mul_mat_id(
         w = check_array("w", w, ("experts", "rows", "cols"))
         format = "f16" if w.dtype == np.float16 else "f32"
     experts, rows, cols = check_shape("w", w.shape, format)
-    ids, x = _check_ids(ids, experts), check_array("x", x, ("tokens", "cols"), ("tokens", "top_k", "cols"))
-    tokens, top_k = ids.shape
+    ids = check_array("ids", ids, ("tokens", "top_k"), integer=True)
+    x = check_array("x", x, ("tokens", "cols"), ("tokens", "top_k", "cols"))
+    tokens = check_int("the tokens of ids", len(ids), 0, MAX_TOKENS)
+    top_k = check_int("the top_k of ids", ids.shape[1], 1, MAX_EXPERTS)
     if x.shape not in [(tokens, cols), (tokens, top_k, cols), (tokens, 1, cols)]:
         raise ValueError(f"x must have shape [{tokens}, {cols}] or [{tokens}, {top_k}, {cols}], not {list(x.shape)}")
     device = open_device(device)
     lanes = choose_lanes(device.capabilities, subgroup_size)
+    product = Product(device.capabilities, lanes, format, experts, rows, cols, tokens or 1, top_k)
+    plan_mul_mat_id(product, device, x.size // cols or 1, variant)  # what is too large is refused unread
     if not tokens:
         return np.zeros((0, top_k, rows), np.float32)
-    repeats = 1 + int((np.diff(np.sort(ids)) == 0).sum(axis=1).max())
-    product = Product(device.capabilities, lanes, format, experts, rows, cols, tokens, top_k, repeats=repeats)
-    kernel = plan_mul_mat_id(product, device, x.size // cols, variant)
-
-    scratch, id_buffer = Scratch(device), device.upload(ids)
+    kernel = plan_mul_mat_id(replace(product, repeats=_most_repeats(ids, experts)), device, x.size // cols, variant)
+    scratch, id_buffer = Scratch(device), device.upload(ids.astype(np.int32))
     matrices = device.upload(repack(w if isinstance(w, Quantized) else encode_array("w", w, format)))
     steps = mul_mat_id_steps(
         kernel, matrices, device.upload(pad_last(to_float32("x", x))), x.size // cols, id_buffer, scratch
     )
-    output = scratch.buffers["output"]
     if (ids < 0).any():
-        values = {"Ids": id_buffer, "Output": output, "rows": padded(rows)}
+        values = {"Ids": id_buffer, "Output": scratch.buffers["output"], "rows": padded(rows)}
         steps.append(Dispatch("mul_mat_id", Shader("combine/zero_skipped.comp"), ids.size, values))
     Program(device, [*scratch.poison(), *steps]).run()
-    return np.ascontiguousarray(device.read(output, np.float32).reshape(tokens, top_k, -1)[..., :rows])
+    return np.ascontiguousarray(scratch.read("output", tokens).reshape(tokens, top_k, -1)[..., :rows])

@@ -9,6 +9,7 @@ from vklab.arguments import check_bool, check_choice, check_int
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.defaults import next_power_of_two
+from vklab.kernels.drafts import original_of
 from vklab.kernels.lanes import Lanes, choose_lanes
 from vklab.kernels.launches import Product, Tunables, require_router_loops
 from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel, configure
@@ -41,6 +42,10 @@ class Policy:
     fuse_glu: bool = True
     tunables: Mapping[str, Tunables] = field(default_factory=dict)  # by stage
     reason: str = "asked for by name"
+
+    def naming(self, name: str | None) -> "Policy":
+        """With this router or this variant, whichever the name is."""
+        return replace(self, router=name) if name in ROUTERS else replace(self, variant=name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -197,19 +202,28 @@ def configure_named(name: str, product: Product, tunables: Tunables | None) -> K
         raise Unsupported(f"{name} cannot run on {product.capabilities.name}: {error}") from None
 
 
+def choose_router(name: str | None, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> str:
+    name = "fused" if name is None else name
+    check_choice("router", name, ROUTERS)
+    if original_of(name) == "fused":
+        require_router_loops(capabilities, lanes, spec.experts, spec.top_k)
+    return name
+
+
+def gate_product(spec: MoESpec, tokens: int, capabilities: Capabilities, subgroup_size: int | None = None) -> Product:
+    lanes = choose_lanes(capabilities, subgroup_size)
+    return Product(capabilities, lanes, spec.weights, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k)
+
+
 def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy) -> Plan:
     if not isinstance(spec, MoESpec):
         raise TypeError(f"spec must be a MoESpec, such as vklab.preset('granite-3b'), not {spec!r}")
     tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
-    router = "fused" if policy.router is None else policy.router
-    check_choice("router", router, ROUTERS)
     for stage in policy.tunables:
         check_choice("a stage of tunables", stage, STAGES)
     gate_format, up_format, down_format = spec.formats
-    lanes = choose_lanes(capabilities, policy.subgroup_size)
-    if router != "chain":
-        require_router_loops(capabilities, lanes, spec.experts, spec.top_k)
-    gate = Product(capabilities, lanes, gate_format, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k)
+    gate = gate_product(spec, tokens, capabilities, policy.subgroup_size)
+    router = choose_router(policy.router, spec, capabilities, gate.lanes)
     fused = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
     products = [replace(gate, matrices=2)] if fused else [gate, replace(gate, format=up_format)]
     name, reason, rejected = choose_variant(products[0], policy)
@@ -224,13 +238,5 @@ def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Po
         split = replace(gate, format="f16", experts=1, rows=2 * spec.experts, tokens=2 * tokens, top_k=1)
         logits = configure_named(name, split, policy.tunables.get("logits"))
     gate_up = tuple(configure_named(name, product, policy.tunables.get("gate_up")) for product in products)
-    return Plan(
-        spec,
-        tokens,
-        router,
-        logits,
-        gate_up,
-        configure_named(name, down, policy.tunables.get("down")),
-        reason,
-        rejected,
-    )
+    down_kernel = configure_named(name, down, policy.tunables.get("down"))
+    return Plan(spec, tokens, router, logits, gate_up, down_kernel, reason, rejected)

@@ -7,7 +7,7 @@ from typing import Any
 from vklab.gpu.compiler import Shader
 from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
-from vklab.kernels.drafts import stand_in
+from vklab.kernels.drafts import with_draft
 from vklab.kernels.launches import Product
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.plan import ROUTED_PAIRS
@@ -109,7 +109,6 @@ def product_step(
         defines=(*shader.defines, *defines.items(), product.lanes.define),
         plugs=(*shader.plugs, ("format.glsl", f"formats/{product.format}.glsl")),
     )
-    shader = stand_in(variant.name, shader, will_run=matrices[0] is not None)
     shape = {
         "STEPS": product.steps,
         "ROWS": padded(product.rows),
@@ -137,4 +136,4 @@ def mul_mat_id_steps(kernel: Kernel, matrices: Any, x: Any, x_rows: int, ids: An
         conversion, halves = halves_step("input", product, x, x_rows, scratch)
         steps.append(conversion)
         values |= halves
-    return [*steps, product_step("mul_mat_id", kernel, [matrices], values)]
+    return with_draft(kernel.variant.name, [*steps, product_step("mul_mat_id", kernel, [matrices], values)])

@@ -7,7 +7,7 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.compiler import Shader
 from vklab.gpu.program import Dispatch
 from vklab.kernels.defaults import next_power_of_two
-from vklab.kernels.drafts import original_of, stand_in
+from vklab.kernels.drafts import original_of, with_draft
 from vklab.kernels.lanes import Lanes
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.scratch import Scratch
@@ -63,7 +63,7 @@ def top_k_steps(router: str, lanes: Lanes, values: Mapping[str, Any], scratch: S
     per_team = ceil_div(tokens, values["WORKGROUP"] // lanes.size)
 
     def step(name: str, workgroups: int, **more: int) -> Dispatch:
-        shader = stand_in(router, Shader(f"router/{name}.comp", (lanes.define,)), will_run=values["Ids"] is not None)
+        shader = Shader(f"router/{name}.comp", (lanes.define,))
         return Dispatch("top_k", shader, workgroups, {**values, **more}, lanes.hardware)
 
     if original_of(router) == "fused":
@@ -78,3 +78,12 @@ def top_k_steps(router: str, lanes: Lanes, values: Mapping[str, Any], scratch: S
     per_pair = ceil_div(tokens * values["top_k"], values["WORKGROUP"])
     weights = [step("chain_weights", per_pair, operation=operation) for operation in operations]
     return [step("chain_score", per_team), step("chain_argsort", tokens), *weights]
+
+
+def topk_moe_steps(
+    router: str, lanes: Lanes, spec: MoESpec, tokens: int, logits: Any, bias: Any, scratch: Scratch
+) -> list[Dispatch]:
+    """A lone top-k, from logits to the buffers "ids" and "routing weights"."""
+    values = routing_values(spec, tokens, scratch)
+    values |= {"Logits": logits, "SelectionBias": bias, "ROUTER_BIAS": False, "RouterBias": None}
+    return with_draft(router, top_k_steps(router, lanes, values, scratch))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
 from vklab.gpu.program import Fill
@@ -25,6 +27,11 @@ class Scratch:
     def alias(self, name: str, buffer: Buffer) -> None:
         """From now on, hand out this buffer under that name."""
         self.sizes[name], self.buffers[name] = buffer.size, buffer
+
+    def read(self, name: str, tokens: int, dtype: type = np.float32) -> np.ndarray:
+        """A buffer's contents, with a row for each token."""
+        assert self._device
+        return self._device.read(self.buffers[name], dtype).reshape(tokens, -1)
 
     def poison(self) -> list[Fill]:
         """Steps that fill every buffer with NaN, so that what a kernel fails to write cannot pass a check."""

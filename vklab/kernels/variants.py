@@ -143,3 +143,7 @@ VARIANTS = {
         ),
     )
 }
+
+
+def op_of(name: str) -> str:
+    return "topk_moe" if name in ROUTERS else "mul_mat_id"

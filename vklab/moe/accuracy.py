@@ -58,3 +58,11 @@ def routing_fault(
         return ""
     token = wrong.argmax()
     return f"token {token} went to experts {chosen[token].tolist()}, not {exact[token].tolist()}"
+
+
+def judge_routing(
+    spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, ids: np.ndarray, weights: np.ndarray
+) -> Verdict:
+    if fault := routing_fault(spec, logits, bias, ids):
+        return Verdict(np.inf, TOLERANCES["f32"], fault)
+    return judge(weights, reference.weigh(spec, logits, ids), TOLERANCES["f32"])

@@ -3,10 +3,6 @@
 altair's own JupyterChart sends all of Vega with each chart, and draws every update, however many are waiting.
 """
 
-import gzip
-import hashlib
-import zlib
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,7 +12,7 @@ import ipywidgets
 import traitlets
 import vl_convert
 
-from vklab.gpu.compiler import cache_folder
+from vklab.cache import cache_folder, cached
 
 _VEGA = "export default vegaEmbed;"  # vl_convert puts the libraries in front of this
 _SCRIPT = """
@@ -70,17 +66,9 @@ export default { render };
 
 
 def _bundle() -> str:
-    """Vega as one script. Bundling takes seconds, so it is kept on disk, where gzip's checksum guards it."""
-    key = hashlib.sha256(f"{vl_convert.__version__}{_VEGA}".encode()).hexdigest()
-    entry = cache_folder() / "charts" / f"{key}.js.gz"
-    with suppress(OSError, EOFError, zlib.error):
-        if stored := gzip.decompress(entry.read_bytes()):
-            return stored.decode()
-    bundle = vl_convert.javascript_bundle(_VEGA)
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_bytes(gzip.compress(bundle.encode(), 1))
-    return bundle
+    """Vega as one script. Bundling takes seconds."""
+    key = f"{vl_convert.__version__}{_VEGA}"
+    return cached(cache_folder() / "charts", key, lambda: vl_convert.javascript_bundle(_VEGA).encode()).decode()
 
 
 @cache

@@ -7,12 +7,13 @@ import numpy as np
 
 from vklab.bench.battery.trial import Trial, WrongResult, canaries, case, expect, pretending
 from vklab.errors import Unsupported
+from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.layout import device_bytes
 from vklab.kernels.ops import mul_mat_id
-from vklab.kernels.variants import VARIANTS
+from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe import reference
-from vklab.moe.accuracy import TOLERANCES, judge
+from vklab.moe.accuracy import judge
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
 
@@ -21,7 +22,7 @@ product_case = case("mul_mat_id")
 
 def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
     trial.compared.update(value=(result, expected))
-    fault = judge(result, expected, TOLERANCES[VARIANTS[trial.variant].operands]).fault
+    fault = judge(result, expected, trial.tolerance).fault
     expect(not fault, fault)
 
 
@@ -29,6 +30,13 @@ def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.nda
     y = mul_mat_id(w, x, ids, device=trial.device, **trial.choice)
     _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
     return y
+
+
+def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
+    layer, x = MoELayer.random(spec, device=trial.device), trial.normal(tokens, spec.d_model)
+    variant, router = ("matvec", trial.variant) if trial.variant in ROUTERS else (trial.variant, None)
+    y = layer(x, variant=variant, router=router, subgroup_size=trial.subgroup_size)
+    _expect_close(trial, y, reference.layer(layer.weights, x))
 
 
 def _small(trial: Trial, experts: int = 4) -> Quantized:
@@ -111,6 +119,17 @@ def a_token_of_nan_stays_alone(trial: Trial) -> None:
     y = layer(x, **trial.choice)
     expect(np.isnan(y[1]).all(), "a token with a NaN came out as numbers")
     _expect_close(trial, y[[0, 2, 3]], expected[[0, 2, 3]])
+
+
+@product_case
+def biases_and_a_weight_on_the_input(trial: Trial) -> None:
+    check_layer(trial, MoESpec(4, 2, 96, 96, "q8_0", expert_bias=True, weight_on_input=True), 4)
+
+
+@product_case
+def a_layer_with_k_above_the_subgroup_size(trial: Trial) -> None:
+    top_k = choose_lanes(trial.device.capabilities, trial.subgroup_size).size + 1
+    check_layer(trial, MoESpec(top_k + 2, top_k, 96, 96, "q8_0"), 2)
 
 
 @product_case

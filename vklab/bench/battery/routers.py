@@ -9,7 +9,7 @@ from vklab.bench.battery.trial import Trial, canaries, case, expect, pretending
 from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.kernels.ops import topk_moe
 from vklab.moe import reference
-from vklab.moe.accuracy import TOLERANCES, judge, routing_fault
+from vklab.moe.accuracy import judge_routing
 from vklab.moe.spec import GATINGS, MoESpec
 
 router_case = case("topk_moe")
@@ -24,10 +24,7 @@ def check_router(
     spec = MoESpec(logits.shape[1], top_k, 1, 1, **gating)
     right_ids, right_weights = reference.topk_moe(spec, logits, bias)
     trial.compared.update(id=(ids, right_ids), weight=(weights, right_weights))
-    fault = (
-        routing_fault(spec, logits, bias, ids)
-        or judge(weights, reference.weigh(spec, logits, ids), TOLERANCES["f32"]).fault
-    )
+    fault = judge_routing(spec, logits, bias, ids, weights).fault
     expect(not fault, fault)
     if bias is None:  # the ranking is then exact
         expect((ids == right_ids).all(), "the ids are not best first, with ties to the lowest")

@@ -10,6 +10,8 @@ import numpy as np
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
 from vklab.gpu.program import POISON, Fill, Program
+from vklab.kernels.variants import VARIANTS
+from vklab.moe.accuracy import TOLERANCES
 
 _CANARY_BYTES = 4096
 
@@ -34,6 +36,10 @@ class Trial:
     @property
     def choice(self) -> dict[str, Any]:
         return {"variant": self.variant, "subgroup_size": self.subgroup_size}
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[VARIANTS[self.variant].operands if self.variant in VARIANTS else "f32"]
 
     def normal(self, *shape: int) -> np.ndarray:
         return self.rng.standard_normal(shape, np.float32)

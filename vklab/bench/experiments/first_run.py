@@ -15,12 +15,10 @@ from vklab.bench.workload import Workload
 from vklab.errors import DeviceError
 from vklab.gpu.compiler import compile_shader, run_glslc, shader_hash
 from vklab.gpu.device import Device, open_device
-from vklab.gpu.program import Program
-from vklab.gpu.reflection import reflect
-from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.launches import Product
+from vklab.gpu.program import Program, recipe
 from vklab.kernels.layout import repack
 from vklab.kernels.ops import plan_mul_mat_id
+from vklab.kernels.plan import gate_product
 from vklab.kernels.product_steps import mul_mat_id_steps
 from vklab.kernels.scratch import Scratch
 from vklab.moe import reference
@@ -35,19 +33,16 @@ _TOKENS, _LIMIT_S = 32, 60
 class _ColdStart:
     """One tiled mul_mat_id under validation. In a process of its own, nothing is cached and a hang can be ended."""
 
-    def __init__(self, device_name: str, spec: MoESpec) -> None:
-        self.device = device = open_device(device_name, validate=True)
+    def __init__(self, index: int, spec: MoESpec) -> None:
+        self.device = device = open_device(index, validate=True)
         workload, self.scratch = Workload(spec, "uniform", 0, 1), Scratch(device)
         x, ids = workload.inputs(_TOKENS), reference.choose(spec, workload.logits(_TOKENS)).astype(np.int32)
         self.expected = reference.mul_mat_id(workload.matrices, x, ids)
-        shape = spec.experts, spec.d_ff, spec.d_model, _TOKENS, spec.top_k
-        product = Product(device.capabilities, choose_lanes(device.capabilities), spec.weights, *shape)
+        product = gate_product(spec, _TOKENS, device.capabilities)
         kernel = plan_mul_mat_id(product, device, _TOKENS, "tiled_ballot", {"workgroup": 128, "tile_tokens": 16})
         matrices, x_buffer, id_buffer = map(device.upload, (repack(workload.matrices), x, ids))
         (self.step,) = mul_mat_id_steps(kernel, matrices, x_buffer, _TOKENS, id_buffer, self.scratch)
-        spirv = compile_shader(self.step.shader, shader_hash())
-        names = [name for name in reflect(spirv).constants if name in self.step.values]
-        self.recipe = spirv, tuple((name, self.step.values[name]) for name in names), self.step.subgroup_size
+        self.recipe = recipe(self.step, compile_shader(self.step.shader, shader_hash()))
 
     def time_ms(self, phase: str) -> float:
         work: Callable[[], Any] = partial(run_glslc, self.step.shader)
@@ -62,7 +57,7 @@ class _ColdStart:
 
     def outcome(self) -> dict[str, str]:
         """`pipeline` identifies all that the driver was given to compile."""
-        y = self.device.read(self.scratch.buffers["output"], np.float32).reshape(self.expected.shape)
+        y = self.scratch.read("output", _TOKENS).reshape(self.expected.shape)
         fault = judge(y, self.expected, TOLERANCES["f32"]).fault
         pipeline = "p" + hashlib.sha256(repr(self.recipe).encode()).hexdigest()[:8]
         return {"status": "wrong" if fault else "ok", "reason": fault, "pipeline": pipeline}
@@ -74,9 +69,9 @@ def first_run_costs(device: Device) -> pd.DataFrame:
     rows = []
     for experts in (16, 256, 1024) if on_cpu(device) else (16, 64, 256, 1024):
         spec = MoESpec(experts, 8, 256 if on_cpu(device) else 1024, 64, "q8_0")
-        times, phase = {}, "start-up"
+        times, phase = {}, PHASES[0]
         try:
-            with Child(_ColdStart, device.name, spec, env=_NO_DRIVER_CACHES, timeout_s=_LIMIT_S) as child:
+            with Child(_ColdStart, device.index, spec, env=_NO_DRIVER_CACHES) as child:
                 for phase in PHASES:
                     times[phase] = child.call("time_ms", phase, timeout_s=_LIMIT_S)
                 outcome = child.call("outcome", timeout_s=_LIMIT_S)

@@ -11,19 +11,17 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.bench.bench import Bench
+from vklab.bench.bench import Bench, run_groups
 from vklab.bench.points import Method, Point
 from vklab.bench.results import COLUMNS, load_results, save_results, to_table
-from vklab.bench.sweeps import expand, run_groups
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import replace_file
 from vklab.gpu.device import Device
 from vklab.gpu.program import Dispatch, build_pipelines
 from vklab.kernels.layer_steps import dry_steps
-from vklab.kernels.router_steps import routing_values, top_k_steps
+from vklab.kernels.router_steps import topk_moe_steps
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.tuned import tuned_plan
-from vklab.moe.spec import MoESpec
 from vklab.paths import DATA
 
 Experiment = Callable[[Device], pd.DataFrame]
@@ -54,11 +52,6 @@ def quick_bench(device: Device, **changes: Any) -> Bench:
     return Bench(device, Method(**{**usual, **pace, **changes}))
 
 
-def grid(bench: Bench, spec: MoESpec, **axes: Any) -> pd.DataFrame:
-    """As `vklab.sweep`, on a bench that keeps its workload from one call to the next."""
-    return measure_groups(bench, expand(spec, axes))
-
-
 def measure_groups(bench: Bench, groups: Sequence[Sequence[Point | dict[str, Any]]]) -> pd.DataFrame:
     """A row for each point; those of a group take turns. Their pipelines are first built side by side."""
     steps: list[Dispatch] = []
@@ -73,9 +66,9 @@ def measure_groups(bench: Bench, groups: Sequence[Sequence[Point | dict[str, Any
 
 def _steps(point: Point, device: Device) -> list[Dispatch]:
     """Without buffers."""
-    plan, scratch = tuned_plan(point.spec, point.tokens, device.capabilities, point.policy), Scratch()
+    plan = tuned_plan(point.spec, point.tokens, device.capabilities, point.policy)
     if point.op == "topk_moe":
-        return top_k_steps(plan.router, plan.lanes, routing_values(point.spec, point.tokens, scratch), scratch)
+        return topk_moe_steps(plan.router, plan.lanes, point.spec, point.tokens, None, None, Scratch())
     return dry_steps(plan)
 
 

@@ -11,11 +11,14 @@ def clock(submit: Callable[[], None]) -> float:
 
 
 class Engine:
-    """Has the methods of `Peer`, with arguments already checked. Each `prepare_…` also returns its variant."""
+    """Load weights, prepare a batch, then run it.
 
-    submit: Callable[[], None] | None = None  # computes the prepared batch, and waits for it
+    `load_layer(weights, routers, copies)` uploads a chain in which layer i has `routers[i]` and copy `i % copies`.
+    `prepare_layer(x)` builds x += moe(x) for each, and returns the first layer's output, its ids and the variant.
+    """
 
-    def run(self, repeats: int) -> list[float]:
-        if self.submit is None:
-            raise RuntimeError("run needs prepare_layer or prepare_mul_mat_id first")
-        return [clock(self.submit) for _ in range(repeats)]
+    submit: Callable[[], None]  # computes the prepared batch, and waits for it
+
+    def run(self) -> float:
+        """The wall seconds of one submission."""
+        return clock(self.submit)

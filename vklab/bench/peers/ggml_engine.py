@@ -41,7 +41,7 @@ class GgmlEngine(Engine):
         return self._ggml.backend_dev_description(self._device).decode() if self._device else None
 
     def describe(self) -> str:
-        return f"ggml {self._ggml.version().decode()} ({self._ggml.commit().decode()}) on {self.device_name()}"
+        return f"ggml {self._ggml.describe()} on {self.device_name()}"
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
         self._unload()
@@ -88,6 +88,7 @@ class GgmlEngine(Engine):
         self._matrices = [projection.matrices for projection in self._upload(matrices, None, copies)]
 
     def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, str]:
+        """Steps that run one after another, each with its own ids. Returns the first one's result."""
         self._drop_batch()
         inputs, *choices = self._upload_batch(x.reshape(len(x), -1, x.shape[-1]), *ids)
 
@@ -117,7 +118,7 @@ class GgmlEngine(Engine):
         return Context(self._ggml, self._backend, owner, tensors)
 
     def _drop_batch(self) -> None:
-        self.submit = None
+        vars(self).pop("submit", None)
         self._batch_memory.close()
 
     def _unload(self) -> None:

@@ -1,6 +1,8 @@
 """ggml's C interface through ctypes. Shapes are in numpy's order here, the reverse of ggml's."""
 
 import ctypes
+import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -83,8 +85,9 @@ _SIGNATURES = {
 }
 
 
-def find_libraries(folder: Path) -> list[Path]:
-    """The base library and the Vulkan backend in `folder`."""
+def find_libraries(folder: Path | None = None) -> list[Path]:
+    """The base library and the Vulkan backend in `folder`, else in $VKLAB_GGML_DIR, else in this environment."""
+    folder = Path(folder or os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")).expanduser()
     libraries = []
     for name in ("libggml-base", "libggml-vulkan"):
         paths = [path for suffix in (".so*", "*.dylib") for path in folder.glob(name + suffix) if path.exists()]
@@ -112,6 +115,9 @@ class Library:
             raise Unsupported(f"ggml in {paths[0].parent} cannot be used: {error}. {_HOW_TO_GET}") from None
         if len({ctypes.cast(library.ggml_init, ctypes.c_void_p).value for library in (base, vulkan)}) > 1:
             raise Unsupported(f"{paths[1]} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
+
+    def describe(self) -> str:
+        return f"{self.version().decode()} ({self.commit().decode()})"
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"ggml_{name} has no declared signature")

@@ -1,137 +1,74 @@
 """The caller's side of a peer. The engine itself lives in a child process, which a failed assertion may end."""
 
-import os
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from vklab.arguments import check_array, check_choice, check_int
 from vklab.bench.child import Child
 from vklab.bench.peers.engine import Engine
 from vklab.bench.peers.ggml_engine import GgmlEngine
 from vklab.bench.peers.ggml_library import find_libraries
+from vklab.bench.points import Point
+from vklab.bench.subjects import Stock, Subject, mean_active
 from vklab.errors import Unsupported
-from vklab.moe.quantized import Quantized
-from vklab.moe.spec import MAX_TOKENS
-from vklab.moe.weights import LayerWeights
+from vklab.kernels.resident import expert_sizes
+from vklab.moe import reference
+from vklab.moe.accuracy import judge
 
-_MAX_STEPS = 4096  # layers in a chain, and copies of the weights
+# The peers round more coarsely by design: ggml to int8 activations and f16 sums, torch to bf16.
+TOLERANCE = 3e-2
+NEAR_TIE = 1e-2
 _MAX_DEVICES = 16
 
 
 class Peer:
-    """Another implementation, ready to be timed: load weights, prepare a batch, then run. Made by `open_peer`.
+    """Another implementation. It starts when first needed, and keeps its weights from one point to the next."""
 
-    Ctrl-C during a call closes the peer.
-
-    Attributes:
-        description: The library's version and the device.
-        variant: How the prepared batch is computed.
-    """
-
-    def __init__(self, child: Child) -> None:
-        self._child = child
-        self._d_model: int | None = None  # of the loaded layer
-        self._matrices_shape: tuple[int, int, int] | None = None
-        self.description: str = child.call("describe")
-        self.variant = ""
-
-    @property
-    def alive(self) -> bool:
-        return self._child.alive
-
-    def load_layer(self, weights: LayerWeights, routers: Sequence[np.ndarray], copies: int) -> None:
-        """Upload a chain, in place of whatever was loaded. Layer i uses `routers[i]` and weight copy `i % copies`."""
-        shape = weights.spec.experts, weights.spec.d_model
-        check_int("the number of routers", len(routers), 1, _MAX_STEPS)
-        if any(np.shape(router) != shape for router in routers):
-            raise ValueError(f"each of routers must have shape {list(shape)}")
-        routers = [np.ascontiguousarray(router, np.float32) for router in routers]
-        self._load("load_layer", weights, routers, min(check_int("copies", copies, 1, _MAX_STEPS), len(routers)))
-        self._d_model = weights.spec.d_model
-
-    def prepare_layer(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Build the chain of `x += moe(x)` for this batch.
-
-        Returns:
-            From a run of that very chain, the first layer's output [tokens, d_model], residual included, and its
-            ids [tokens, top_k].
-        """
-        if self._d_model is None:
-            raise RuntimeError("prepare_layer needs load_layer first")
-        x = _check_input(x, self._d_model, ("tokens", "d_model"))
-        y, ids, self.variant = self._child.call("prepare_layer", x)
-        return y, ids
-
-    def load_mul_mat_id(self, matrices: Quantized, copies: int) -> None:
-        """Upload copies of the matrices, in place of whatever was loaded. Only ggml has this operation."""
-        self._load("load_mul_mat_id", matrices, check_int("copies", copies, 1, _MAX_STEPS))
-        self._matrices_shape = matrices.shape
-
-    def prepare_mul_mat_id(self, x: np.ndarray, ids: Sequence[np.ndarray]) -> np.ndarray:
-        """Build steps that run one after another. Step i uses `ids[i]` and copy `i % copies`.
-
-        x is [tokens, cols] or [tokens, top_k, cols]. Returns step 0's result, [tokens, top_k, rows].
-        """
-        if self._matrices_shape is None:
-            raise RuntimeError("prepare_mul_mat_id needs load_mul_mat_id first")
-        experts, _, cols = self._matrices_shape
-        x = _check_input(x, cols, ("tokens", "cols"), ("tokens", "top_k", "cols"))
-        check_int("the number of ids", len(ids), 1, _MAX_STEPS)
-        steps = check_array("ids", ids, ("steps", "tokens", "top_k"), integer=True)
-        if steps.shape[1 : x.ndim] != x.shape[:-1]:
-            raise ValueError(f"ids of shape {list(steps.shape[1:])} do not fit x of shape {list(x.shape)}")
-        check_int("the top_k of ids", steps.shape[2], 1, experts)
-        if steps.min() < 0 or steps.max() >= experts:
-            raise ValueError(f"ids must be from 0 to {experts - 1}, not {steps.min()} to {steps.max()}")
-        y, self.variant = self._child.call("prepare_mul_mat_id", x, steps.astype(np.int32))
-        return y
-
-    def run(self, repeats: int = 1) -> list[float]:
-        """The wall seconds of each whole submission, clocked in the child around computing and waiting alone."""
-        return self._child.call("run", check_int("repeats", repeats, 1, 1_000_000))
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self._loaded: object = None
 
     def close(self) -> None:
-        self._child.close()
+        if self._child:
+            self._child.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def subject(self, stock: Stock, point: Point) -> Subject:
+        """The point, checked and ready to be timed, on the very weights, inputs and routing that ours get."""
+        if point.op == "topk_moe" or (point.op, point.engine) == ("mul_mat_id", "torch"):
+            raise Unsupported(f"{point.engine} does not run {point.op} alone here")
+        if stock.method.clock != "wall":
+            raise Unsupported(f'{point.engine} can only be timed with clock="wall"')
+        stock.device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec))
+        if not (self._child and self._child.alive):
+            self._child, self._loaded = start_engine(point.engine, stock.device.name, point.ggml_dir), None
+        child, workload, layers = self._child, stock.workload, stock.method.layers
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        def load(method: str, weights: object, *arguments: object) -> None:
+            if self._loaded is not weights:
+                self._loaded = None  # until all has gone well
+                child.call(method, weights, *arguments)
+                self._loaded = weights
 
-    def _load(self, method: str, *args: object) -> None:
-        self._d_model, self._matrices_shape, self.variant = None, None, ""
-        self._child.call(method, *args)
-
-
-def _check_input(x: np.ndarray, width: int, *layouts: tuple[str, ...]) -> np.ndarray:
-    x = check_array("x", x, *layouts)
-    check_int("the tokens of x", len(x), 1, MAX_TOKENS)
-    if x.shape[-1] != width:
-        raise ValueError(f"x must have {width} columns, not {x.shape[-1]}")
-    return np.ascontiguousarray(x, np.float32)
-
-
-def open_peer(engine: str, device_name: str, folder: Path | None = None) -> Peer:
-    """Start "ggml" or "torch" on the first device with this Vulkan `deviceName`, or raise Unsupported.
-
-    ggml's libraries come from `folder`, else from $VKLAB_GGML_DIR, else from this environment's lib folder.
-    """
-    check_choice("engine", engine, ("ggml", "torch"))
-    if engine == "ggml":
-        folder = Path(folder or os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib"))
-        return Peer(_start_ggml(folder.expanduser(), device_name))
-    if folder is not None:
-        raise ValueError("folder is for the ggml engine only")
-    return Peer(Child(_torch_engine, device_name))
+        if point.op == "layer":
+            routers = [workload.routers[stock.layer_index(layer)] for layer in range(layers)]
+            load("load_layer", workload.weights, routers, stock.layer_copies)
+            y, first_ids, variant = child.call("prepare_layer", x := workload.inputs(point.tokens))
+            verdict = workload.judge_layer(y, first_ids, TOLERANCE, NEAR_TIE)
+            ids = [first_ids, *(reference.choose(point.spec, x @ router.T) for router in routers[1:])]
+        else:
+            load("load_mul_mat_id", workload.matrices, stock.copies(workload.matrices.raw.size))
+            x, ids, expected = stock.product_case(point)
+            y, variant = child.call("prepare_mul_mat_id", x, np.array(ids))
+            verdict = judge(y, expected, TOLERANCE)
+        columns = {"variant": variant, "build": child.call("describe"), "active_experts": mean_active(ids)}
+        return Subject(verdict, columns, ids[0], layers, lambda: 1e6 * child.call("run") / layers)
 
 
-def _start_ggml(folder: Path, device_name: str) -> Child:
-    """ggml picks its devices once a process, by index, and passes over lavapipe unless told: offer each in turn."""
+def start_engine(engine: str, device_name: str, folder: Path | None = None) -> Child:
+    """An `Engine`, "ggml" or "torch", on the first device with this Vulkan `deviceName`."""
+    if engine == "torch":
+        return Child(_torch_engine, device_name)
+    # ggml picks its devices once a process, by index, and passes over lavapipe unless told: offer each in turn.
     libraries, others = find_libraries(folder), []
     for index in range(_MAX_DEVICES):
         child = Child(GgmlEngine, libraries, env={"GGML_VK_VISIBLE_DEVICES": str(index), "GGML_NO_BACKTRACE": "1"})

@@ -132,7 +132,7 @@ class TorchEngine(Engine):
         return f"torch {torch.__version__} (CUDA {torch.version.cuda}) on {torch.cuda.get_device_name()}"
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
-        self.submit = None
+        vars(self).pop("submit", None)
         vars(self).pop("_chain", None)  # frees the old weights before the new ones arrive
         try:
             self._chain = Chain(weights, routers, copies, "cuda")
@@ -140,7 +140,7 @@ class TorchEngine(Engine):
             raise Unsupported(f"These weights do not fit on the device as bf16: {error}") from None
 
     def prepare_layer(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:
-        self.submit = None
+        vars(self).pop("submit", None)
         self._x = torch.tensor(x, device="cuda")  # the graph reads it, but does not keep it alive
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         torch.cuda.synchronize()
@@ -160,6 +160,3 @@ class TorchEngine(Engine):
         submit()
         self.submit = submit
         return y.cpu().numpy(), ids.int().cpu().numpy(), "grouped bf16 matmuls under a CUDA graph"
-
-    def load_mul_mat_id(self, matrices: Quantized, copies: int) -> None:
-        raise Unsupported("The torch peer runs whole layers only; use the ggml peer for mul_mat_id")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vklab.bench.workbench.sources import read_ours, read_start
+from vklab.bench.workbench.sources import read_start
+from vklab.gpu.compiler import read_shader
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Exercise:
 
     @property
     def source(self) -> str:
-        return read_ours(read_start(self.start)[1]).replace(self.right, self.wrong)
+        return read_shader(read_start(self.start)[1]).replace(self.right, self.wrong)
 
 
 EXERCISES = {

@@ -1,30 +1,20 @@
 """What became of one piece of work in the child process."""
 
-import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 PHASES = ("compile", "pipeline creation", "run")
-_MARK = "vklab trace: "
 
 
 @dataclass
 class Trace:
-    """How far the child has come. It prints this at every change, so the last line outlives a crash."""
+    """How far the child has come."""
 
     phase: str = ""  # the latest to begin
     since: float | None = None  # by time.monotonic, while that phase lasts
     seconds: dict[str, float] = field(default_factory=dict)
     messages: list[str] | None = None  # the validation layer's first; None if it is off
-
-    def publish(self) -> None:
-        print(f"\n{_MARK}{json.dumps(asdict(self))}")
-
-    @classmethod
-    def last_in(cls, output: str) -> "Trace":
-        lines = [line for line in output.splitlines() if line.startswith(_MARK) and line.endswith("}")]
-        return cls(**json.loads(lines[-1].removeprefix(_MARK))) if lines else cls()
 
     @property
     def elapsed_s(self) -> float:
@@ -34,12 +24,6 @@ class Trace:
         if self.since:
             self.seconds[self.phase] = self.seconds.get(self.phase, 0) + self.elapsed_s
         self.since = None
-
-
-def without_traces(output: str) -> str:
-    """The ending and what the driver printed. The output is a tail, so it may begin inside a trace."""
-    lines = output.replace(" Its last output:", "").splitlines()
-    return "\n".join(line for line in lines if line and _MARK not in line and not line.endswith(("null}", "]}")))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 from vklab.arguments import check_choice
 from vklab.bench.bench import Bench
 from vklab.bench.points import Method, Point
-from vklab.bench.workbench.mismatch import ORDINARY, cases_for
+from vklab.bench.workbench.cases import ORDINARY, cases_for
 from vklab.bench.workbench.report import Report
+from vklab.bench.workbench.sources import spec_using
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.lanes import choose_lanes
@@ -22,7 +23,8 @@ from vklab.moe.spec import MoESpec
 @dataclass
 class Review:
     place: str  # the device and the subgroup size
-    checks: dict[str, Report] = field(default_factory=dict)  # by case, up to the first that did not pass
+    names: tuple[str, str]  # of the original and the draft
+    checks: dict[str, Report] = field(default_factory=dict)  # by case, up to the first that failed
     timings: list[dict[str, Any]] = field(default_factory=list)  # the original's row, then the draft's
 
 
@@ -37,24 +39,23 @@ def review(
     """`cases` are hard cases to try after an ordinary input, or "all". `spec` and `tokens` are for the timing."""
     for case in cases:
         check_choice("case", case, [*cases_for(name), "all"])
-    device, original = open_device(device), DRAFTS[name].original
+    device, draft = open_device(device), DRAFTS[name]
     limits, lanes = device.capabilities, choose_lanes(device.capabilities, subgroup_size)
     on_cpu = limits.kind == "cpu"
-    spec = spec or (MoESpec(16, 4, 256, 128, "q8_0") if on_cpu else preset("granite-1b"))
+    spec = spec_using(draft.edit.file, spec or (MoESpec(16, 4, 256, 256, "q8_0") if on_cpu else preset("granite-1b")))
     if tokens is None:
         tokens = 4 if name in VARIANTS and not VARIANTS[name].gather else 64 if on_cpu else 512
-    op, choice = ("topk_moe", "router") if name in ROUTERS else ("layer", "variant")
-    policy = Policy(subgroup_size=subgroup_size)
-    point = Point(spec, tokens, op=op, policy=policy)
-    outcome = Review(f"{limits.label}; subgroup {lanes.size}, {lanes.mode}")
+    alone = name in ROUTERS and draft.edit.file != "router/logits.comp"
+    point = Point(spec, tokens, op="topk_moe" if alone else "layer")
+    policy = Policy("matvec" if name in ROUTERS else draft.original, subgroup_size=subgroup_size)
+    outcome = Review(f"{limits.label}; subgroup {lanes.size}, {lanes.mode}", (draft.original, name))
     with Bench(device, Method.suited_to(limits, stages=False, floor=False)) as bench:
         for case in cases_for(name) if "all" in cases else dict.fromkeys([ORDINARY, *cases]):
             outcome.checks[case] = report = bench.sandbox.run_case(case, name, subgroup_size)
-            if report.fault or report.value["status"] != "pass":
+            if report.fault or (case == ORDINARY and report.value["status"] != "pass"):
                 return outcome
-        if op == "layer":  # both get the original's tiles, so that only the shader differs
-            kernels = tuned_plan(spec, tokens, limits, replace(policy, variant=original)).kernels
+        if not alone:  # both get the original's tiles, so that only the shader differs
+            kernels = tuned_plan(spec, tokens, limits, policy).kernels
             policy = replace(policy, tunables={stage: kernel.tunables for stage, kernel in kernels.items()})
-        choices: list[dict[str, Any]] = [{choice: original}, {choice: name}]
-        results = bench.measure([replace(point, policy=replace(policy, **each)) for each in choices])
+        results = bench.measure([replace(point, policy=policy.naming(each)) for each in outcome.names])
     return replace(outcome, timings=[result.row for result in results])

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import fields
 from pprint import pformat
@@ -12,13 +11,13 @@ import numpy as np
 
 from vklab.bench.child import Child, ChildError
 from vklab.bench.points import Method, Point
-from vklab.bench.workbench.report import Report, Trace, without_traces
-from vklab.gpu.adapters import adapters, has_validation_layer
-from vklab.gpu.compiler import cache_folder
-from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.bench.workbench.report import Report, Trace
+from vklab.cache import cache_folder
+from vklab.gpu.adapters import has_validation_layer
+from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, Draft
 
-_POLL_S = 0.1
+_LATE = "\nThat was after the phase had ended, as a stray write can cause."
 _HOST_LIMIT_S = 1800  # for a whole task, with its float64 reference, in case a stray write has left it stuck
 _SCRIPT = """\
 import numpy as np
@@ -26,6 +25,7 @@ import numpy as np
 from vklab import MoESpec
 from vklab.bench.points import Method, Point
 from vklab.bench.workbench.sandbox import Sandbox
+from vklab.gpu.compiler import Edit
 from vklab.kernels.drafts import Draft
 from vklab.kernels.plan import Policy
 
@@ -34,12 +34,6 @@ from vklab.kernels.plan import Policy
 print(report)
 raise SystemExit(1 if report.fault else 0)
 """
-
-
-def device_index(device: Device) -> int:
-    """Its place among the adapters. Two cards of one model have the same name."""
-    named = [index for index, each in enumerate(adapters(device.validate)) if each.capabilities.name == device.name]
-    return next(index for index in named if open_device(index, validate=device.validate) is device)
 
 
 def _station(index: int) -> object:
@@ -91,11 +85,7 @@ class Sandbox:
 
     def _do(self, task: str, arguments: tuple[Any, ...], drafts: list[Draft], validate: bool, call: str) -> Report:
         limit_s = self._time_limit_s or max((draft.time_limit_s for draft in drafts), default=TIME_LIMIT_S)
-        try:
-            value, fault, trace = self._watch(limit_s, task, arguments, drafts, validate and has_validation_layer())
-        except BaseException:
-            self.close()
-            raise
+        value, fault, trace = self._watch(limit_s, task, arguments, drafts, validate and has_validation_layer())
         if not fault:
             return Report(value, trace)
         trace.end_phase()
@@ -111,20 +101,19 @@ class Sandbox:
 
     def _watch(self, limit_s: float, *request: Any) -> tuple[Any, str, Trace]:
         if not (self._child and self._child.alive):
-            self._child = Child(_station, device_index(self._device), timeout_s=_HOST_LIMIT_S)
-        child, pool = self._child, ThreadPoolExecutor(1, "vklab-sandbox")
-        answer = pool.submit(child.call, "do", *request, timeout_s=_HOST_LIMIT_S)
-        pool.shutdown(wait=False)
-        while not wait([answer], _POLL_S).done:
-            with suppress(OSError, ValueError):  # it has died just now, and its output is being closed
-                if (trace := Trace.last_in(child.output())).elapsed_s > limit_s:
-                    return None, f"Stopped at the time limit of {limit_s:g} s. Is there an endless loop?", trace
+            self._child = Child(_station, self._device.index)
+        child = self._child
+        child.note = Trace()
+
+        def keep_time() -> None:
+            if child.note.elapsed_s > limit_s:
+                raise ChildError(f"Stopped at the time limit of {limit_s:g} s. Is there an endless loop?")
+
         try:
-            value, fault = answer.result()
-            return value, fault, Trace.last_in(child.output())
+            value, fault = child.call("do", *request, timeout_s=_HOST_LIMIT_S, watch=keep_time)
+            return value, fault, child.note
         except ChildError as error:
-            trace = Trace.last_in(str(error))
-            when = "" if trace.since or not trace.phase else " after the phase had ended, as a stray write can cause"
-            return None, without_traces(str(error)).replace(" in do()", when), trace
+            late = child.note.phase and not child.note.since
+            return None, f"{error}{_LATE if late else ''}", child.note
         except Exception as error:  # a draft may declare anything, such as a block that nothing is bound to
-            return None, f"{type(error).__name__}: {error}", Trace.last_in(child.output())
+            return None, f"{type(error).__name__}: {error}", child.note

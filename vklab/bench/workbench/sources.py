@@ -1,43 +1,59 @@
-"""Which of our files a draft can replace, and how it is compiled in their place."""
+"""Which of our files a user's shader can replace, and how it becomes a draft."""
 
 import re
-import tempfile
-from functools import lru_cache
+from dataclasses import replace
 from pathlib import Path
 
 from vklab.arguments import check_choice, check_float
 from vklab.bench.points import ENGINES
-from vklab.errors import DeviceError
-from vklab.gpu.compiler import SHADERS, CompileError, Shader, run_glslc
-from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, Draft, DraftShader
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.compiler import Edit
+from vklab.gpu.fragments import PLAIN_ORDER
+from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, Draft, belongs_to
+from vklab.kernels.layer_steps import dry_steps
+from vklab.kernels.plan import Policy, make_plan
 from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.moe.formats import FORMATS
+from vklab.moe.spec import MoESpec
 
 MAX_SOURCE_BYTES = 1 << 20
-_INCLUDE = re.compile(r'#\s*include\s*"(\w+/[\w.]+)')
-_SLASH = "@@"
-_MOST_ERRORS = 5
+_ANY_VARIANT = Capabilities("any", "", "cpu", matrix_shapes=((16, 8, 16),), fragment_order=PLAIN_ORDER)
+_MAIN_FILES = {"fused": "router/fused.comp", "chain": "router/chain_argsort.comp"}
+_PASTED = str.maketrans("\xa0\u202f", "  ", "\ufeff\u200b")  # what editors and web pages add unseen
+_GLU = "combine/glu.comp"
 
 
-def read_ours(file: str) -> str:
-    return (SHADERS / file).read_text(encoding="utf-8")
+def spec_using(file: str, spec: MoESpec) -> MoESpec:
+    """`spec`, in the weight formats that bring this file into its layer."""
+    if file == _GLU:  # it runs where gate and up differ
+        return replace(spec, up_weights="bf16" if spec.weights == "f16" else "f16")
+    if file.startswith("formats/") and Path(file).stem in FORMATS:
+        return replace(spec, weights=Path(file).stem)
+    return spec
 
 
 def files_of(name: str) -> list[str]:
-    """The shaders of a variant or router, the main one first, and all that they include."""
-    if name in ROUTERS:
-        files = sorted(f"router/{path.name}" for path in SHADERS.glob(f"router/{name}*.comp"))
-    else:
-        shaders = list(filter(None, (VARIANTS[name].shader, VARIANTS[name].sum_shader)))
-        files = [file for shader in shaders for file in (shader.path, *dict(shader.plugs).values())]
-    for file in files:  # it grows on the way
-        files += [included for included in _INCLUDE.findall(read_ours(file)) if included not in files]
-    return files
+    """All that a variant or router runs in a layer, its main shader first."""
+    policy = Policy("naive").naming(name)
+    specs = [
+        spec_using(file, MoESpec(8, 2, 256, 256)) for file in (_GLU, *(f"formats/{each}.glsl" for each in FORMATS))
+    ]
+    steps = [step for spec in specs for step in dry_steps(make_plan(spec, 8, _ANY_VARIANT, policy))]
+    files = {file for shader in {step.shader for step in steps if belongs_to(name, step)} for file in shader.files()}
+    main = _MAIN_FILES.get(name) or VARIANTS[name].shader.path
+    return [main, *sorted(files - {main})]
 
 
 def read_start(start: str) -> tuple[str, str]:
-    """The original and the file that "naive" or "tiled_ballot:gather/ballot.glsl" names."""
+    """The original and the file that "naive", "tiled_ballot:gather/ballot.glsl" or "gather/sort.comp" names."""
+    ours = [name for name in [*VARIANTS, *ROUTERS] if name not in DRAFTS]
     original, _, file = str(start).partition(":")
-    check_choice("the variant to start from", original, [name for name in [*VARIANTS, *ROUTERS] if name not in DRAFTS])
+    if "/" in original and not file:  # a file alone stands in the first variant or router that has it
+        owners = {each: name for name in reversed(ours) for each in files_of(name)}
+        owners |= dict.fromkeys(["include/top_k.glsl", "include/gating.glsl"], "fused")  # matvec_fused borrows them
+        check_choice("the file to start from", original, sorted(owners))
+        return owners[original], original
+    check_choice("the variant to start from", original, ours)
     files = files_of(original)
     check_choice(f"the file of {original}", file or files[0], files)
     return original, file or files[0]
@@ -57,42 +73,15 @@ def add_shader(name: str, start: str, source: str | Path, *, time_limit_s: float
         raise ValueError(f"the name {name!r} is one of vklab's own; choose another")
     if not isinstance(source, str | Path):
         raise TypeError(f"source must be GLSL or a Path, not {source!r}")
+    if isinstance(source, str) and re.fullmatch(r"[^\n;]+\.(comp|glsl)", source):
+        raise ValueError(f"a string is taken as GLSL; for a file, give Path({source!r})")
     origin = source.name if isinstance(source, Path) else "cell"
     if (source.expanduser().stat().st_size if isinstance(source, Path) else len(source)) > MAX_SOURCE_BYTES:
         raise ValueError(f"source is over the limit of {MAX_SOURCE_BYTES:,} bytes")
     try:
-        text = source.expanduser().read_text(encoding="utf-8-sig") if isinstance(source, Path) else source
+        text = source.expanduser().read_text(encoding="utf-8") if isinstance(source, Path) else source
     except UnicodeDecodeError as error:
         raise ValueError(f"{source} must be saved as UTF-8: {error}") from None
-    Draft(name, *read_start(start), text, origin, check_float("time_limit_s", time_limit_s, above=0)).register()
-
-
-def _flat(path: str) -> str:
-    return path.replace("/", _SLASH)
-
-
-@lru_cache(maxsize=64)
-def compile_draft(shader: DraftShader) -> bytes:
-    """Compile in a flat copy of the library, where each include finds its neighbour and never our own file.
-
-    A mistake raises `DeviceError`: it is a failure, not something that the device lacks.
-    """
-    draft, library = shader.draft, (path.relative_to(SHADERS).as_posix() for path in SHADERS.glob("*/*"))
-    files = {_flat(file): file for file in library} | dict(shader.plugs)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, file in files.items():
-            text = draft.source if file == draft.file else read_ours(file)
-            Path(folder, name).write_text(_INCLUDE.sub(lambda found: _flat(found[0]), text), encoding="utf-8")
-        try:
-            return run_glslc(Shader(str(Path(folder, _flat(shader.path))), shader.defines))
-        except CompileError as error:
-            report = str(error)
-    for name, file in files.items():
-        report = report.replace(str(Path(folder, name)), draft.origin if file == draft.file else file)
-    lines, errors = dict(enumerate(draft.source.split("\n"), 1)), []
-    messages = [line for line in report.replace(_SLASH, "/").splitlines()[1:] if "compilation terminated" not in line]
-    for message in messages[:_MOST_ERRORS]:
-        errors.append(message)
-        if place := re.match(rf"{re.escape(draft.origin)}:(\d+):", message):
-            errors.append(f"{place[1]:>6} | {lines.get(int(place[1]), '').strip()}")
-    raise DeviceError("\n".join([f"{draft.name} does not compile.", *(errors or ["glslc crashed on it."])]))
+    original, file = read_start(start)
+    text = text.replace("\r\n", "\n").translate(_PASTED)
+    Draft(name, original, Edit(file, text, origin), check_float("time_limit_s", time_limit_s, above=0)).register()

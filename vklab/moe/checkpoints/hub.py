@@ -3,15 +3,14 @@
 Every request names one commit. What was fetched can therefore never go stale, and is kept in the hub's own cache.
 """
 
-import hashlib
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from vklab.cache import cached
 from vklab.errors import Unsupported
 from vklab.moe.checkpoints.files import File, local_file
 
@@ -68,19 +67,10 @@ class HubFolder:
         return self._cached(f"{name}:{offset}:{size}", download)
 
     def _cached(self, key: str, download: Callable[[], bytes]) -> bytes:
-        """An entry starts with its own digest, so that a damaged one is fetched again."""
-        folder = hub.cached_assets_path("vklab", self.repo, self._commit)
-        entry = folder / hashlib.sha256(key.encode()).hexdigest()
-        stored = entry.read_bytes() if entry.exists() else b""
-        if stored[:32] == hashlib.sha256(data := stored[32:]).digest():
-            return data
         with self._explained():
-            data = download()
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, entry.name)
-            draft.write_bytes(hashlib.sha256(data).digest() + data)
-            draft.replace(entry)
-        return data
+            return cached(
+                Path(constants.HF_ASSETS_CACHE, "vklab", self.repo.replace("/", "--"), self._commit), key, download
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

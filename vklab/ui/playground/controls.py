@@ -5,7 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from vklab.bench.workbench.sandbox import device_index
 from vklab.errors import Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
@@ -57,7 +56,7 @@ class Controls:
         self.routing = make(widgets.Dropdown, "routing", "How evenly tokens spread over experts", options=routings)
         found = enumerate(adapters(device.validate))
         devices = [(each.capabilities.label, index) for index, each in found if not each.obstacle]
-        self.device = make(widgets.Dropdown, "device", "Where it runs", options=devices, value=device_index(device))
+        self.device = make(widgets.Dropdown, "device", "Where it runs", options=devices, value=device.index)
         self.with_peer = widgets.Checkbox(True, description="llama.cpp", indent=False, layout={"width": "auto"})
         self._follow_device()
         self._follow_model()

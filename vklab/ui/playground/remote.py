@@ -2,17 +2,14 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from vklab.bench.bench import Bench, Result
-from vklab.bench.child import Child
+from vklab.bench.child import POLL_S, Child
 from vklab.bench.limits import Limits, device_limits
 from vklab.bench.points import Method, Point
-from vklab.bench.workbench.sandbox import device_index
 from vklab.gpu.device import Device, open_device
 
-_POLL_S = 0.01
 _SETTLE_S = 1.0  # the limits are measured only once, so not while the browser is still drawing
 _GRACE_S = 0.1  # a call that ends within this saves starting the process again
 
@@ -47,39 +44,30 @@ class Remote:
 
     def __init__(self, device: Device, superseded: Callable[[], bool]) -> None:
         self._device, self._superseded = device, superseded
-        self._pool = ThreadPoolExecutor(2, "vklab-playground-remote")
-        self._start: Future[Child] | None = None
+        self._child: Child | None = None
 
     @property
     def ready(self) -> bool:
-        return bool(self._start and self._start.done())
+        return bool(self._child and self._child.alive and self._child.is_ready())
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Raises `Superseded` soon after `superseded()` turns true, and ends the work in hand."""
-        if not self._start:
-            self._start = self._pool.submit(Child, _Station, device_index(self._device), self._device.validate)
-        if not self._finishes(self._start):
-            raise Superseded
-        start, self._start = self._start, None
-        child = start.result()
-        answer = self._pool.submit(child.call, method, *arguments)
-        try:
-            if not self._finishes(answer):
-                raise Superseded
-            return answer.result()
-        finally:
-            if wait([answer], _GRACE_S).done and child.alive:
-                self._start = start
-            else:
-                self._pool.submit(child.close)  # it stops at once, but takes a while to be gone
-
-    def _finishes(self, future: Future[Any]) -> bool:
-        while not wait([future], _POLL_S).done:
+        if not (self._child and self._child.alive):
+            self._child = Child(_Station, self._device.index, self._device.validate)
+        while not self._child.is_ready(POLL_S):
             if self._superseded():
-                return False
-        return True
+                raise Superseded  # it goes on starting, for the next call
+        wanted_at = time.monotonic()
+
+        def watch() -> None:
+            nonlocal wanted_at
+            if not self._superseded():
+                wanted_at = time.monotonic()
+            elif time.monotonic() > wanted_at + _GRACE_S:
+                raise Superseded
+
+        return self._child.call(method, *arguments, watch=watch)
 
     def close(self) -> None:
-        self._pool.shutdown()
-        if self._start and not self._start.exception():
-            self._start.result().close()
+        if self._child:
+            self._child.close()

@@ -9,6 +9,7 @@ from vklab.gpu.device import Device
 from vklab.kernels.drafts import DRAFTS, Draft
 from vklab.kernels.plan import Plan, Policy
 from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.variants import ROUTERS
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
@@ -81,6 +82,11 @@ class Settings:
     def plan(self) -> Plan:
         return tuned_plan(self.spec, self.tokens, self.device.capabilities, Policy(subgroup_size=self.subgroup_size))
 
+    @property
+    def own_routers(self) -> list[str]:
+        """A user's router gets a curve too, in front of the variant that the plan picks."""
+        return [draft.name for draft in self.drafts if draft.original in ROUTERS]
+
     def same_curves(self, other: "Settings") -> bool:
         """The batch only picks a point on the curves, and the peer only adds one."""
         return self == replace(other, tokens=self.tokens, with_peer=self.with_peer)
@@ -88,7 +94,7 @@ class Settings:
     def point(self, kernel: str, tokens: int) -> Point:
         if kernel == PEER:
             return Point(self.spec, tokens, self.routing, engine=PEER)
-        return Point(self.spec, tokens, self.routing, policy=Policy(kernel, subgroup_size=self.subgroup_size))
+        return Point(self.spec, tokens, self.routing, policy=Policy(subgroup_size=self.subgroup_size).naming(kernel))
 
     def describe(self) -> str:
         spec, lanes = self.spec, self.plan.lanes

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 
 from vklab.bench.bench import Result
 from vklab.bench.limits import Limits
 from vklab.bench.results import to_table
+from vklab.bench.timing import with_floor
 from vklab.kernels.variants import VARIANTS
 from vklab.ui.playground.settings import PEER, Settings
 
@@ -33,7 +33,7 @@ class Survey:
 
     @property
     def kernels(self) -> list[str]:
-        return [*VARIANTS, PEER] if self.settings.with_peer else list(VARIANTS)
+        return [*VARIANTS, *self.settings.own_routers, *[PEER] * self.settings.with_peer]
 
     @property
     def current_job(self) -> Job:
@@ -56,7 +56,7 @@ class Survey:
         chosen, batch = self.current_job
         budget, current = self.settings.budget, self.current
         cheap = current and 4 * current.row.get("time_us", budget.run_us) < budget.run_us
-        rivals = [name for name in VARIANTS if name != chosen]
+        rivals = [name for name in self.kernels if name not in (chosen, PEER)]
         wanted = [
             *[(chosen, tokens) for tokens in budget.batches],
             *[(name, batch) for name in rivals if cheap],
@@ -69,15 +69,10 @@ class Survey:
     @cached_property
     def table(self) -> pd.DataFrame:
         """The rows, each with its "kernel", and with its distance from the floor once the limits are known."""
-        rows = []
-        for (kernel, _), result in self.results.items():
-            row: dict[str, Any] = result.row | {"kernel": kernel}
-            if self.limits and row["status"] == "ok":
-                moved_bytes, flops = 1e3 * row["gb_per_s"] * row["time_us"], self.settings.spec.flops(row["tokens"])
-                floor_us = self.limits.floor_us("layer", moved_bytes, flops)
-                row |= {"floor_us": floor_us, "over_floor": row["time_us"] / floor_us}
-            if kernel in self.kernels:
-                rows.append(row)
+        rows = [
+            result.row | {"kernel": kernel} for (kernel, _), result in self.results.items() if kernel in self.kernels
+        ]
+        rows = [with_floor(row, self.limits) if self.limits and row["status"] == "ok" else row for row in rows]
         return to_table(rows) if rows else to_table([]).assign(kernel="")
 
     @property

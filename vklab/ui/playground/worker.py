@@ -97,7 +97,7 @@ class Worker:
         try:
             return (self._peer if job[0] == PEER else self._own).call("measure", point)
         except ChildError as error:
-            return Result(self._bench.blank_row(point) | {"status": "failed", "reason": str(error)})
+            return self._bench.failed(point, error)
 
     def _superseded(self) -> bool:
         """Asked while a child works. A move to a point that is already on the curves need not stop it."""

@@ -12,13 +12,15 @@ from IPython.display import display
 from vklab.arguments import check_choice
 from vklab.bench.workbench.exercises import EXERCISES
 from vklab.bench.workbench.review import review
-from vklab.bench.workbench.sources import add_shader, read_ours, read_start
+from vklab.bench.workbench.sources import add_shader, read_start
 from vklab.errors import Unsupported
+from vklab.gpu.compiler import read_shader
 from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, forget
 from vklab.moe.presets import preset
 from vklab.ui.workbench.page import render
 
-_EXERCISE = "exercise_"  # such a shader joins no sweep or playground
+_MISTAKES = (ValueError, OSError, Unsupported)
+_EXERCISE_NAMES = {number: f"exercise_{number}" for number in EXERCISES}  # these join no sweep or playground
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,7 +53,7 @@ class Workbench(Magics):
         """
         try:
             self._shader(line, cell)
-        except (ValueError, OSError, Unsupported) as error:
+        except _MISTAKES as error:
             raise UsageError(str(error)) from None
 
     @line_magic
@@ -60,7 +62,7 @@ class Workbench(Magics):
         if line.strip() not in map(str, EXERCISES):
             raise UsageError(f"the exercises are {', '.join(map(str, EXERCISES))}; not {line.strip()!r}")
         exercise = EXERCISES[int(line)]
-        line = f'{_EXERCISE}{int(line)} --from {exercise.start} --case "{exercise.case}"'
+        line = f'{_EXERCISE_NAMES[int(line)]} --from {exercise.start} --case "{exercise.case}"'
         self._fill_cell(line, exercise.source)
         self.shell.run_cell_magic("shader", line, exercise.source)
 
@@ -76,24 +78,30 @@ class Workbench(Magics):
             return forget(options.name)
         if not options.start:
             _PARSER.error("--from is needed, such as --from naive")
-        ours = read_ours(read_start(options.start)[1])
+        ours = read_shader(read_start(options.start)[1])
         spec = preset(options.preset) if options.preset else None
         path = options.file and options.file.expanduser()
         # A cell's first line is the command: count it, so that errors name the lines that the editor shows.
         source = path if path and path.exists() else "\n" + (ours if cell is None else cell)
+        earlier = DRAFTS.get(options.name)
         add_shader(options.name, options.start, source, time_limit_s=options.time_limit)
-        if path and not path.exists():
-            path.write_text(ours, encoding="utf-8")
-            print(f"Wrote {path}. Edit it, and run this cell again.")
         output = display({"text/plain": f"Compiling and checking {options.name} …"}, raw=True, display_id=True)
         shown = {"text/plain": ""}
         try:
+            if path and not path.exists():
+                path.write_text(ours, encoding="utf-8")
+                print(f"Wrote {path}. Edit it, and run this cell again.")
             shown = render(
                 review(options.name, options.case, spec, options.tokens, options.subgroup_size, options.device)
             )
+        except _MISTAKES:  # a command that is refused changes nothing
+            forget(options.name)
+            if earlier:
+                earlier.register()
+            raise
         finally:
             output.update(shown, raw=True)
-            if options.name.startswith(_EXERCISE):
+            if options.name in _EXERCISE_NAMES.values():
                 forget(options.name)
         if cell is None and not path:
             self._fill_cell(line, ours)

@@ -61,9 +61,8 @@ def _check(case: str, report: Report) -> list[_Block]:
     return [*blocks, details]
 
 
-def _timings(rows: list[dict[str, Any]]) -> list[_Block]:
+def _timings(names: tuple[str, str], rows: list[dict[str, Any]]) -> list[_Block]:
     original, own = rows
-    names = [row["router" if row["op"] == "topk_moe" else "variant"] for row in rows]
     shape = "{experts} experts, top {top_k}" + ", {d_model} × {d_ff} {weights}" * (own["op"] == "layer")
     what = (
         f"{'a whole layer' if own['op'] == 'layer' else 'the top-k'} ({shape.format(**own)}) at batch {own['tokens']}"
@@ -82,7 +81,7 @@ def _timings(rows: list[dict[str, Any]]) -> list[_Block]:
 
 def render(review: Review) -> dict[str, str]:
     blocks = [block for case, report in review.checks.items() for block in _check(case, report)]
-    blocks += _timings(review.timings) if review.timings else []
+    blocks += _timings(review.names, review.timings) if review.timings else []
     validation = "off, as the layer is not installed" if [*review.checks.values()][-1].trace.messages is None else "on"
     blocks.append(_text(f"{review.place}; validation {validation}", f"color:{GREY}"))
     page = f'<div class="tex2jax_ignore mathjax_ignore">{"".join(html for _, html in blocks)}</div>'
