@@ -72,7 +72,5 @@ def test_a_real_layer_from_the_hub(device):
         pytest.skip(str(error))
     for tokens in (1, 9, 512):
         check(layer, tokens)
-    if "coopmat" in vklab.variants("mul_mat_id", device=device):
-        assert vklab.explain(layer.spec, 512, device=device).variant.startswith("coopmat")
-        for tokens in (1, 9):
+        if "coopmat" in vklab.variants("mul_mat_id", device=device):
             check(layer, tokens, variant="coopmat")

@@ -104,7 +104,12 @@ def test_a_driver_that_cuts_loops_short_is_not_given_long_ones():
         vklab.explain(MoESpec(1024, 1024, 64, 64), device=old)
 
 
-def test_a_cpu_takes_cooperative_matrices_for_real_sizes_only():
+def test_a_cpu_takes_tiles_unless_the_layer_is_too_small_to_repay_them():
     cpu = Capabilities("lavapipe", kind="cpu", subgroup_size=8, matrix_shapes=((8, 8, 8),))
-    assert [vklab.explain(preset("granite-1b"), n, device=cpu).variant for n in (9, 512)] == ["matvec", "coopmat"]
-    assert vklab.explain(preset("granite-1b", d_model=128, d_ff=128), 256, device=cpu).variant == "tiled_sorted"
+    assert {vklab.explain(preset("granite-1b"), n, device=cpu).variant for n in (1, 9, 512)} == {"tiled_sorted"}
+    small = [vklab.explain(preset("granite-1b", d_model=128, d_ff=128), n, device=cpu) for n in (8, 256)]
+    assert [plan.variant for plan in small] == ["matvec", "tiled_sorted"] and "emulates" in small[1].rejected["coopmat"]
+
+
+def test_the_portable_matrix_kernel_takes_only_a_large_routers_logits():
+    assert [bool(vklab.explain(preset("qwen3.6-35b"), n, device=RDNA3).logits) for n in (512, 4096)] == [False, True]

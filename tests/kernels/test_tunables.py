@@ -77,6 +77,13 @@ def test_matvec_fused(device, workgroup, row_pairs, in_flight):
     check(device, SPEC, 3, "matvec_fused", dict(workgroup=workgroup, row_pairs=row_pairs, in_flight=in_flight))
 
 
+@pytest.mark.parametrize(("workgroup", "tile_tokens", "k_split"), [(128, 4, 4), (32, 16, 4), (64, 8, 2), (256, 32, 1)])
+def test_tiles(device, workgroup, tile_tokens, k_split):
+    if 2 * k_split > device.capabilities.subgroup_size:
+        pytest.skip("the subgroup is too narrow")
+    check(device, SPEC, 29, "tiled_sorted", dict(workgroup=workgroup, tile_tokens=tile_tokens, k_split=k_split))
+
+
 def test_the_sort_routes_a_small_batch_as_on_a_gpu(device):
     with pretending(device, kind="discrete"):
         assert vklab.explain(SPEC, 5, variant="tiled_sorted", device=device).routed_by == "gather"

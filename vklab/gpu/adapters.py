@@ -163,8 +163,8 @@ def _describe(instance: Any, handle: Any) -> Adapter:
     obstacle = ""
     if basics.properties.apiVersion < VULKAN_1_3:
         obstacle = "its driver is older than Vulkan 1.3; update it"
-    elif not operations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
-        obstacle = "it has no subgroup arithmetic"
+    elif ~operations & (vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT):
+        obstacle = "it lacks subgroup arithmetic or shuffles"
     elif lavapipe and v11.subgroupSize > 16:
         obstacle = (
             "its subgroup operations are silently wrong above 16 lanes; set LP_NATIVE_VECTOR_WIDTH to 512 or less"

@@ -42,11 +42,12 @@ def matvec_strip(product: Product) -> Tunables:
 
 
 def tiled(product: Product) -> Tunables:
-    tile_tokens = _tile_tokens(product, 8, 32)
-    return {
-        "workgroup": 256 if tile_tokens == 32 and product.capabilities.kind != "cpu" else 128,
-        "tile_tokens": tile_tokens,
-    }
+    """A CPU is fastest when all lanes read the same input, and takes seconds to compile a wide tile."""
+    if product.capabilities.kind == "cpu":
+        widest = 32 if product.multiply_adds >= 2e8 else 16
+        return {"workgroup": 32, "tile_tokens": _tile_tokens(product, 2, widest), "k_split": 1}
+    k_split = min(4, product.lanes.hardware // 2)
+    return {"workgroup": 128, "tile_tokens": _tile_tokens(product, 4, 16), "k_split": k_split}
 
 
 def coopmat(product: Product) -> Tunables:
@@ -92,7 +93,7 @@ def coopmat_direct(product: Product) -> Tunables:
         return _direct(8, 2, 2, k_split) if k_split > 1 else _direct(8, 2, 4, stage=2)
     if rows <= 18:
         return _direct(16 if rows <= 11 else 24, 2, 4, stage=2)
-    plenty = product.pairs * product.rows * product.cols >= 6e7 * product.capabilities.compute_units
+    plenty = product.multiply_adds >= 6e7 * product.capabilities.compute_units
     if bits <= 6 and 28 < rows <= 42:
         return _direct(48, 2, 4, stage=2, levels=3)
     if plenty and bits <= 6 and rows > 42:

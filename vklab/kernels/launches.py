@@ -32,6 +32,10 @@ class Product:
         return self.tokens * self.top_k
 
     @property
+    def multiply_adds(self) -> int:
+        return self.pairs * self.rows * self.cols
+
+    @property
     def steps(self) -> int:
         return padded(self.cols) // STEP
 
@@ -120,17 +124,13 @@ def matvec_strip(product: Product, tunables: Tunables) -> Launch:
 
 def tiled(product: Product, tunables: Tunables) -> Launch:
     constants = product.lanes.constants(tunables["workgroup"])
-    workgroup, tile_tokens = constants["WORKGROUP"], tunables["tile_tokens"]
-    _fit(
-        product,
-        workgroup,
-        272 * (64 + tile_tokens) + 4 * tile_tokens + workgroup + _emulation_bytes(product, workgroup),
-    )
-    require(
-        tile_tokens <= workgroup <= 16 * tile_tokens,
-        f"a tile of {tile_tokens} tokens does not suit {workgroup} invocations",
-    )
-    return Launch(product.strips * product.matrices // 4, constants | {"TILE_TOKENS": tile_tokens})
+    workgroup, tile_tokens, k_split = constants["WORKGROUP"], tunables["tile_tokens"], tunables["k_split"]
+    _fit(product, workgroup, 516 * tile_tokens + workgroup + _emulation_bytes(product, workgroup))
+    require(tile_tokens <= workgroup, f"a tile of {tile_tokens} tokens does not suit {workgroup} invocations")
+    require(2 * k_split <= product.lanes.hardware, f"K cannot be split {k_split} ways in so narrow a subgroup")
+    require(k_split <= tile_tokens, f"K cannot be split {k_split} ways in a tile of {tile_tokens} tokens")
+    constants |= {"TILE_TOKENS": tile_tokens, "RUN_TOKENS": min(tile_tokens // 2, 8), "K_SPLIT": k_split}
+    return Launch(ceil_div(product.strips, workgroup // k_split // 4 // product.matrices), constants)
 
 
 def _half_tile(

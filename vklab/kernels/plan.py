@@ -22,14 +22,14 @@ STAGES = ("logits", "gate_up", "down")  # those that have tunables
 # A rough model of time, fitted on an H100 and scaled by compute units: bytes a µs and weights a µs that one unit
 # streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
 _MATVEC_PACE = (26e3, 34e3, 0.0)
-_TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (15e3, 4e3, 20.0)}
-_SHARING_ON_CPU = {"coopmat": 32, "tiled_sorted": 48}  # tokens for each active expert, from which tiles pay
-_MATRIX_WORK_ON_CPU = 2e8  # multiply-adds in one product, from which a pipeline that takes seconds to build pays
-
+_TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (20e3, 15e3, 20.0)}
+# On a CPU tiles win even for one token, but compile slowly. They pay from so many tokens an expert, or multiply-adds.
+_SHARING_ON_CPU, _WORK_ON_CPU = 4, 1 << 22
 ROUTED_PAIRS = 256  # the most that the sort routes itself
 _ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
 _ROUTED_BY = {"gate_up": "The gate and up kernel does it on the way.", "gather": "The sort does it on the way."}
-_MATRIX_LOGITS_FROM = 1 << 24  # multiply-adds in the router, above which three extra products on matrix units pay
+# Multiply-adds in the router, above which three extra products on matrix units pay.
+_MATRIX_LOGITS_FROM = {"coopmat_direct": 1 << 24, "coopmat": 1 << 29}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _tiles_pay(product: Product, name: str) -> bool:
     """Whether sorting into tiles beats a mat-vec, which works through the weights once for every token."""
     limits, sharing = product.capabilities, product.pairs / product.active_experts
     if limits.kind == "cpu":
-        return sharing >= _SHARING_ON_CPU.get(name, math.inf)
+        return sharing >= _SHARING_ON_CPU or product.multiply_adds >= _WORK_ON_CPU
     weights = 3 * product.rows * product.cols / limits.compute_units
 
     def time_us(passes: float, byte_rate: float, weight_rate: float, overhead_us: float) -> float:
@@ -149,12 +149,9 @@ def _objection(name: str, product: Product) -> str:
     """What speaks against a variant that could run."""
     if VARIANTS[name].operands == "f16" and product.format == "f32":
         return "f32 weights keep f32 operands unless this is asked for by name"
-    if VARIANTS[name].gather and not _tiles_pay(product, name):
-        return "too few tokens share an expert to pay for sorting them into tiles"
-    little = product.pairs * product.rows * product.cols < _MATRIX_WORK_ON_CPU
-    if VARIANTS[name].operands == "f16" and product.capabilities.kind == "cpu" and little:
-        return "a CPU takes seconds to compile it, which so small a layer does not repay"
-    return ""
+    if VARIANTS[name].operands == "f16" and product.capabilities.kind == "cpu":
+        return "a CPU only emulates matrix units, and is faster in plain f32"
+    return "" if _tiles_pay(product, name) else "too few tokens share an expert to pay for sorting them into tiles"
 
 
 def contenders(capabilities: Capabilities) -> list[str]:
@@ -179,11 +176,8 @@ def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str
         if name != chosen
     }
     benefit = "a tile reads its weights once for all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
-    return (
-        chosen,
-        f"an active expert gets about {product.pairs / product.active_experts:.1f} tokens, and {benefit}",
-        rejected,
-    )
+    sharing = product.pairs / product.active_experts
+    return chosen, f"an active expert gets about {sharing:.1f} tokens, and {benefit}", rejected
 
 
 def obstacle(name: str, product: Product) -> str:
@@ -231,8 +225,8 @@ def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Po
     down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, sums_slots=bool(variant.sum_shader))
 
     logits = None
-    on_matrix_units = variant.operands == "f16" and capabilities.kind != "cpu"
-    if "logits" in policy.tunables or (on_matrix_units and tokens * spec.experts * spec.d_model >= _MATRIX_LOGITS_FROM):
+    worthwhile = math.inf if capabilities.kind == "cpu" else _MATRIX_LOGITS_FROM.get(original_of(name), math.inf)
+    if "logits" in policy.tunables or tokens * spec.experts * spec.d_model >= worthwhile:
         if variant.operands != "f16":
             raise ValueError(f"with {name}, the logits have no tunables")
         split = replace(gate, format="f16", experts=1, rows=2 * spec.experts, tokens=2 * tokens, top_k=1)

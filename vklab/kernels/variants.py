@@ -78,7 +78,7 @@ _NAIVE = Variant(
 
 def _tiled(gather: str, technique: str) -> Variant:
     shader = Shader("matmul/tiled.comp", plugs=(("gather.glsl", f"gather/{gather}.glsl"),))
-    tunables = {"workgroup": (32, 64, 128, 256), "tile_tokens": (8, 16, 32, 64)}
+    tunables = {"workgroup": (32, 64, 128, 256), "tile_tokens": (2, 4, 8, 16, 32, 64), "k_split": (1, 2, 4)}
     return Variant(
         f"tiled_{gather}", f"Tiles in f32. {technique}", shader, launches.tiled, defaults.tiled, tunables, gather
     )

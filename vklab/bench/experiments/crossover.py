@@ -25,10 +25,9 @@ def _rivals(device: Device) -> list[Policy]:
     extremes = (replace(_spec(device), experts=MAX_EXPERTS), 1), (preset("granite-1b"), 4096)
     matvec, matmat = (make_plan(spec, tokens, device.capabilities, Policy()).variant for spec, tokens in extremes)
     rivals = [Policy("matvec", fuse_glu=False), Policy("tiled_counted", fuse_glu=False), Policy(matvec), Policy(matmat)]
-    if on_cpu(device):  # it takes seconds to compile each tile shape, so it keeps to the smallest
-        for index, policy in enumerate(rivals):
-            kernels = make_plan(_spec(device), 1, device.capabilities, policy).kernels
-            rivals[index] = replace(policy, tunables={stage: kernel.tunables for stage, kernel in kernels.items()})
+    if on_cpu(device):  # it takes seconds to compile each tile shape, so it keeps to one
+        tile = {stage: {"tile_tokens": 8} for stage in ("gate_up", "down")}
+        rivals[1::2] = [replace(policy, tunables=tile) for policy in rivals[1::2]]
     return rivals
 
 

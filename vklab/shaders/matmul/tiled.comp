@@ -1,62 +1,101 @@
 #version 460
 // Tiled mul_mat_id in f32. A workgroup gathers up to TILE_TOKENS pairs of one expert, in the way that is plugged in as
-// gather.glsl, and multiplies them by 64 rows. Each weight is dequantized once a tile, into shared memory.
+// gather.glsl, and copies their inputs into shared memory, a step at a time. An invocation holds four rows: it
+// dequantizes each weight once, in registers, for all the tokens, and each input that it reads serves all four.
+// The next step's weights and inputs are on their way meanwhile.
+#extension GL_KHR_shader_subgroup_shuffle : require
 #include "include/common.glsl"
 #include "include/lanes.glsl"
 #include "include/experts.glsl"
 #include "include/floats.glsl"
 
-layout(constant_id = 40) const uint TILE_TOKENS = 32;
-const uint OWN_STRIPS = 4 / MATRICES;  // of each matrix
-const uint TOKEN_STRIDE = WORKGROUP / 16, OWN_TOKENS = TILE_TOKENS / TOKEN_STRIDE;
+layout(constant_id = 40) const uint TILE_TOKENS = 16;
+layout(constant_id = 41) const uint RUN_TOKENS = 8;  // a tile's empty places are skipped in runs of so many
+layout(constant_id = 42) const uint K_SPLIT = 4;     // lanes that hold the same rows, and share out a step's quarters
+const uint GROUP_STRIPS = WORKGROUP / K_SPLIT / 4 / MATRICES, ROW_BLOCKS = CEIL_DIV(STRIPS, GROUP_STRIPS);
+const uint OWN_QUARTERS = 4 / K_SPLIT, STEP_QUADS = 16 * TILE_TOKENS, OWN_QUADS = CEIL_DIV(STEP_QUADS, WORKGROUP);
+
+// Neighbours differ in their rows: shared memory serves two lanes faster when they read the same input.
+#define k_part (thread / 2 % K_SPLIT)
+#define row_pair (thread / 2 / K_SPLIT * 2 + thread % 2)
+// Of an invocation's two cells, the second is in the second matrix, or else in the next strip.
+#define strip_of(c) (workgroup_index % ROW_BLOCKS * GROUP_STRIPS + (row_pair / 8 * 2 + (c)) / MATRICES)
 
 shared uint tile_pairs[TILE_TOKENS];
-shared vec4 weights[64][17], activations[TILE_TOKENS][17];  // one step; the 17th keeps rows in different banks
+shared vec4 activations[2][STEP_QUADS];  // by token, quad and quarter; the two take turns
 
 // uint gather(tile, out expert) fills tile_pairs and returns how many there are.
 #include "gather.glsl"
 
-void stage(uint first_strip, uint step, uint count) {
-    for (uint i = thread; i < 4 * 32; i += WORKGROUP) {
-        uint slice = i / 32, position = i % 32, quarter = i % 4;
-        Cell cell = load_cell(matrices_of(slice / OWN_STRIPS), first_strip + slice % OWN_STRIPS, step, position);
-        Scales scales = cell_scales(cell, quarter);
-        [[unroll]] for (uint row = 0; row < 2; row++)
-            [[unroll]] for (uint quad = 0; quad < 4; quad++)
-                weights[slice * 16 + position / 4 + 8 * row][quarter * 4 + quad] =
-                    code_quad(cell, row, quad) * scales.scale[row] + scales.offset[row];
-    }
-    for (uint i = thread; i < count * 16; i += WORKGROUP)
-        activations[i / 16][i % 16] = inputs[(tile_pairs[i / 16] / pairs_per_input * STEPS + step) * 16 + i % 16];
+uint expert, count;
+vec4 sums[TILE_TOKENS];  // xy: the rows of the first cell; zw: of the second
+
+void load_cells(out Cell cells[2], uint step, uint quarter) {
+    [[unroll]] for (uint c = 0; c < 2; c++)
+        cells[c] = load_cell(matrices_of(c % MATRICES), expert * STRIPS + min(strip_of(c), STRIPS - 1),
+                             min(step, STEPS - 1), row_pair % 8 * 4 + quarter);
 }
 
-void main() {
-    const uint ROW_BLOCKS = STRIPS / OWN_STRIPS;
-    uint expert, count = gather(workgroup_index / ROW_BLOCKS, expert);
-    if (count == 0) return;
-    uint first_strip = workgroup_index % ROW_BLOCKS * OWN_STRIPS, row = thread % 16, first_token = thread / 16;
-
-    vec4 sums[OWN_TOKENS];  // this invocation's row in each of the four strips
-    [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) sums[t] = vec4(0);
-    for (uint step = 0; step < STEPS; step++) {
-        barrier();
-        stage(expert * STRIPS + first_strip, step, count);
-        barrier();
-        if (first_token >= count) continue;
-        for (uint quad = 0; quad < 16; quad++) {
-            mat4 rows;
-            [[unroll]] for (uint s = 0; s < 4; s++) rows[s] = weights[16 * s + row][quad];
-            mat4 columns = transpose(rows);
-            [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) {
-                vec4 x = activations[first_token + t * TOKEN_STRIDE][quad];
-                [[unroll]] for (uint i = 0; i < 4; i++) sums[t] += columns[i] * x[i];
+void multiply(Cell cells[2], uint step, uint quarter) {
+    Scales scales[2] = Scales[](cell_scales(cells[0], quarter), cell_scales(cells[1], quarter));
+    [[unroll]] for (uint quad = 0; quad < 4; quad++) {
+        mat4 rows;
+        [[unroll]] for (uint r = 0; r < 4; r++)
+            rows[r] = code_quad(cells[r / 2], r % 2, quad) * scales[r / 2].scale[r % 2] + scales[r / 2].offset[r % 2];
+        mat4 columns = transpose(rows);
+        [[unroll]] for (uint first = 0; first < TILE_TOKENS; first += RUN_TOKENS) {
+            if (first > 0 && first >= count) continue;
+            [[unroll]] for (uint t = 0; t < RUN_TOKENS; t++) {
+                vec4 x = activations[step % 2][(first + t) * 16 + quad * 4 + quarter];
+                [[unroll]] for (uint i = 0; i < 4; i++) sums[first + t] += columns[i] * x[i];
             }
         }
     }
-    [[unroll]] for (uint t = 0; t < OWN_TOKENS; t++) {
-        uint token = first_token + t * TOKEN_STRIDE;
-        if (token >= count) continue;
-        [[unroll]] for (uint s = 0; s < OWN_STRIPS; s++)
-            store_output(tile_pairs[token], expert, (first_strip + s) * 16 + row, vec2(sums[t][s], sums[t][s | 2]));
+}
+
+// Those that hold the same rows add up their sums, and take turns to keep a token.
+void write_results() {
+    vec4 totals[TILE_TOKENS / K_SPLIT];
+    [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
+        if (K_SPLIT > 1) sums[t] += subgroupShuffleXor(sums[t], 2);
+        if (K_SPLIT > 2) sums[t] += subgroupShuffleXor(sums[t], 4);
+        totals[t / K_SPLIT] = t % K_SPLIT == 0 || t % K_SPLIT == k_part ? sums[t] : totals[t / K_SPLIT];
     }
+    [[unroll]] for (uint i = 0; i < TILE_TOKENS / K_SPLIT; i++) {
+        uint token = i * K_SPLIT + k_part;
+        [[unroll]] for (uint r = 0; r < 4 / MATRICES; r++)
+            if (token < count && strip_of(r / 2) < STRIPS)
+                store_output(tile_pairs[token], expert, strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8,
+                             vec2(totals[i][r], totals[i][r | 2]));
+    }
+}
+
+void main() {
+    count = gather(workgroup_index / ROW_BLOCKS, expert);
+    if (count == 0) return;
+    uint first_quarter = k_part * OWN_QUARTERS, sources[OWN_QUADS];
+    Cell cells[2], next_cells[2];
+    vec4 next_quads[OWN_QUADS];
+    load_cells(next_cells, 0, first_quarter);
+    barrier();
+    [[unroll]] for (uint i = 0; i < OWN_QUADS; i++) {
+        uint pair = tile_pairs[min((thread + i * WORKGROUP) / 16, count - 1)];
+        sources[i] = pair / pairs_per_input * STEPS * 16 + thread % 4 * 4 + thread % 16 / 4;
+        next_quads[i] = inputs[sources[i]];
+    }
+    [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);
+
+    [[dont_unroll]] for (uint step = 0; step < STEPS; step++) {
+        [[unroll]] for (uint i = 0; i < OWN_QUADS; i++)
+            if (thread + i * WORKGROUP < STEP_QUADS) activations[step % 2][thread + i * WORKGROUP] = next_quads[i];
+        barrier();
+        [[unroll]] for (uint i = 0; i < OWN_QUADS; i++)
+            next_quads[i] = inputs[sources[i] + min(step + 1, STEPS - 1) * 16];
+        [[dont_unroll]] for (uint turn = 0; turn < OWN_QUARTERS; turn++) {
+            cells = next_cells;
+            load_cells(next_cells, step + (turn + 1) / OWN_QUARTERS, first_quarter + (turn + 1) % OWN_QUARTERS);
+            multiply(cells, step, first_quarter + turn);
+        }
+    }
+    write_results();
 }

@@ -13,7 +13,7 @@ from IPython.display import Code
 from vklab.arguments import check_choice
 from vklab.bench.experiments.ladder import count_tiles, ladder, predict
 from vklab.bench.limits import MIB, Limits
-from vklab.gpu.compiler import SHADERS
+from vklab.gpu.compiler import read_shader
 from vklab.kernels.variants import VARIANTS
 from vklab.moe import reference
 from vklab.moe.formats import FORMATS
@@ -29,7 +29,7 @@ def excerpt(variant: str, *functions: str) -> Code:
     """These functions of the variant's shader, as the file has them now."""
     check_choice("variant", variant, VARIANTS)
     path = VARIANTS[variant].shader.path
-    text = (SHADERS / path).read_text(encoding="utf-8")
+    text = read_shader(path)
     definitions = re.finditer(r"^(?://.*\n)*\w+ (\w+)\(.*\{(?:.*\}$|(?s:.*?)^\})", text, re.MULTILINE)
     found = {definition[1]: definition[0] for definition in definitions}
     for function in functions:
