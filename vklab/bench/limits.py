@@ -58,7 +58,7 @@ def eviction(device: Device) -> Program:
 
 def _float_probe(device: Device) -> Dispatch:
     limits = device.capabilities
-    workgroups, rounds = (8, 256) if limits.kind == "cpu" else (8 * limits.compute_units, 2048)
+    workgroups, rounds = (32, 64) if limits.kind == "cpu" else (8 * limits.compute_units, 512)
     values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": None}
     return Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)
 
@@ -120,12 +120,11 @@ def device_limits(device: Device) -> Limits:
     with suppress(Unsupported):
         m, n, k = matrix_shape(limits)
         operands = device.upload(np.random.default_rng(0).standard_normal(6 * 2048).astype(np.float16))
-        values = {**float_probe.values, "M": m, "N": n, "K": k, "Operands": operands}
+        turns = rounds if on_cpu else 4 * rounds
+        values = {**float_probe.values, "rounds": turns, "M": m, "N": n, "K": k, "Operands": operands}
         probe = Dispatch("probe", Shader("probes/matrix_rate.comp"), workgroups, values, limits.subgroup_size)
-        matrix_rate = (
-            workgroups * 256 / limits.subgroup_size * rounds * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6
-        )
-
+        subgroups = workgroups * 256 / limits.subgroup_size
+        matrix_rate = subgroups * turns * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6
     total_mib = 64 if on_cpu else min(1024, limits.memory_bytes // 4 // MIB, limits.max_allocation_bytes // MIB)
     source = device.allocate(total_mib * MIB)
     Program(device, [Fill(source, 0x9E3779B9)]).run()
@@ -135,5 +134,5 @@ def device_limits(device: Device) -> Limits:
         read_us[mib] = _best_us(device, [_read_step(piece) for piece in pieces])
 
     nothing = Dispatch("probe", Shader("probes/dependent.comp"), 1, {"Counter": device.allocate(4)})
-    float_rate = workgroups * 256 * rounds * 32 * 2 / float_us / 1e6
+    float_rate = workgroups * 256 * rounds * 128 * 2 / float_us / 1e6
     return Limits(_best_us(device, [nothing] * 128), read_us, float_rate, matrix_rate)

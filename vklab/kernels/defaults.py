@@ -44,7 +44,7 @@ def matvec_strip(product: Product) -> Tunables:
 def tiled(product: Product) -> Tunables:
     """A CPU is fastest when all lanes read the same input, and takes seconds to compile a wide tile."""
     if product.capabilities.kind == "cpu":
-        widest = 32 if product.multiply_adds >= 2e8 else 16
+        widest = 16 if product.multiply_adds >= 5e7 else 8
         return {"workgroup": 32, "tile_tokens": _tile_tokens(product, 2, widest), "k_split": 1}
     k_split = min(4, product.lanes.hardware // 2)
     return {"workgroup": 128, "tile_tokens": _tile_tokens(product, 4, 16), "k_split": k_split}
