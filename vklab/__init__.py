@@ -2,7 +2,7 @@
 
 from vklab.bench.readers import read_bench
 from vklab.bench.rerun import rerun
-from vklab.bench.results import load_results, save_results
+from vklab.bench.results_file import load_results, save_results
 from vklab.bench.sweeps import measure, sweep
 from vklab.bench.tuning import tune
 from vklab.errors import DeviceError, Unsupported

@@ -9,7 +9,8 @@ import pytest
 import vklab
 from vklab.bench.bench import Bench, Result
 from vklab.bench.child import Child
-from vklab.bench.compare import default_cases, paired_estimate, student_quantile
+from vklab.bench.compare import default_cases
+from vklab.bench.intervals import paired_estimate, student_quantile
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.results import to_table
 from vklab.gpu.capabilities import GIB, Capabilities

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import vklab
 from vklab.bench import journal
 from vklab.bench.bench import Bench, Result
-from vklab.bench.results import format_table, parse_table, to_table
+from vklab.bench.results import to_table
+from vklab.bench.results_file import format_table, parse_table
 
 VERSION_1 = Path(__file__).parent / "data" / "results-v1.csv"  # must open in every release: never write it again
 SHAPE = {"model": "m", "experts": 4, "top_k": 2, "d_model": 32, "d_ff": 32, "tokens": 1, "status": "ok", "time_us": 1.5}

@@ -11,7 +11,7 @@ from vklab.bench import installation
 from vklab.bench.battery import CASES, Case, WrongResult
 from vklab.bench.points import Point
 from vklab.bench.workbench.exercises import EXERCISES
-from vklab.cli import doctor, main
+from vklab.cli import main, triage
 from vklab.gpu import compiler
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
@@ -61,7 +61,7 @@ def test_a_variant_that_glslc_cannot_build_is_listed_with_the_reason(monkeypatch
 @pytest.mark.parametrize("name", ["granite-1b", "gpt-oss-20b", "qwen3-30b", "deepseek-v3"])
 @pytest.mark.parametrize("tokens", [1, 2, 100])
 def test_triage_grows_to_the_very_size(name, tokens):
-    steps = doctor.growing(Point(spec := vklab.preset(name), tokens))
+    steps = triage.growing(Point(spec := vklab.preset(name), tokens))
     work = [step.spec.flops(step.tokens) for step in steps]
     assert work == sorted(set(work)) and len(work) > 3 and (steps[-1].spec, steps[-1].tokens) == (spec, tokens)
 

@@ -12,7 +12,8 @@ from vklab.bench.child import ChildError
 from vklab.bench.limits import device_limits
 from vklab.bench.peers.peer import Peer
 from vklab.bench.points import Method, Point
-from vklab.bench.subjects import SUBJECTS, Stock, Subject
+from vklab.bench.stock import Stock
+from vklab.bench.subjects import SUBJECTS, Subject
 from vklab.bench.timing import figures, sample, with_floor
 from vklab.bench.workbench.sandbox import Sandbox
 from vklab.bench.workload import Workload

@@ -1,23 +1,22 @@
-"""Two sides, row by row: the speed-up, its interval and a verdict. docs/comparing.md gives the reasons."""
+"""Two sides, row by row: timed now in turns, or paired up from saved results."""
 
 import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from statistics import NormalDist
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from vklab.arguments import check_choice, check_int
 from vklab.bench.bench import Bench
+from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Method, Point
-from vklab.bench.results import check_table, load_results
+from vklab.bench.results import check_table
+from vklab.bench.results_file import load_results
 from vklab.bench.sweeps import axis_values
 from vklab.files import check_path
 from vklab.gpu.capabilities import Capabilities
@@ -27,17 +26,11 @@ from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.presets import PRESETS, preset
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 
-CONFIDENCE = 0.99  # that all of a table's intervals hold at once
-MARGIN = 0.02  # a smaller difference can come from where a process happens to lie in memory
-DRIFT = {"gpu": 0.02, "cpu": 0.1}  # assumed standard deviation of log(time) from one saved run to the next
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")
 _SHAPE = ["model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op"]
 _RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu"]
 _SOURCE = ["device", "driver", "shader_hash", "build", "method"]
-_FIGURES = ["before_us", "after_us", "speedup", "speedup_low", "speedup_high"]
-
-Row = Mapping[Any, Any]
 
 
 @dataclass
@@ -95,43 +88,6 @@ def make_cases(presets: Any, tokens: Any, capabilities: Capabilities) -> list[li
     return [[Point(spec, each) for each in batches] for spec in dict.fromkeys(specs)]
 
 
-@cache
-def student_quantile(coverage: float, degrees: int) -> float:
-    """The t with P(|T| < t) = coverage. With t = √degrees · tan θ, the density of θ is cos θ ^ (degrees − 1)."""
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(coverage, mass / mass[-1], edges[1:]))
-
-
-def _coverage(rows: int) -> float:
-    return 1 - (1 - CONFIDENCE) / rows
-
-
-def _estimate(before_us: float, after_us: float, log_radius: float) -> dict[str, Any]:
-    speedup = before_us / after_us
-    low, high = speedup * math.exp(-log_radius), speedup * math.exp(log_radius)
-    verdict = "faster" if low > 1 + MARGIN else "slower" if high < 1 / (1 + MARGIN) else "within noise"
-    return dict(zip(_FIGURES, (before_us, after_us, speedup, low, high), strict=True)) | {"verdict": verdict}
-
-
-def paired_estimate(before_us: Sequence[float], after_us: Sequence[float], rows: int) -> dict[str, Any]:
-    """From a time for each round. Samples taken back to back share their luck, so only rounds count as evidence."""
-    logs = np.log([before_us, after_us])
-    standard_error = np.std(logs[0] - logs[1], ddof=1) / math.sqrt(len(before_us))
-    radius = student_quantile(_coverage(rows), len(before_us) - 1) * standard_error
-    return _estimate(math.exp(logs[0].mean()), math.exp(logs[1].mean()), min(radius, 100))
-
-
-def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:
-    """A saved run is one draw, however many samples it had: its scatter is not divided by their number."""
-    variance = 0.0
-    for row in (before, after):
-        variance += DRIFT["cpu" if "on the CPU" in row["device"] else "gpu"] ** 2
-        variance += np.nan_to_num(row["spread"] / 1.349) ** 2  # a normal's quartiles lie 1.349 deviations apart
-    radius = NormalDist().inv_cdf((1 + _coverage(rows)) / 2) * math.sqrt(variance)
-    return _estimate(before["time_us"], after["time_us"], min(radius, 100))
-
-
 def _describe(pair: Sequence[Row]) -> dict[str, Any]:
     """Where each side comes from, and what is amiss. Only a side that was right has a time."""
     sides = dict(zip(ROLES, pair, strict=True))
@@ -148,8 +104,8 @@ def _describe(pair: Sequence[Row]) -> dict[str, Any]:
 
 def _to_table(rows: Sequence[Row]) -> pd.DataFrame:
     sources = [f"{role}_{name}" for role in ROLES for name in _SOURCE]
-    table = pd.DataFrame(list(rows), columns=[*_SHAPE, "setting", *_FIGURES, "verdict", "reason", *sources])
-    return table.astype(dict.fromkeys(_FIGURES, float))
+    table = pd.DataFrame(list(rows), columns=[*_SHAPE, "setting", *FIGURES, "verdict", "reason", *sources])
+    return table.astype(dict.fromkeys(FIGURES, float))
 
 
 def compare_live(

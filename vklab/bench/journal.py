@@ -19,7 +19,8 @@ import pandas as pd
 from vklab.bench.bench import Bench, run_groups
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Point
-from vklab.bench.results import CutShort, format_header, format_rows, format_table, parse_table, to_table
+from vklab.bench.results import to_table
+from vklab.bench.results_file import CutShort, format_header, format_rows, format_table, parse_table
 from vklab.errors import Unsupported
 from vklab.files import check_writable, replace_file
 from vklab.gpu.compiler import shader_hash

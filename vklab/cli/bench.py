@@ -11,7 +11,7 @@ import pandas as pd
 from vklab.bench.bench import run_groups
 from vklab.bench.limits import device_limits
 from vklab.bench.points import ENGINES, OPS, Point
-from vklab.bench.results import save_results
+from vklab.bench.results_file import save_results
 from vklab.bench.sweeps import collect, expand, open_bench
 from vklab.bench.tuning import tune
 from vklab.cli.options import MANY, SHAPE, add_command, add_own_shader, add_shape, given, own_shader

@@ -42,6 +42,8 @@ function render({ model, el }) {
       } catch (error) {
         sheet.textContent = `This chart cannot be drawn: ${error.message}`;
       }
+      sheet.style.maxWidth = "100%";  // in a narrow window, a wide chart shrinks
+      Object.assign(sheet.querySelector("svg")?.style ?? {}, { maxWidth: "100%", height: "auto" });
       el.replaceChildren(sheet);
       previous?.finalize();
     }

@@ -13,7 +13,8 @@ import pandas as pd
 
 from vklab.bench.bench import Bench, run_groups
 from vklab.bench.points import Method, Point
-from vklab.bench.results import COLUMNS, load_results, save_results, to_table
+from vklab.bench.results import COLUMNS, to_table
+from vklab.bench.results_file import load_results, save_results
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import replace_file
 from vklab.gpu.device import Device

@@ -9,7 +9,8 @@ from vklab.bench.peers.engine import Engine
 from vklab.bench.peers.ggml_engine import GgmlEngine
 from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Point
-from vklab.bench.subjects import Stock, Subject, mean_active
+from vklab.bench.stock import Stock
+from vklab.bench.subjects import Subject, mean_active
 from vklab.errors import Unsupported
 from vklab.kernels.resident import expert_sizes
 from vklab.moe import reference

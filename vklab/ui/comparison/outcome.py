@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from vklab.bench.compare import CONFIDENCE, MARGIN, ROLES
+from vklab.bench.compare import ROLES
+from vklab.bench.intervals import CONFIDENCE, MARGIN
 
 if TYPE_CHECKING:
     import altair as alt

@@ -25,6 +25,13 @@ from vklab.ui.palette import FAIL, INK, colour
 from vklab.ui.vega import layer, name, number, side_by_side, sized, stack
 
 
+class _Listing(Code):
+    def _repr_html_(self) -> str:
+        """JupyterLab would break long lines in the middle of a word."""
+        style = ".vklab-listing pre { white-space: pre !important; overflow-x: auto; font-size: 11px !important }"
+        return f'<style>{style}</style><div class="vklab-listing">{super()._repr_html_()}</div>'
+
+
 def excerpt(variant: str, *functions: str) -> Code:
     """These functions of the variant's shader, as the file has them now."""
     check_choice("variant", variant, VARIANTS)
@@ -34,7 +41,7 @@ def excerpt(variant: str, *functions: str) -> Code:
     found = {definition[1]: definition[0] for definition in definitions}
     for function in functions:
         check_choice(f"a function of {path}", function, found)
-    return Code("\n\n".join([f"// vklab/shaders/{path}", *(found[name] for name in functions)]), language="glsl")
+    return _Listing("\n\n".join([f"// vklab/shaders/{path}", *(found[name] for name in functions)]), language="glsl")
 
 
 def batch_control(value: int = 0) -> ipywidgets.Dropdown:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButtons
 
-from vklab.bench.compare import student_quantile
 from vklab.bench.experiments.router import GRANITE, GRANITE_LAYERS, router_times
+from vklab.bench.intervals import student_quantile
 from vklab.errors import Unsupported
 from vklab.kernels.defaults import next_power_of_two
 from vklab.kernels.ops import topk_moe

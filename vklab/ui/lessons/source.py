@@ -20,7 +20,6 @@ _STYLE = """<style>
 .vklab-lesson p { max-width: 52em; margin: .3em 0; line-height: 1.5 }
 .vklab-lesson table { border-collapse: collapse; margin: .3em 0; line-height: 1.4 }
 .vklab-lesson :is(th, td) { text-align: left !important; padding: .2em .8em; border-bottom: 1px solid #8884 }
-.vklab-lesson .vklab-chart { overflow-x: auto }
 .vklab-lesson > *, .vklab-lesson > * > * { flex-shrink: 0 }
 </style>"""
 
