@@ -18,6 +18,4 @@ def test_hard_case(device, case, variant):
     if variant not in vklab.variants(case.op, device=device):
         pytest.skip(f"{device.name} cannot run {variant}")
     row = run_case(case, Trial(device, variant))
-    if row["status"] == "unavailable" and not device.capabilities.subgroup_clustered:
-        pytest.skip(row["reason"])
     assert row["status"] == "pass", row["reason"]

@@ -41,3 +41,8 @@ def choose_lanes(capabilities: Capabilities, subgroup_size: int | None = None) -
     if lanes.mode == "clustered" and not capabilities.subgroup_clustered:
         raise Unsupported(f"subgroups of {size} need clustered operations, which {capabilities.name} lacks")
     return lanes
+
+
+def possible_sizes(capabilities: Capabilities) -> list[int]:
+    narrowest = 0 if capabilities.subgroup_clustered else capabilities.native_subgroup_sizes[0]
+    return [size for size in SUBGROUP_SIZES if size >= narrowest]

@@ -7,7 +7,7 @@ import numpy as np
 
 from vklab.bench.battery.trial import Trial, WrongResult, canaries, case, expect, pretending
 from vklab.errors import Unsupported
-from vklab.kernels.lanes import choose_lanes
+from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.layout import device_bytes
 from vklab.kernels.ops import mul_mat_id
@@ -154,7 +154,8 @@ def too_many_workgroups(trial: Trial) -> None:
 
 @product_case
 def narrow_and_wide_subgroups(trial: Trial) -> None:
-    sizes = [trial.subgroup_size] if trial.subgroup_size or VARIANTS[trial.variant].operands == "f16" else [4, 128]
-    for size in sizes:
+    sizes = possible_sizes(trial.device.capabilities)
+    is_fixed = trial.subgroup_size or VARIANTS[trial.variant].operands == "f16"
+    for size in [trial.subgroup_size] if is_fixed else [sizes[0], sizes[-1]]:
         ids = trial.rng.integers(4, size=(70, 2))
         check_product(replace(trial, subgroup_size=size), _small(trial), trial.normal(70, 96), ids)

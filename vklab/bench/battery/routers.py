@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vklab.bench.battery.trial import Trial, canaries, case, expect, pretending
-from vklab.kernels.lanes import SUBGROUP_SIZES
+from vklab.kernels.lanes import possible_sizes
 from vklab.kernels.ops import topk_moe
 from vklab.moe import reference
 from vklab.moe.accuracy import judge_routing
@@ -47,7 +47,7 @@ def bias_changes_only_the_choice(trial: Trial) -> None:
 @router_case
 def a_winner_for_each_token(trial: Trial) -> None:
     logits = trial.normal(22, 40) + 9 * np.eye(22, 40, 7)
-    for size in [trial.subgroup_size] if trial.subgroup_size else SUBGROUP_SIZES:
+    for size in [trial.subgroup_size] if trial.subgroup_size else possible_sizes(trial.device.capabilities):
         check_router(replace(trial, subgroup_size=size), logits, 3)
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from vklab.errors import Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device, open_device
-from vklab.kernels.lanes import SUBGROUP_SIZES, choose_lanes
+from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.moe.presets import PRESETS
 from vklab.moe.routing import PATTERNS
 from vklab.ui.playground.settings import Budget, Settings, formats_for
@@ -22,13 +21,7 @@ _ROUTINGS = {"zipf": "zipf: a few favourites", "hot": "hot: all take expert 0"}
 
 
 def subgroup_options(capabilities: Capabilities) -> list[tuple[str, int]]:
-    options = []
-    for size in SUBGROUP_SIZES:
-        try:
-            options.append((f"{size} {choose_lanes(capabilities, size).mode}", size))
-        except Unsupported:
-            continue
-    return options
+    return [(f"{size} {choose_lanes(capabilities, size).mode}", size) for size in possible_sizes(capabilities)]
 
 
 class Controls:
