@@ -193,6 +193,18 @@ def test_ours_never_runs_under_a_users_name(device):
     add_shader("mine", "formats/q4_0.glsl", read_shader("formats/q4_0.glsl"))
     with pytest.raises(vklab.Unsupported, match=r"mine replaces formats/q4_0\.glsl, which has no part"):
         vklab.measure(SPEC, variant="mine", device=device)
+    with pytest.raises(vklab.Unsupported, match="mine has no part in topk_moe"):
+        vklab.measure(SPEC, variant="mine", op="topk_moe", device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "passes"), [("formats/q4_k.glsl", 13), ("formats/f16.glsl", 14), ("combine/glu.comp", 5)]
+)
+def test_the_battery_runs_in_the_format_that_has_the_file(device, file, passes):
+    add_shader("mine", file, read_shader(file))
+    statuses = [row["status"] for row in run_battery(device, ["mine"])]
+    assert "fail" not in statuses and statuses.count("pass") == passes
 
 
 def test_a_draft_never_runs_in_this_process(device):
@@ -238,6 +250,9 @@ def test_the_playground_measures_a_draft_and_drops_its_curve_after_an_edit(devic
         add_shader("router", "fused", read_shader("router/fused.comp"))
         assert ("router", 1) in Survey(settings()).jobs()
         assert remote.call("measure", settings().point("router", 1)).row["router"] == "router"
+        survey = Survey(settings())
+        forget("router")
+        assert "router" not in dict(survey.jobs()) and "mine" in dict(survey.jobs())
     assert not settings().same_curves(before)
 
 

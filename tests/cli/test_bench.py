@@ -44,5 +44,21 @@ def test_a_users_file_joins_bench_tune_and_triage(capsys, tmp_path, monkeypatch)
         assert "mine.comp and fused" in capsys.readouterr().out
         path.write_text(path.read_text().replace("row, sums);", "row, -2 * sums);"))
         assert [main([command, *options]) for command in ("bench", "doctor")] == [1, 1]
+        path.write_text(read_shader("formats/q4_0.glsl"))
+        assert main(["bench", *options[:-1], "formats/q4_0.glsl"]) == 0
+        assert main(["bench", *options[:-1], "formats/q4_0.glsl", "--weights", "f16"]) == 1
     finally:
         forget("mine.comp")
+
+
+def test_an_interrupt_ends_the_tuning_of_all_presets(tmp_path, monkeypatch):
+    def interrupt(*_):
+        rounds.append(1)
+        raise KeyboardInterrupt
+
+    rounds = []
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr("vklab.bench.tuning.Search.round", interrupt)
+    with pytest.warns(UserWarning, match="resumes"):
+        assert main(["tune", *SMALL, "--preset", "granite-1b"]) == 130
+    assert rounds == [1]

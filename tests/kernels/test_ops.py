@@ -153,3 +153,10 @@ def test_a_batch_past_the_limits_is_refused_unread(device):
         vklab.mul_mat_id(w, x, ids, device=device)
     with pytest.raises(ValueError, match="variant"):
         vklab.mul_mat_id(w, x[:0], ids[:0], variant="nave", device=device)
+
+
+@pytest.mark.parametrize("variant", ["matvec", "matvec_fused", "tiled_sorted"])
+@pytest.mark.parametrize("cols", [1024, 4096, 16_384])
+def test_rounding_does_not_add_up_along_a_row_of_equal_values(device, variant, cols):
+    w = vklab.quantize(np.full((1, 16, cols), 0.1), "f32")
+    check_product(Trial(device, variant), w, np.ones((2, cols), np.float32), [[0], [0]])

@@ -20,6 +20,7 @@ from vklab.bench.workload import Workload
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.compiler import shader_hash
 from vklab.gpu.device import Device
+from vklab.kernels.variants import op_of
 
 _MOST_RIVALS = 12  # each holds its buffers while the others run
 
@@ -88,6 +89,8 @@ class Bench:
             twins[build := (point.engine, point.ggml_dir)] += 1
             prepare = SUBJECTS[point.op] if point.engine == "vklab" else self._peers[*build, twins[build]].subject
             try:
+                if idle := [each.name for each in point.drafts if point.op not in ("layer", op_of(each.name))]:
+                    raise Unsupported(f"{idle[0]} has no part in {point.op}")
                 subjects[point] = prepare(self.stock(point), point)
             except (Unsupported, DeviceError, ChildError) as error:
                 results[point] = self.failed(point, error)

@@ -139,13 +139,16 @@ def tune(
     method = Method.suited_to(device.capabilities, samples=6, warm_up_s=0.02, stages=False, floor=False, **brief)
     with Bench(device, method) as bench:
         searches = [Search(bench, point) for point in by_key.values()]
+        interrupted = False
         try:
             going = [search for search in searches if search.round()]
             while going and time.monotonic() < end:
                 search = going.pop(0)
                 going += [search] * search.round()
         except KeyboardInterrupt:
+            interrupted = True
             warnings.warn("Interrupted. The finished rounds are stored, and the same call resumes.", stacklevel=2)
     table = pd.DataFrame([row for search in searches for row in search.rows()], columns=COLUMNS)
     table = table.astype({"time_us": "float64", "registers": "Int64", "winner": "bool"})
+    table.attrs["interrupted"] = interrupted
     return table.sort_values(["tokens", "winner", "time_us"], ascending=[True, False, True], ignore_index=True)

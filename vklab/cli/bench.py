@@ -14,6 +14,7 @@ from vklab.bench.points import ENGINES, OPS, Point
 from vklab.bench.results_file import save_results
 from vklab.bench.sweeps import collect, expand, open_bench
 from vklab.bench.tuning import tune
+from vklab.bench.workbench.sources import spec_for
 from vklab.cli.options import MANY, SHAPE, add_command, add_own_shader, add_shape, given, own_shader
 from vklab.files import check_writable
 from vklab.gpu.capabilities import Capabilities
@@ -72,14 +73,16 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--variant", metavar="NAME", help="search this one alone")
 
 
-def _cases(arguments: argparse.Namespace, capabilities: Capabilities) -> tuple[list[MoESpec], list[int]]:
+def _cases(
+    arguments: argparse.Namespace, own: str | None, capabilities: Capabilities
+) -> tuple[list[MoESpec], list[int]]:
     specs, tokens = [preset("granite-3b")], [1, 4, 8, 32, 128, 512, 4096][: 7 if capabilities.kind == "discrete" else 6]
     if capabilities.kind == "cpu":
         specs, tokens = [replace(specs[0], d_model=384, d_ff=128, name="granite-3b, quarter width")], tokens[:5]
     if arguments.preset:
         named = [name.partition(":") for name in arguments.preset]
         specs = [preset(name, weights=format) if colon else preset(name) for name, colon, format in named]
-    return specs, arguments.tokens or tokens
+    return [spec_for(own, spec) for spec in specs], arguments.tokens or tokens
 
 
 def _formatted(values: pd.Series, form: str) -> list[str]:
@@ -109,9 +112,9 @@ def run_bench(arguments: argparse.Namespace) -> int:
     if arguments.output:
         check_writable(arguments.output)
     device = open_device(arguments.device, validate=arguments.validate)
-    specs, tokens = _cases(arguments, device.capabilities)
-    axes = given(arguments, _AXES)
-    if own := own_shader(arguments):  # beside its original, unless other rivals are named
+    axes, own = given(arguments, _AXES), own_shader(arguments)
+    specs, tokens = _cases(arguments, own, device.capabilities)
+    if own:  # beside its original, unless other rivals are named
         axis = "router" if own in ROUTERS else "variant"
         axes[axis] = [*axes.get(axis, [original_of(own)]), own]
     groups = [group for spec in specs for group in expand(spec, {"tokens": tokens, **axes})]
@@ -131,13 +134,14 @@ def run_bench(arguments: argparse.Namespace) -> int:
         limits = device_limits(device)
         rates = f"{limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s"
         print(f"The floor: {rates}, {limits.dispatch_us:.2f} µs a dispatch.")
-    return 130 if len(table) < total else int(right.empty or table["status"].isin(["wrong", "failed"]).any())
+    nothing = right.empty or (own and own not in {*right["variant"], *right["router"]})
+    return 130 if len(table) < total else int(nothing or table["status"].isin(["wrong", "failed"]).any())
 
 
 def run_tune(arguments: argparse.Namespace) -> int:
     device = open_device(arguments.device)
-    specs, tokens = _cases(arguments, device.capabilities)
     changes, own = given(arguments, SHAPE), own_shader(arguments)
+    specs, tokens = _cases(arguments, own, device.capabilities)
     if own and (arguments.variant or own in ROUTERS):
         raise ValueError("--shader must stand in for a variant, and takes the place of --variant")
     if several := [name for name, values in changes.items() if len(values) > 1]:
@@ -149,6 +153,8 @@ def run_tune(arguments: argparse.Namespace) -> int:
         table = tune(
             spec, tokens, budget_s=arguments.budget / len(specs), variant=own or arguments.variant, device=device
         )
+        if table.attrs["interrupted"]:
+            return 130
         best = table[table["status"] == "ok"].groupby("tokens").head(3).drop(columns=["status", "reason", "device"])
         print(f"\n{spec.name} {spec.weights}: {len(table)} trials, of which the best")
         print(best.dropna(axis="columns", how="all").to_string(index=False, float_format="{:,.1f}".format))

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from vklab.bench.points import Method, Point
 from vklab.bench.workbench.sandbox import Sandbox
+from vklab.bench.workbench.sources import spec_for
 from vklab.cli.options import SHAPE, given, own_shader, time_limit_s
 from vklab.gpu.device import open_device
 from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.variants import op_of
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import preset
 
@@ -27,10 +29,12 @@ def growing(point: Point) -> list[Point]:
 
 
 def run_triage(arguments: argparse.Namespace) -> int:
-    spec = preset(arguments.preset or "granite-1b", **given(arguments, SHAPE))
+    own = own_shader(arguments)
+    if own and arguments.variant and op_of(own) == op_of(arguments.variant):
+        raise ValueError("--shader takes the place of --variant")
+    spec = replace(spec_for(own, preset(arguments.preset or "granite-1b")), **given(arguments, SHAPE))
     policy = Policy(subgroup_size=arguments.subgroup_size).naming(arguments.variant)
-    if own := own_shader(arguments):
-        policy = policy.naming(own)
+    policy = policy.naming(own) if own else policy
     goal = Point(spec, policy=policy, **given(arguments, ("tokens",)))
     device, limit_s = open_device(arguments.device), time_limit_s(arguments)
     plan = tuned_plan(spec, goal.tokens, device.capabilities, policy)  # the small steps run the same variant

@@ -151,7 +151,11 @@ def _objection(name: str, product: Product) -> str:
         return "f32 weights keep f32 operands unless this is asked for by name"
     if VARIANTS[name].operands == "f16" and product.capabilities.kind == "cpu":
         return "a CPU only emulates matrix units, and is faster in plain f32"
-    return "" if _tiles_pay(product, name) else "too few tokens share an expert to pay for sorting them into tiles"
+    if _tiles_pay(product, name):
+        return ""
+    if product.capabilities.kind == "cpu":
+        return "a CPU takes a second or more to compile it, which so little work does not repay"
+    return "too few tokens share an expert to pay for sorting them into tiles"
 
 
 def contenders(capabilities: Capabilities) -> list[str]:
@@ -177,6 +181,8 @@ def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str
     }
     benefit = "a tile reads its weights once for all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
     sharing = product.pairs / product.active_experts
+    if product.capabilities.kind == "cpu" and sharing < _SHARING_ON_CPU:
+        benefit = "a CPU is faster on tiles even so" if VARIANTS[chosen].gather else "a mat-vec is quickest to compile"
     return chosen, f"an active expert gets about {sharing:.1f} tokens, and {benefit}", rejected
 
 

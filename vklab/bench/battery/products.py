@@ -40,13 +40,12 @@ def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
 
 
 def _small(trial: Trial, experts: int = 4) -> Quantized:
-    """Most cases share this shape, and so their pipelines."""
-    return quantize(trial.normal(experts, 33, 96), "q8_0")
+    return quantize(trial.inputs(experts, 33), trial.spec.weights)
 
 
 @product_case
 def every_token_to_one_expert(trial: Trial) -> None:
-    check_product(trial, _small(trial), trial.normal(2100, 96), np.full((2100, 2), 3))
+    check_product(trial, _small(trial), trial.inputs(2100), np.full((2100, 2), 3))
 
 
 @product_case
@@ -62,17 +61,17 @@ def tiles_one_short_full_and_one_over(trial: Trial) -> None:
     counts = [0] + [tile + offset for tile in (8, 16, 32, 64, 128) for offset in (-1, 0, 1)]
     ids = trial.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(-1, 2)
     with canaries(trial.device):
-        check_product(trial, _small(trial, len(counts)), trial.normal(len(ids), 2, 96), ids)
+        check_product(trial, _small(trial, len(counts)), trial.inputs(len(ids), 2), ids)
 
 
 @product_case
 def one_expert_twice_in_a_token(trial: Trial) -> None:
-    check_product(trial, _small(trial), trial.normal(9, 2, 96), np.full((9, 2), 3))
+    check_product(trial, _small(trial), trial.inputs(9, 2), np.full((9, 2), 3))
 
 
 @product_case
 def ids_out_of_range(trial: Trial) -> None:
-    w, x = _small(trial), trial.normal(3, 96)
+    w, x = _small(trial), trial.inputs(3)
     y = check_product(trial, w, x, [[0, -1], [-1, -1], [3, 1]])
     expect(not y[1].any() and not y[0, 1].any(), "an id of -1 did not give zeros")
     check_product(trial, w, x, np.full((3, 2), -1))
@@ -93,18 +92,18 @@ def sums_beyond_f16(trial: Trial) -> None:
 @product_case
 def values_beyond_f16(trial: Trial) -> None:
     ids = [[0], [1], [2]]
-    spike = trial.normal(3, 96)
+    spike = trial.inputs(3)
     spike[1, 5] = 1e5
-    for x in (spike, 1e-9 * trial.normal(3, 96), 1e20 * trial.normal(3, 96)):
+    for x in (spike, 1e-9 * trial.inputs(3), 1e20 * trial.inputs(3)):
         check_product(trial, _small(trial), x, ids)
-    for size in (1e-5, 1e6):
-        check_product(trial, quantize(size * trial.normal(3, 33, 96), "q8_0"), trial.normal(3, 96), ids)
+    for size in (1e-5, {"f16": 1e4, "q8_0": 1e6}.get(trial.spec.weights, 5e4)):  # what the format can still hold
+        check_product(trial, quantize(size * trial.inputs(3, 33), trial.spec.weights), trial.inputs(3), ids)
 
 
 @product_case
 def values_beyond_f16_after_the_glu(trial: Trial) -> None:
-    layer = MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=trial.device)
-    x = trial.normal(4, 96) * np.array([[1], [1], [1e3], [1e-6]], np.float32)
+    layer = MoELayer.random(trial.spec, device=trial.device)
+    x = trial.inputs(4) * np.array([[1], [1], [1e3], [1e-6]], np.float32)
     x[1, 5] = 1e5
     for row, expected in zip(layer(x, **trial.choice), reference.layer(layer.weights, x), strict=True):
         _expect_close(trial, row[None], expected[None])
@@ -112,8 +111,8 @@ def values_beyond_f16_after_the_glu(trial: Trial) -> None:
 
 @product_case
 def a_token_of_nan_stays_alone(trial: Trial) -> None:
-    layer = MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=trial.device)
-    x = trial.normal(4, 96)
+    layer = MoELayer.random(trial.spec, device=trial.device)
+    x = trial.inputs(4)
     expected = reference.layer(layer.weights, x)
     x[1, 5] = np.nan
     y = layer(x, **trial.choice)
@@ -123,18 +122,18 @@ def a_token_of_nan_stays_alone(trial: Trial) -> None:
 
 @product_case
 def biases_and_a_weight_on_the_input(trial: Trial) -> None:
-    check_layer(trial, MoESpec(4, 2, 96, 96, "q8_0", expert_bias=True, weight_on_input=True), 4)
+    check_layer(trial, replace(trial.spec, expert_bias=True, weight_on_input=True), 4)
 
 
 @product_case
 def a_layer_with_k_above_the_subgroup_size(trial: Trial) -> None:
     top_k = choose_lanes(trial.device.capabilities, trial.subgroup_size).size + 1
-    check_layer(trial, MoESpec(top_k + 2, top_k, 96, 96, "q8_0"), 2)
+    check_layer(trial, replace(trial.spec, experts=top_k + 2, top_k=top_k), 2)
 
 
 @product_case
 def weights_past_a_limit(trial: Trial) -> None:
-    w, x, ids = _small(trial, 64), trial.normal(3, 96), np.full((3, 1), 63)
+    w, x, ids = _small(trial, 64), trial.inputs(3), np.full((3, 1), 63)
     size = device_bytes(w.format, *w.shape)
     with pretending(trial.device, max_binding_bytes=size // 8):
         check_product(trial, w, x, ids)
@@ -149,7 +148,7 @@ def weights_past_a_limit(trial: Trial) -> None:
 @product_case
 def too_many_workgroups(trial: Trial) -> None:
     with pretending(trial.device, max_workgroups=7):
-        check_product(trial, _small(trial, 16), trial.normal(20, 96), trial.rng.integers(16, size=(20, 2)))
+        check_product(trial, _small(trial, 16), trial.inputs(20), trial.rng.integers(16, size=(20, 2)))
 
 
 @product_case
@@ -158,4 +157,4 @@ def narrow_and_wide_subgroups(trial: Trial) -> None:
     is_fixed = trial.subgroup_size or VARIANTS[trial.variant].operands == "f16"
     for size in [trial.subgroup_size] if is_fixed else [sizes[0], sizes[-1]]:
         ids = trial.rng.integers(4, size=(70, 2))
-        check_product(replace(trial, subgroup_size=size), _small(trial), trial.normal(70, 96), ids)
+        check_product(replace(trial, subgroup_size=size), _small(trial), trial.inputs(70), ids)

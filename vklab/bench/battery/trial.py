@@ -12,7 +12,9 @@ from vklab.gpu.device import Device
 from vklab.gpu.program import POISON, Fill, Program
 from vklab.kernels.variants import VARIANTS
 from vklab.moe.accuracy import TOLERANCES
+from vklab.moe.spec import MoESpec
 
+SMALL = MoESpec(4, 2, 96, 96, "q8_0")
 _CANARY_BYTES = 4096
 
 
@@ -30,6 +32,7 @@ class Trial:
     device: Device
     variant: str
     subgroup_size: int | None = None
+    spec: MoESpec = SMALL  # most cases share this shape, and so their pipelines
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     compared: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # last result and reference
 
@@ -40,6 +43,9 @@ class Trial:
     @property
     def tolerance(self) -> float:
         return TOLERANCES[VARIANTS[self.variant].operands if self.variant in VARIANTS else "f32"]
+
+    def inputs(self, *shape: int) -> np.ndarray:
+        return self.normal(*shape, self.spec.d_model)
 
     def normal(self, *shape: int) -> np.ndarray:
         return self.rng.standard_normal(shape, np.float32)

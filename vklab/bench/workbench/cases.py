@@ -1,6 +1,7 @@
 """The cases that a draft is checked on: an ordinary input, and the battery's hard ones."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,19 +10,16 @@ from vklab.bench.battery import CASES, Case, Trial
 from vklab.bench.battery.products import check_layer, check_product
 from vklab.bench.battery.routers import check_router
 from vklab.bench.battery.trial import canaries
-from vklab.bench.workbench.sources import spec_using
-from vklab.kernels.drafts import DRAFTS, UnusedDraft
+from vklab.kernels.drafts import UnusedDraft
 from vklab.kernels.variants import ROUTERS, op_of
 from vklab.moe.quantized import quantize
-from vklab.moe.spec import MoESpec
 
 ORDINARY = "ordinary input"
 
 
 def _ordinary(trial: Trial) -> None:
     """First the op alone, where wrong values are easiest to read. A variant then runs in a layer with biases."""
-    file = DRAFTS[trial.variant].edit.file if trial.variant in DRAFTS else ""
-    spec = spec_using(file, MoESpec(6, 2, 512, 256, "q8_0", expert_bias=True))
+    spec = replace(trial.spec, experts=6, d_model=512, d_ff=256, expert_bias=True)
     with canaries(trial.device):
         with suppress(UnusedDraft):
             if trial.variant in ROUTERS:

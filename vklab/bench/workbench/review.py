@@ -9,7 +9,7 @@ from vklab.bench.bench import Bench
 from vklab.bench.points import Method, Point
 from vklab.bench.workbench.cases import ORDINARY, cases_for
 from vklab.bench.workbench.report import Report
-from vklab.bench.workbench.sources import spec_using
+from vklab.bench.workbench.sources import spec_for
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.lanes import choose_lanes
@@ -42,7 +42,7 @@ def review(
     device, draft = open_device(device), DRAFTS[name]
     limits, lanes = device.capabilities, choose_lanes(device.capabilities, subgroup_size)
     on_cpu = limits.kind == "cpu"
-    spec = spec_using(draft.edit.file, spec or (MoESpec(16, 4, 256, 256, "q8_0") if on_cpu else preset("granite-1b")))
+    spec = spec_for(name, spec or (MoESpec(16, 4, 256, 256, "q8_0") if on_cpu else preset("granite-1b")))
     if tokens is None:
         tokens = 4 if name in VARIANTS and not VARIANTS[name].gather else 64 if on_cpu else 512
     alone = name in ROUTERS and draft.edit.file != "router/logits.comp"

@@ -11,6 +11,7 @@ from vklab.gpu.compiler import Edit
 from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, Draft, belongs_to
 from vklab.kernels.layer_steps import dry_steps
+from vklab.kernels.layout import ceil_div
 from vklab.kernels.plan import Policy, make_plan
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.formats import FORMATS
@@ -24,12 +25,19 @@ _GLU = "combine/glu.comp"
 
 
 def spec_using(file: str, spec: MoESpec) -> MoESpec:
-    """`spec`, in the weight formats that bring this file into its layer."""
+    """`spec`, in the weight formats that bring this file into its layer, and in whole blocks of them."""
     if file == _GLU:  # it runs where gate and up differ
         return replace(spec, up_weights="bf16" if spec.weights == "f16" else "f16")
     if file.startswith("formats/") and Path(file).stem in FORMATS:
-        return replace(spec, weights=Path(file).stem)
+        block = FORMATS[Path(file).stem].block
+        d_model, d_ff = (ceil_div(width, block) * block for width in (spec.d_model, spec.d_ff))
+        return replace(spec, weights=Path(file).stem, d_model=d_model, d_ff=d_ff)
     return spec
+
+
+def spec_for(name: str | None, spec: MoESpec) -> MoESpec:
+    """As `spec_using`, for a draft's file. For any other name, `spec` itself."""
+    return spec_using(DRAFTS[name].edit.file, spec) if name in DRAFTS else spec
 
 
 def files_of(name: str) -> list[str]:

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from vklab.bench.battery import Trial, run_case
+from vklab.bench.battery.trial import SMALL
 from vklab.bench.bench import Bench, Result
 from vklab.bench.child import notify
 from vklab.bench.points import Method, Point
 from vklab.bench.workbench.cases import find_case
 from vklab.bench.workbench.mismatch import find_mismatch
 from vklab.bench.workbench.report import Trace
+from vklab.bench.workbench.sources import spec_for
 from vklab.gpu.adapters import validation_listeners
 from vklab.gpu.device import Device, open_device
 from vklab.kernels.drafts import Draft
@@ -51,7 +53,7 @@ class Station:
         return getattr(self, task)(device, *arguments)
 
     def run_case(self, device: Device, case: str, variant: str, size: int | None) -> tuple[dict[str, Any], str]:
-        trial = Trial(device, variant, size)
+        trial = Trial(device, variant, size, spec_for(variant, SMALL))
         row = run_case(find_case(case, variant), trial)
         return (row | {"mismatch": find_mismatch(trial)}, row["reason"]) if row["status"] == "fail" else (row, "")
 

@@ -30,6 +30,10 @@ shared vec4 activations[2][STEP_QUADS];  // by token, quad and quarter; the two 
 uint expert, count;
 vec4 sums[TILE_TOKENS];  // xy: the rows of the first cell; zw: of the second
 
+// Rounding adds up along a chain of additions, so in a long row the sums are set aside every 256 terms.
+const bool LONG_ROWS = STEPS * OWN_QUARTERS > 64;
+vec4 earlier_sums[TILE_TOKENS];
+
 void load_cells(out Cell cells[2], uint step, uint quarter) {
     [[unroll]] for (uint c = 0; c < 2; c++)
         cells[c] = load_cell(matrices_of(c % MATRICES), expert * STRIPS + min(strip_of(c), STRIPS - 1),
@@ -57,6 +61,7 @@ void multiply(Cell cells[2], uint step, uint quarter) {
 void write_results() {
     vec4 totals[TILE_TOKENS / K_SPLIT];
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
+        if (LONG_ROWS) sums[t] += earlier_sums[t];
         if (K_SPLIT > 1) sums[t] += subgroupShuffleXor(sums[t], 2);
         if (K_SPLIT > 2) sums[t] += subgroupShuffleXor(sums[t], 4);
         totals[t / K_SPLIT] = t % K_SPLIT == 0 || t % K_SPLIT == k_part ? sums[t] : totals[t / K_SPLIT];
@@ -83,7 +88,7 @@ void main() {
         sources[i] = pair / pairs_per_input * STEPS * 16 + thread % 4 * 4 + thread % 16 / 4;
         next_quads[i] = inputs[sources[i]];
     }
-    [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);
+    [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = earlier_sums[t] = vec4(0);
 
     [[dont_unroll]] for (uint step = 0; step < STEPS; step++) {
         [[unroll]] for (uint i = 0; i < OWN_QUADS; i++)
@@ -96,6 +101,8 @@ void main() {
             load_cells(next_cells, step + (turn + 1) / OWN_QUARTERS, first_quarter + (turn + 1) % OWN_QUARTERS);
             multiply(cells, step, first_quarter + turn);
         }
+        if (LONG_ROWS && (step + 1) * OWN_QUARTERS % 16 == 0)
+            [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) earlier_sums[t] += sums[t], sums[t] = vec4(0);
     }
     write_results();
 }

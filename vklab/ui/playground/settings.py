@@ -9,7 +9,6 @@ from vklab.gpu.device import Device
 from vklab.kernels.drafts import DRAFTS, Draft
 from vklab.kernels.plan import Plan, Policy
 from vklab.kernels.tuned import tuned_plan
-from vklab.kernels.variants import ROUTERS
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
@@ -83,9 +82,9 @@ class Settings:
         return tuned_plan(self.spec, self.tokens, self.device.capabilities, Policy(subgroup_size=self.subgroup_size))
 
     @property
-    def own_routers(self) -> list[str]:
-        """A user's router gets a curve too, in front of the variant that the plan picks."""
-        return [draft.name for draft in self.drafts if draft.original in ROUTERS]
+    def own_kernels(self) -> list[str]:
+        """Those not edited or forgotten since. A user's router runs in front of the variant that the plan picks."""
+        return [draft.name for draft in self.drafts if DRAFTS.get(draft.name) == draft]
 
     def same_curves(self, other: "Settings") -> bool:
         """The batch only picks a point on the curves, and the peer only adds one."""

@@ -9,6 +9,7 @@ from vklab.bench.bench import Result
 from vklab.bench.limits import Limits
 from vklab.bench.results import to_table
 from vklab.bench.timing import with_floor
+from vklab.kernels.drafts import DRAFTS
 from vklab.kernels.variants import VARIANTS
 from vklab.ui.playground.settings import PEER, Settings
 
@@ -33,7 +34,8 @@ class Survey:
 
     @property
     def kernels(self) -> list[str]:
-        return [*VARIANTS, *self.settings.own_routers, *[PEER] * self.settings.with_peer]
+        ours = [name for name in list(VARIANTS) if name not in DRAFTS]
+        return [*ours, *self.settings.own_kernels, *[PEER] * self.settings.with_peer]
 
     @property
     def current_job(self) -> Job:
