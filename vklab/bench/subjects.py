@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -41,10 +40,6 @@ class Subject:
     finish: Callable[[], dict[str, Any]] = dict  # after the timing: more columns, or a "fault"
     samples_us: list[float] = field(default_factory=list)
     failure: Exception | None = None  # while it was timed
-
-    @cached_property
-    def first_active(self) -> int:
-        return len(np.unique(self.ids))
 
 
 def mean_active(ids: list[np.ndarray]) -> float:

@@ -34,13 +34,13 @@ def work(point: Point, active_experts: float) -> tuple[float, float]:
 
 def sample(device: Device, method: Method, subjects: Mapping[Point, Subject]) -> None:
     """Give each subject its samples, or its failure. They are taken again if the device has slowed down meanwhile."""
+    read_bytes = {point: each.layers * work(point, len(np.unique(each.ids)))[0] for point, each in subjects.items()}
 
     def take_turns(count: int, evict: bool) -> None:
         for point, subject in subjects.items():
-            read_bytes = subject.layers * work(point, subject.first_active)[0]
             try:
                 for _ in range(0 if subject.failure else count):
-                    if evict and read_bytes < 1.5 * CACHE_BYTES["gpu"]:  # else it evicts itself
+                    if evict and read_bytes[point] < 1.5 * CACHE_BYTES["gpu"]:  # else it evicts itself
                         eviction(device).run()
                     subject.samples_us.append(subject.run())
             except (DeviceError, ChildError) as error:

@@ -120,10 +120,11 @@ def mul_mat_id(
     device = open_device(device)
     lanes = choose_lanes(device.capabilities, subgroup_size)
     product = Product(device.capabilities, lanes, format, experts, rows, cols, tokens or 1, top_k)
-    plan_mul_mat_id(product, device, x.size // cols or 1, variant)  # what is too large is refused unread
+    kernel = plan_mul_mat_id(product, device, x.size // cols or 1, variant)  # what is too large is refused unread
     if not tokens:
         return np.zeros((0, top_k, rows), np.float32)
-    kernel = plan_mul_mat_id(replace(product, repeats=_most_repeats(ids, experts)), device, x.size // cols, variant)
+    if (repeats := _most_repeats(ids, experts)) > 1:
+        kernel = plan_mul_mat_id(replace(product, repeats=repeats), device, x.size // cols, variant)
     scratch, id_buffer = Scratch(device), device.upload(ids.astype(np.int32))
     matrices = device.upload(repack(w if isinstance(w, Quantized) else encode_array("w", w, format)))
     steps = mul_mat_id_steps(

@@ -17,8 +17,10 @@ class Engine:
     `prepare_layer(x)` builds x += moe(x) for each, and returns the first layer's output, its ids and the variant.
     """
 
-    submit: Callable[[], None]  # computes the prepared batch, and waits for it
+    submit: Callable[[], None] | None = None  # computes the prepared batch, and waits for it
 
     def run(self) -> float:
         """The wall seconds of one submission."""
+        if self.submit is None:
+            raise RuntimeError("run needs prepare_layer or prepare_mul_mat_id first")
         return clock(self.submit)

@@ -118,7 +118,7 @@ class GgmlEngine(Engine):
         return Context(self._ggml, self._backend, owner, tensors)
 
     def _drop_batch(self) -> None:
-        vars(self).pop("submit", None)
+        self.submit = None
         self._batch_memory.close()
 
     def _unload(self) -> None:

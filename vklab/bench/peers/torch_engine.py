@@ -132,7 +132,7 @@ class TorchEngine(Engine):
         return f"torch {torch.__version__} (CUDA {torch.version.cuda}) on {torch.cuda.get_device_name()}"
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
-        vars(self).pop("submit", None)
+        self.submit = None
         vars(self).pop("_chain", None)  # frees the old weights before the new ones arrive
         try:
             self._chain = Chain(weights, routers, copies, "cuda")
@@ -140,7 +140,7 @@ class TorchEngine(Engine):
             raise Unsupported(f"These weights do not fit on the device as bf16: {error}") from None
 
     def prepare_layer(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:
-        vars(self).pop("submit", None)
+        self.submit = None
         self._x = torch.tensor(x, device="cuda")  # the graph reads it, but does not keep it alive
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         torch.cuda.synchronize()

@@ -5,11 +5,10 @@ import math
 import altair as alt
 import pandas as pd
 
+from vklab.bench.intervals import FIGURES
 from vklab.ui.charts import frame
 from vklab.ui.palette import FAIL, GREY, INK, PASS
 from vklab.ui.vega import colours, layer, name, number, stack
-
-_FIGURES = ["speedup", "speedup_low", "speedup_high", "before_us", "after_us"]
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -23,7 +22,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerChart:
     """`table` is a comparison's, with the name of each `case`."""
-    table = table[["case", "verdict", *_FIGURES]]
+    table = table[["case", "verdict", *FIGURES]]
     ends = [1 / 1.1, 1.1, *table["speedup"].dropna()]
     reach = [min(ends) / 4, max(ends) * 4]  # an interval that says nothing must not squeeze the others
     table = table.assign(low=table["speedup_low"].clip(*reach), high=table["speedup_high"].clip(*reach))
@@ -42,8 +41,8 @@ def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerCh
     word = {"type": "text", "align": "left", "dx": 8, "fontWeight": "bold"}
     chart = stack(
         layer(pd.DataFrame({"speedup": [1]}), {"type": "rule", "color": INK}, x=number("speedup")),
-        layer(table, {"type": "rule", "strokeWidth": 3}, _FIGURES, **row, x=x, x2={"field": "high"}),
-        layer(table, {"type": "circle", "size": 80, "opacity": 1}, _FIGURES, **row, x=number("speedup")),
-        layer(table, word, _FIGURES, **row, x={"value": "width"}, text=name("verdict")),
+        layer(table, {"type": "rule", "strokeWidth": 3}, FIGURES, **row, x=x, x2={"field": "high"}),
+        layer(table, {"type": "circle", "size": 80, "opacity": 1}, FIGURES, **row, x=number("speedup")),
+        layer(table, word, FIGURES, **row, x={"value": "width"}, text=name("verdict")),
     )
     return frame(chart, pd.DataFrame({"device": devices}), title, width=420, height=26 * len(table))

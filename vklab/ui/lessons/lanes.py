@@ -7,10 +7,10 @@ from vklab.ui.palette import INK
 from vklab.ui.vega import colours, layer, name, stack
 
 
-def lane_grid(cells: pd.DataFrame, states: dict[str, str], tips: list[str], x_title: str = "lane") -> alt.LayerChart:
+def lane_grid(cells: pd.DataFrame, states: dict[str, str], tips: list[str]) -> alt.LayerChart:
     """A box for each cell at its `row` and `column`, coloured by its `state`, with its `text`."""
     place = {
-        "x": name("column", title=x_title, axis={"labelAngle": 0, "orient": "top", "ticks": False, "domain": False}),
+        "x": name("column", title="lane", axis={"labelAngle": 0, "orient": "top", "ticks": False, "domain": False}),
         "y": name("row", title=None, sort=None, axis={"ticks": False, "domain": False, "labelLimit": 300}),
     }
     fill = colours("state", states, legend={"orient": "bottom", "labelLimit": 300})
