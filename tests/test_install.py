@@ -37,7 +37,7 @@ def check_installation(home):
 def test_from_a_wheel(home):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", ROOT, cwd=home)
     (wheel,) = home.glob("vklab-*.whl")
-    shaders = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("vklab/shaders/*/*")}
+    shaders = {f"vklab/{path.relative_to(ROOT).as_posix()}" for path in ROOT.glob("shaders/*/*")}
     assert shaders <= set(zipfile.ZipFile(wheel).namelist())
     run(home / "venv/bin/python", "-m", "pip", "install", "--quiet", "--no-compile", wheel, cwd=home)
     check_installation(home)

@@ -1,10 +1,11 @@
-"""Where things are. The notebooks are inside an installed package, and beside it in a checkout."""
+"""Where things are. The notebooks and shaders are inside an installed package, and beside it in a checkout."""
 
 import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
-NOTEBOOKS = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
+_ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
+NOTEBOOKS, SHADERS = _ROOT / "notebooks", _ROOT / "shaders"
 DATA = NOTEBOOKS / "data"
 
 

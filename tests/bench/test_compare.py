@@ -11,9 +11,9 @@ from vklab.bench.bench import Bench, Result
 from vklab.bench.child import Child
 from vklab.bench.compare import default_cases
 from vklab.bench.intervals import paired_estimate, student_quantile
-from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.results import to_table
 from vklab.gpu.capabilities import GIB, Capabilities
+from vklab.peers.ggml.library import find_libraries
 from vklab.ui.comparison import ROUNDS, PasteBox
 
 TINY = vklab.MoESpec(4, 2, 32, 32, "q8_0", name="tiny")

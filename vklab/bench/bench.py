@@ -10,7 +10,6 @@ import numpy as np
 
 from vklab.bench.child import ChildError
 from vklab.bench.limits import device_limits
-from vklab.bench.peers.peer import Peer
 from vklab.bench.points import Method, Point
 from vklab.bench.stock import Stock
 from vklab.bench.subjects import SUBJECTS, Subject
@@ -21,6 +20,7 @@ from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.compiler import shader_hash
 from vklab.gpu.device import Device
 from vklab.kernels.variants import op_of
+from vklab.peers.peer import Peer
 
 _MOST_RIVALS = 12  # each holds its buffers while the others run
 

@@ -13,7 +13,6 @@ import pandas as pd
 from vklab.arguments import check_choice, check_int
 from vklab.bench.bench import Bench
 from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
-from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Method, Point
 from vklab.bench.results import check_table
 from vklab.bench.results_file import load_results
@@ -25,6 +24,7 @@ from vklab.kernels.plan import Policy
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.presets import PRESETS, preset
 from vklab.moe.spec import MAX_TOKENS, MoESpec
+from vklab.peers.ggml.library import find_libraries
 
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from vklab.bench.child import Child, ChildError
-from vklab.bench.peers.ggml_library import Library, find_libraries
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import VALIDATION_LAYER
 from vklab.gpu.binding import INSTALL_HINT, vk
@@ -16,6 +15,7 @@ from vklab.kernels.plan import Policy, make_plan
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
+from vklab.peers.ggml.library import Library, find_libraries
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ import numpy as np
 import pandas as pd
 
 from vklab.bench.bench import Bench, run_groups
-from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Point
 from vklab.bench.results import to_table
 from vklab.bench.results_file import CutShort, format_header, format_rows, format_table, parse_table
@@ -25,6 +24,7 @@ from vklab.errors import Unsupported
 from vklab.files import check_writable, replace_file
 from vklab.gpu.compiler import shader_hash
 from vklab.kernels.tuned import stored_winners
+from vklab.peers.ggml.library import find_libraries
 
 
 class Journal:

@@ -14,8 +14,8 @@ from pathlib import Path
 from vklab.cache import cache_folder, cached
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.binding import INSTALL_HINT
+from vklab.paths import SHADERS
 
-SHADERS = Path(__file__).parents[1] / "shaders"
 _MOST_ERRORS = 5
 
 
@@ -25,7 +25,7 @@ class CompileError(Unsupported):
 
 @dataclass(frozen=True)
 class Edit:
-    """A user's `source`, in place of the `file` in vklab/shaders. Compile errors call it `origin`."""
+    """A user's `source`, in place of the `file` in shaders. Compile errors call it `origin`."""
 
     file: str
     source: str
@@ -37,7 +37,7 @@ class Shader:
     """A source file and what to compile it with.
 
     Attributes:
-        path: Relative to vklab/shaders, or absolute.
+        path: Relative to shaders, or absolute.
         defines: Preprocessor names and values.
         plugs: Pairs of a name that the source includes and the file to put in its place.
     """

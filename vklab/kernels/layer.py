@@ -15,7 +15,7 @@ from vklab.kernels.plan import Plan, Policy, make_plan
 from vklab.kernels.resident import expert_sizes, upload_experts, upload_router
 from vklab.kernels.scratch import Scratch
 from vklab.kernels.tuned import tuned_plan
-from vklab.moe.checkpoints import load_layer
+from vklab.models import load_layer
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
 

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 import pandas as pd
 from IPython.display import display
 
-from vklab.bench.readers import read_bench
+from vklab.peers.readers import read_bench
 from vklab.ui import vega
 from vklab.ui.charts import TITLES, frame
 from vklab.ui.palette import colour_scale

@@ -41,7 +41,7 @@ def excerpt(variant: str, *functions: str) -> Code:
     found = {definition[1]: definition[0] for definition in definitions}
     for function in functions:
         check_choice(f"a function of {path}", function, found)
-    return _Listing("\n\n".join([f"// vklab/shaders/{path}", *(found[name] for name in functions)]), language="glsl")
+    return _Listing("\n\n".join([f"// shaders/{path}", *(found[name] for name in functions)]), language="glsl")
 
 
 def batch_control(value: int = 0) -> ipywidgets.Dropdown:

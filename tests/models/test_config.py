@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from vklab.moe.checkpoints import load_layer, load_spec
+from vklab.models import load_layer, load_spec
 from vklab.moe.presets import preset
 
 
@@ -154,7 +154,7 @@ def test_wrong_types(write, layer):
 def test_only_a_hub_id_needs_the_hub_library(write):
     script = (
         "import sys; sys.modules['huggingface_hub'] = sys.modules['safetensors'] = None\n"
-        "from vklab.moe.checkpoints import load_spec\n"
+        "from vklab.models import load_spec\n"
         "print(load_spec(sys.argv[1]).experts); load_spec('owner/name')"
     )
     result = subprocess.run([sys.executable, "-c", script, write("granite-3b")], capture_output=True, text=True)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vklab.bench.peers.engine import Engine, clock
-from vklab.bench.peers.ggml_layer import Projection, Router, add_layer, max_tensors
-from vklab.bench.peers.ggml_library import Context, Library, Tensor, shape_of
 from vklab.errors import Unsupported
 from vklab.moe.quantized import Quantized
 from vklab.moe.weights import LayerWeights
+from vklab.peers.engine import Engine, clock
+from vklab.peers.ggml.layer import Projection, Router, add_layer, max_tensors
+from vklab.peers.ggml.library import Context, Library, Tensor, shape_of
 
 _TRIAL_S = 0.3  # the two layouts of gate and up take turns for this long
 _TRIAL_ROUNDS = 2  # and at least this often

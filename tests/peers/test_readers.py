@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from vklab.bench import readers
-from vklab.bench.readers import read_bench
+from vklab.peers import readers
+from vklab.peers.readers import read_bench
 
 ROOT = Path(__file__).parents[2]
 HEADER = "| model | size | params | backend | ngl | fa | test | t/s |\n|---|--:|--:|---|--:|-:|--:|--:|\n"

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from vklab.errors import Unsupported
-from vklab.moe.checkpoints import load_layer, load_spec
+from vklab.models import load_layer, load_spec
 from vklab.moe.presets import preset
 
 EXPERTS, D_MODEL, D_FF = 12, 64, 96
@@ -219,7 +219,7 @@ def hub(tmp_path):
 def fetch(hub, source="owner/model", **variables):
     """The digest of layer 1's down matrices, or the error. The client reads its settings once, on import."""
     script = (
-        "import hashlib, sys; from vklab.moe.checkpoints import load_layer\n"
+        "import hashlib, sys; from vklab.models import load_layer\n"
         "print(hashlib.sha1(load_layer(sys.argv[1], 1).down.raw).hexdigest())"
     )
     variables |= {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
-from vklab.moe.checkpoints.families import (
+from vklab.models.families import (
     BY_MODEL_TYPE,
     DENSE,
     HASH_ROUTED,
@@ -16,7 +16,7 @@ from vklab.moe.checkpoints.families import (
     choose_layer,
     find_family,
 )
-from vklab.moe.checkpoints.files import File
+from vklab.models.files import File
 from vklab.moe.spec import MoESpec
 
 _SHAPE_KEYS = {

@@ -12,8 +12,8 @@ import gguf
 from gguf import GGUFValueType as Type
 
 from vklab.arguments import check_int
-from vklab.moe.checkpoints.files import File
-from vklab.moe.checkpoints.tensors import Tensor
+from vklab.models.files import File
+from vklab.models.tensors import Tensor
 
 _SCALARS = {
     Type.UINT8: "B",

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from vklab.models import load_layer, load_spec
+from vklab.models.families import FAMILIES
 from vklab.moe import reference
 from vklab.moe.accuracy import TOLERANCES, judge
-from vklab.moe.checkpoints import load_layer, load_spec
-from vklab.moe.checkpoints.families import FAMILIES
 
 transformers = pytest.importorskip("transformers", minversion="5.27", reason="optional: see docs/models.md")
 torch = pytest.importorskip("torch", reason="optional: see docs/models.md")

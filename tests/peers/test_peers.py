@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from vklab.bench.child import Child
-from vklab.bench.peers.ggml_library import find_libraries
-from vklab.bench.peers.peer import start_engine
 from vklab.errors import Unsupported
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
+from vklab.peers.ggml.library import find_libraries
+from vklab.peers.peer import start_engine
 
 # ggml may round activations to 8 bits and sum in f16; torch rounds everything to bf16's 8 bits.
 TOLERANCE = 2e-2
@@ -140,7 +140,7 @@ def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
 SPY = """
 import ctypes
 import numpy as np
-from vklab.bench.peers import ggml_engine
+from vklab.peers.ggml import engine as ggml_engine
 
 class Spy(ggml_engine.GgmlEngine):
     def look_inside(self, base_library, weights, routers, x):
@@ -223,7 +223,7 @@ def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_torch_arithmetic_on_the_cpu(name, tokens):
     torch = pytest.importorskip("torch")
-    from vklab.bench.peers.torch_engine import Chain
+    from vklab.peers.torch_engine import Chain
 
     weights, routers, x = problem(SPECS[name], tokens, layers=2)
     inputs = torch.tensor(x)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vklab.moe.checkpoints.tensors import Tensor, read_groups
+from vklab.models.tensors import Tensor, read_groups
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec

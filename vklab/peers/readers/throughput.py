@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from vklab.bench.readers.columns import COUNTS, FIXED, Row, count, number
+from vklab.peers.readers.columns import COUNTS, FIXED, Row, count, number
 
 TEST = re.compile(r"(?=pp|tg)(?:pp ?(\d+))?(?: ?\+ ?)?(?:tg ?(\d+))?(?: ?@ ?d(\d+))?", re.I)
 PLUS_MINUS = r"(?:±|Â±|┬▒|\ufffd|\+/?-)"  # also as Windows consoles garble it

@@ -2,7 +2,7 @@
 
 import re
 
-from vklab.bench.readers.columns import Row, count, number
+from vklab.peers.readers.columns import Row, count, number
 
 CASE = re.compile(r"(([A-Z][A-Z0-9_]*)\((\w+=.*?)\)):(?! ?\d+ x ) ?(.*)")
 RUNS = re.compile(r"(\d+) runs - (\S+) us/run")

@@ -4,10 +4,10 @@ import csv
 import json
 import re
 
-from vklab.bench.readers.columns import COLUMNS, Row, count, number
-from vklab.bench.readers.operations import CASE, LOGGED, RUNS, read_case, read_logged, read_runs
-from vklab.bench.readers.tables import Header, split
-from vklab.bench.readers.throughput import PLUS_MINUS, SIDES, read_record
+from vklab.peers.readers.columns import COLUMNS, Row, count, number
+from vklab.peers.readers.operations import CASE, LOGGED, RUNS, read_case, read_logged, read_runs
+from vklab.peers.readers.tables import Header, split
+from vklab.peers.readers.throughput import PLUS_MINUS, SIDES, read_record
 
 DEFAULT_REPEATS = 5  # llama-bench's, when its command line has no -r
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vklab.cache import cached
 from vklab.errors import Unsupported
-from vklab.moe.checkpoints.files import File, local_file
+from vklab.models.files import File, local_file
 
 try:
     import huggingface_hub as hub

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vklab.bench.peers.engine import Engine
 from vklab.errors import Unsupported
 from vklab.moe.quantized import Quantized, decode_expert
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 from vklab.parallel import parallel_map
+from vklab.peers.engine import Engine
 
 
 class _Experts(NamedTuple):

@@ -5,9 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from vklab.bench.child import Child
-from vklab.bench.peers.engine import Engine
-from vklab.bench.peers.ggml_engine import GgmlEngine
-from vklab.bench.peers.ggml_library import find_libraries
 from vklab.bench.points import Point
 from vklab.bench.stock import Stock
 from vklab.bench.subjects import Subject, mean_active
@@ -15,6 +12,9 @@ from vklab.errors import Unsupported
 from vklab.kernels.resident import expert_sizes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
+from vklab.peers.engine import Engine
+from vklab.peers.ggml.engine import GgmlEngine
+from vklab.peers.ggml.library import find_libraries
 
 # The peers round more coarsely by design: ggml to int8 activations and f16 sums, torch to bf16.
 TOLERANCE = 3e-2
@@ -85,7 +85,7 @@ def start_engine(engine: str, device_name: str, folder: Path | None = None) -> C
 def _torch_engine(device_name: str) -> Engine:
     """Runs in the child, so that only the child imports torch."""
     try:
-        from vklab.bench.peers.torch_engine import TorchEngine
+        from vklab.peers.torch_engine import TorchEngine
     except (ImportError, OSError) as error:
         raise Unsupported(f"The torch peer needs PyTorch with CUDA: `pip install torch` ({error})") from None
     return TorchEngine(device_name)

@@ -4,8 +4,8 @@ import csv
 import re
 from dataclasses import dataclass
 
-from vklab.bench.readers.columns import Row
-from vklab.bench.readers.throughput import field_name, read_record, tool_of
+from vklab.peers.readers.columns import Row
+from vklab.peers.readers.throughput import field_name, read_record, tool_of
 
 SEPARATORS = ("|", "\t", ",", ";", "  ")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm import tqdm
 
-from vklab.moe.checkpoints.files import File
+from vklab.models.files import File
 from vklab.parallel import parallel_map
 
 PIECE_BYTES = 1 << 24  # one request, and the most that an interrupt loses of it

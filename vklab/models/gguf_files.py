@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
-from vklab.moe.checkpoints.families import BY_ARCHITECTURE, DENSE, HASH_ROUTED, MAX_LAYERS, choose_layer, find_family
-from vklab.moe.checkpoints.files import local_file
-from vklab.moe.checkpoints.gguf_header import read_header
-from vklab.moe.checkpoints.layouts import StoredLayer
-from vklab.moe.checkpoints.tensors import Tensor
+from vklab.models.families import BY_ARCHITECTURE, DENSE, HASH_ROUTED, MAX_LAYERS, choose_layer, find_family
+from vklab.models.files import local_file
+from vklab.models.gguf_header import read_header
+from vklab.models.layouts import StoredLayer
+from vklab.models.tensors import Tensor
 from vklab.moe.spec import MoESpec
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")

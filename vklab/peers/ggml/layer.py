@@ -7,8 +7,8 @@ any change here, check with GGML_VK_PERF_LOGGER=1 that the fusions still fire.
 import math
 from typing import NamedTuple
 
-from vklab.bench.peers.ggml_library import Context, Tensor, shape_of, strides_of
 from vklab.moe.spec import MoESpec
+from vklab.peers.ggml.library import Context, Tensor, shape_of, strides_of
 
 _LEAST_SUM = 2.0**-14  # llama.cpp's lower bound on the divisor when it renormalizes
 

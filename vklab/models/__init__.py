@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from vklab.moe.checkpoints import config, gguf_files, safetensors_files
-from vklab.moe.checkpoints.files import File, Folder, LocalFolder, local_file
-from vklab.moe.checkpoints.layouts import StoredLayer
+from vklab.models import config, gguf_files, safetensors_files
+from vklab.models.files import File, Folder, LocalFolder, local_file
+from vklab.models.layouts import StoredLayer
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
@@ -65,7 +65,7 @@ def _locate(source: str | os.PathLike[str]) -> Path | Folder:
         return path
     names_file = path.suffix.lower() in (".gguf", ".json", ".safetensors")
     if isinstance(source, str) and not names_file and (match := _HUB_ID.fullmatch(source.strip())):
-        from vklab.moe.checkpoints.hub import HubFolder  # huggingface_hub is slow to import, and may be absent
+        from vklab.models.hub import HubFolder  # huggingface_hub is slow to import, and may be absent
 
         return HubFolder(match[1])
     raise ValueError(f"source {os.fspath(source)!r} is not an existing file or folder, nor a hub id like 'owner/name'")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as GGMLType
 
-from vklab.moe.checkpoints import load_layer, load_spec
+from vklab.models import load_layer, load_spec
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from vklab.bench.readers.columns import to_frame
-from vklab.bench.readers.document import Document
+from vklab.peers.readers.columns import to_frame
+from vklab.peers.readers.document import Document
 
 __all__ = ["read_bench"]
 

@@ -5,10 +5,10 @@ The headers are read here: the safetensors library reads neither a remote file n
 
 import re
 
-from vklab.moe.checkpoints.config import read_config
-from vklab.moe.checkpoints.files import File, Folder
-from vklab.moe.checkpoints.layouts import StoredLayer
-from vklab.moe.checkpoints.tensors import Tensor
+from vklab.models.config import read_config
+from vklab.models.files import File, Folder
+from vklab.models.layouts import StoredLayer
+from vklab.models.tensors import Tensor
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
