@@ -98,9 +98,7 @@ def product_step(
     variant, product, format = kernel.variant, kernel.product, FORMATS[kernel.product.format]
     shader = variant.sum_shader if product.sums_slots and variant.sum_shader else variant.shader
     defines = {
-        "CODE_BITS": format.code_bits,
-        "FINE_BYTES": format.fine_bytes,
-        "COARSE_BYTES": format.coarse_bytes,
+        **format.defines,
         "KEEPS_SUBNORMAL_HALVES": product.capabilities.subnormal_halves,
         "ROUTE": route,
     }

@@ -41,6 +41,11 @@ class Format:
     def block_bytes(self) -> int:
         return gguf.GGML_QUANT_SIZES[self.ggml_type][1]
 
+    @property
+    def defines(self) -> dict[str, int]:
+        """The preprocessor definitions that tell shaders/include/weights.glsl about this format."""
+        return {"CODE_BITS": self.code_bits, "FINE_BYTES": self.fine_bytes, "COARSE_BYTES": self.coarse_bytes}
+
     def bytes_for(self, weights: int) -> int:
         return weights // self.block * self.block_bytes
 
