@@ -176,6 +176,17 @@ def test_a_type_newer_than_the_gguf_package_spoils_only_its_own_layer(tmp_path, 
         load_layer(path, 2)
 
 
+def test_tensors_that_share_a_name_or_bytes(tmp_path, weights):
+    path = write(tmp_path, block(weights))
+    data, entry = path.read_bytes(), b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
+    path.write_bytes(data.replace(b"blk.2.ffn_up", b"blk.1.ffn_up"))
+    with pytest.raises(ValueError, match=r"two tensors named blk\.1\.ffn_up"):
+        load_layer(path, 1)
+    path.write_bytes(data.replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([GGMLType.F16])))
+    with pytest.raises(ValueError, match=r"blk\.2\.ffn_up_exps\.weight and .* overlap"):
+        load_layer(path, 1)
+
+
 ONES = np.ones(4, np.float32)
 
 
@@ -192,6 +203,7 @@ ONES = np.ones(4, np.float32)
         ({"exp_probs_b.bias": ONES}, dict(architecture="deepseek2"), 1, "expert_gating_func is missing"),
         ({"ffn_gate_tid2eid.weight": np.ones((9, 2), np.int32)}, {}, 1, "layer 1 is hash-routed.*layer=2"),
         ({"ffn_down_exps.scale": ONES}, {}, 1, "cannot apply blk.1.ffn_down_exps.scale"),
+        ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, "exp_probs_b.bias .* holds NaN or infinity"),
         ({"ffn_up_exps.weight": None}, {}, 1, "incomplete.*no up tensor"),
         ({"ffn_up_exps.weight": (np.ones((4, 32, 36), np.uint8), GGMLType.IQ4_NL)}, {}, 1, "unknown format iq4_nl"),
     ],

@@ -9,6 +9,7 @@ import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def write(folder, block, model_type="mixtral", prefix="model.layers.{}.block_spa
     config = dict(model_type=model_type, num_hidden_layers=12, num_local_experts=EXPERTS, num_experts_per_tok=2)
     (folder / "config.json").write_text(json.dumps(config | dict(hidden_size=D_MODEL, intermediate_size=D_FF)))
     tensors = {prefix.format(1) + name: array for name, array in block.items()}
-    tensors |= {prefix.format(11) + name: 0 * array for name, array in block.items()}
+    tensors |= {prefix.format(11) + name: np.zeros_like(array) for name, array in block.items()}
     files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else []
     places = {name: files[i * shards // len(tensors)] for i, name in enumerate(tensors)} if files else {}
     for file in files or ["model.safetensors"]:
@@ -162,6 +163,7 @@ def test_unusable_tensors(tmp_path, changes, message):
         (lambda data: b"\xff" * 8 + data[8:], "unknown format"),
         (lambda data: data.replace(b"data_offsets", b"data_offsetz"), "damaged"),
         (lambda data: data.replace(b"[0, 1536]", b"[2, 1536]"), "damaged"),
+        (lambda data: data.replace(b"[0, 1536]", b"[2, 1538]"), "damaged: .*router.* and .*input_linear.* overlap"),
     ],
 )
 def test_spoilt_file(tmp_path, spoil, message):
@@ -169,6 +171,25 @@ def test_spoilt_file(tmp_path, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         load_layer(tmp_path, 1)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("name", ["router.weight", *BIASES])
+def test_a_router_or_bias_that_is_not_finite(tmp_path, name, value):
+    block = stacked(MERGED.mT, DOWN.mT) | BIASES
+    block[name] = block[name].copy()
+    block[name].flat[5] = value
+    with pytest.raises(ValueError, match=f"{name} in .* is damaged: it holds NaN or infinity"):
+        load_layer(write(tmp_path, block, "gpt_oss"), 1)
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path.parent))
+    write(tmp_path, GRANITE)
+    for source in (f"~/{tmp_path.name}", Path("~", tmp_path.name, "config.json")):
+        assert_matrices(load_layer(source, 1))
+        assert load_spec(source).name == tmp_path.name
 
 
 def test_weights_in_another_container(tmp_path):
@@ -187,8 +208,11 @@ class Hub(BaseHTTPRequestHandler):
         status, headers, body = 200, {"X-Repo-Commit": commit, "ETag": commit}, b""
         if "/owner/model/" not in self.path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in self.path:
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            body = json.dumps(listing).encode()
         elif self.path.startswith("/api/"):
-            body = json.dumps({"id": "owner/model", "siblings": [{"rfilename": name} for name in files]}).encode()
+            body = json.dumps({"id": "owner/model", "sha": commit}).encode()
         else:
             body = files[self.path.split("/")[-1]]
             if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and self.server.ranges:

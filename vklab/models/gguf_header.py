@@ -13,7 +13,7 @@ from gguf import GGUFValueType as Type
 
 from vklab.arguments import check_int
 from vklab.models.files import File
-from vklab.models.tensors import Tensor
+from vklab.models.tensors import Tensor, check_table
 
 _SCALARS = {
     Type.UINT8: "B",
@@ -97,5 +97,5 @@ def read_header(file: File) -> tuple[dict[str, Any], list[Tensor]]:
             block, block_bytes = gguf.GGML_QUANT_SIZES[known]
             format, size = known.name.lower(), math.prod(extents) // block * block_bytes
         tensors.append(Tensor(name, format, tuple(reversed(extents)), file, start + offset, size))
-    file.require(max((tensor.offset + tensor.size for tensor in tensors), default=0))
+    check_table(file, tensors)
     return metadata, tensors

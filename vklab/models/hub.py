@@ -1,4 +1,4 @@
-"""A model on the Hugging Face hub, read by range requests.
+"""A model on the Hugging Face hub, read in ranges through the hub's own file system.
 
 Every request names one commit. What was fetched can therefore never go stale, and is kept in the hub's own cache.
 """
@@ -7,8 +7,9 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from vklab.cache import cached
 from vklab.errors import Unsupported
@@ -17,7 +18,6 @@ from vklab.models.files import File, local_file
 try:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 except ImportError as error:
     raise Unsupported(f"A hub id needs huggingface_hub ({error}): install it, or give a local source") from error
 
@@ -29,39 +29,35 @@ class HubFolder:
         with self._explained():
             self._config = Path(hub.hf_hub_download(repo, "config.json"))
         self._commit = self._config.parent.name
+        self._root = f"{repo}@{self._commit}"
+        self._remote = hub.HfFileSystem()
 
     def list(self) -> list[str]:
-        def download() -> bytes:
-            files = hub.model_info(self.repo, revision=self._commit).siblings or []
-            return json.dumps(sorted(file.rfilename for file in files)).encode()
-
-        return json.loads(self._cached("names", download))
+        return sorted(self._sizes)
 
     def open(self, name: str) -> File:
         if name == "config.json":
             return replace(local_file(self._config), name=f"{self.repo}/{name}")
-        if name not in self.list():
+        if name not in self._sizes:
             raise ValueError(f"{self.repo} has no {name}")
-        url = hub.hf_hub_url(self.repo, name, revision=self._commit)
-        size = self._cached(f"{name}:size", lambda: f"{hub.get_hf_file_metadata(url).size:d}".encode())
-        return File(f"{self.repo}/{name}", int(size), partial(self._fetch, name, url))
+        return File(f"{self.repo}/{name}", self._sizes[name], partial(self._fetch, name))
 
-    def _fetch(self, name: str, url: str, offset: int, size: int) -> bytes:
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
         def download() -> bytes:
-            span = f"{offset}-{offset + size - 1}"
-            with http_stream_backoff(
-                "GET",
-                url,
-                headers=build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"},
-                follow_redirects=True,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            ) as response:
-                hf_raise_for_status(response)
-                if not response.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
-                    raise OSError("the server ignores range requests; download the model and give its folder")
-                data = response.read()
+            entries: Any = self._remote.ls(self._root)
+            return json.dumps({entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}).encode()
+
+        return json.loads(self._cached("sizes", download))
+
+    def _fetch(self, name: str, offset: int, size: int) -> bytes:
+        def download() -> bytes:
+            data = self._remote.cat_file(f"{self._root}/{name}", offset, offset + size, cache_type="none")
             if len(data) != size:
-                raise OSError(f"{len(data):,} of {size:,} bytes of {name} arrived")
+                raise OSError(
+                    f"{len(data):,} bytes of {name} arrived, not {size:,}. "
+                    "If the server ignores range requests, download the model and give its folder"
+                )
             return data
 
         return self._cached(f"{name}:{offset}:{size}", download)

@@ -122,6 +122,8 @@ class StoredLayer:
         for part in arrays.keys() - self._shapes.keys():
             tensor = self._parts[part][0]
             arrays[part] = FORMATS[tensor.format].decode(arrays[part][None]).reshape(tensor.shape)
+            if not np.isfinite(arrays[part]).all():
+                raise ValueError(f"{tensor.name} in {tensor.file.name} is damaged: it holds NaN or infinity")
         for suffix in ("", "_bias"):
             if (merged := arrays.pop(f"gate_up{suffix}", None)) is not None:
                 halves = (merged[:, 0::2], merged[:, 1::2]) if self._interleaved else np.split(merged, 2, axis=1)

@@ -8,7 +8,7 @@ import re
 from vklab.models.config import read_config
 from vklab.models.files import File, Folder
 from vklab.models.layouts import StoredLayer
-from vklab.models.tensors import Tensor
+from vklab.models.tensors import Tensor, check_table
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -55,9 +55,11 @@ def _read_header(file: File) -> list[Tensor]:
     tensors = []
     for name, entry in header.items():
         match entry:
-            case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]} if start >= 0:
+            case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
+                0 <= start <= end
+            ):
                 tensors.append(Tensor(name, dtype.lower(), tuple(shape), file, 8 + header_bytes + start, end - start))
             case _:
                 raise ValueError(f"{file.name} is damaged: its header does not describe {name}")
-    file.require(max((tensor.offset + tensor.size for tensor in tensors), default=0))
+    check_table(file, tensors)
     return tensors

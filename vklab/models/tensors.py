@@ -1,6 +1,8 @@
 """Where a tensor lies in a file, and reading many at once."""
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from tqdm import tqdm
@@ -19,6 +21,17 @@ class Tensor:
     file: File
     offset: int
     size: int
+
+
+def check_table(file: File, tensors: list[Tensor]) -> None:
+    """Each tensor of a file must have a name and bytes of its own, and lie inside the file."""
+    if twice := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
+        raise ValueError(f"{file.name} is damaged: it has two tensors named {twice[0]}")
+    in_order = sorted((tensor for tensor in tensors if tensor.size), key=lambda tensor: tensor.offset)
+    for first, second in pairwise(in_order):
+        if first.offset + first.size > second.offset:
+            raise ValueError(f"{file.name} is damaged: {first.name} and {second.name} overlap")
+    file.require(max((tensor.offset + tensor.size for tensor in tensors), default=0))
 
 
 def read_groups(groups: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
