@@ -1,13 +1,17 @@
 import json
+from xml.etree import ElementTree
 
+import altair as alt
 import numpy as np
 import pytest
 import vl_convert
 
+import vklab
 from vklab.bench.limits import Limits
 from vklab.bench.results import to_table
 from vklab.kernels.variants import ROUTERS, VARIANTS
 from vklab.ui import charts, palette, view
+from vklab.ui.comparison.paste import pasted_chart
 
 LIMITS = Limits(2.0, {64: 100.0}, 10.0, 0.0)
 CHARTS = {
@@ -71,6 +75,44 @@ def test_rows_of_other_settings_are_neither_joined_nor_stacked():
         charts.curves(table, y="speed")
 
 
+def curves_of(rows, **options):
+    """Each curve's x values, under its colour's and its dash's label."""
+    curves = {}
+    for record in drawn(charts.curves(to_table(rows), **options)):
+        curves.setdefault((record["by"], record["curve"]), []).append(record["x"])
+    return curves
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "labels"),
+    [
+        ("model", ["a", "b"], ["a", "b"]),
+        ("d_ff", [64, 128], ["d_ff=64", "d_ff=128"]),
+        ("scale", [1.0, 2.5], ["scale=1", "scale=2.5"]),
+        ("build", ["b1", "b2"], ["b1", "b2"]),
+        ("router", ["fused", "chain"], ["fused", "chain"]),
+        ("my column", ["cool", "hot"], ["cool", "hot"]),
+    ],
+)
+def test_curves_of_different_settings_are_apart_and_labelled(column, values, labels):
+    rows = [row("naive", tokens=tokens) | {column: value} for value in values for tokens in (1, 2)]
+    assert curves_of(rows) == {("naive", label): [1, 2] for label in labels}
+
+
+def test_engines_are_never_joined_but_the_plans_changing_pick_is_one_curve():
+    rows = [row("matvec", tokens=1), row("coopmat", tokens=64), row("", tokens=8, engine="ggml")]
+    assert curves_of(rows, by="device") == {("lavapipe", "vklab"): [1, 64], ("lavapipe", "ggml"): [8]}
+
+
+def test_a_curve_over_experts_goes_through_the_presets_own_count():
+    rows = [row("naive", model="m (modified)", experts=4), row("naive", model="m")]
+    assert curves_of(rows, x="experts") == {("naive", ""): [4, 8]}
+
+
+def test_a_long_sweep_is_drawn_whole():
+    assert len(drawn(charts.curves(to_table([row("naive", tokens=1 + n) for n in range(6000)])))) == 6000
+
+
 def test_every_kernel_has_a_colour_of_its_own():
     names = [*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor", "mine"]
     assert len({palette.colour(name) for name in names}) == len(names)
@@ -84,6 +126,26 @@ def test_a_users_names_stay_text():
     table = to_table([row(name)]).assign(**{"a.b[0]": 7.5})
     picture = vl_convert.vegalite_to_svg(json.dumps(charts.bars(table, y="a.b[0]").to_dict()))
     assert "&lt;b&gt;'mine'.v2[0]" in picture and ">7.5<" in picture
+
+
+def test_no_name_becomes_markup_or_stops_the_renderer(tmp_path):
+    name = '</script><b><!--<script>\x07\x00\ufffe\u2028"\\x07\\'
+    table = to_table([row(name, model=name, device=name), row("naive", model="other")]).assign(**{name: 2.0})
+    pasted = vklab.read_bench("| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |").assign(model=name, device=name)
+    chart = alt.vconcat(
+        *(draw(table) for draw in CHARTS.values()),
+        charts.curves(table, y=name, by="model", dash="device", title=name),
+        charts.errors(table),
+        vklab.compare(table, table).chart(),
+        pasted_chart(pasted),
+    )
+    chart.save(tmp_path / "chart.html")
+    harmless = alt.Chart().mark_point().to_html()
+    for page in (chart.to_html(), (tmp_path / "chart.html").read_text("utf-8")):
+        assert page.count("</") == harmless.count("</") and page.count("<!") == harmless.count("<!")
+    chart.save(tmp_path / "chart.svg")
+    assert charts.printable(name) in [text.text for text in ElementTree.parse(tmp_path / "chart.svg").iter()]
+    assert vl_convert.svg_to_png((tmp_path / "chart.svg").read_text("utf-8"), scale=0.1).startswith(b"\x89PNG")
 
 
 def test_expert_load_counts_idle_experts_too():

@@ -5,6 +5,10 @@ native, and how many rows were left out. `by` is the column that gives the colou
 variant, or its router for topk_moe, or its engine for a peer. For a sweep that the plan chose, use `by="engine"`.
 """
 
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 import altair as alt
@@ -13,9 +17,9 @@ import pandas as pd
 
 from vklab.arguments import check_choice
 from vklab.bench.limits import Limits
-from vklab.bench.results import STAGE_COLUMNS
-from vklab.ui.palette import FAIL, GREY, INK, PASS, STAGES, colour, colour_scale, in_order, shape_scale
-from vklab.ui.vega import assign, colours, layer, name, number, stack
+from vklab.bench.results import COLUMNS, STAGE_COLUMNS
+from vklab.moe.spec import MoESpec
+from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS, SHAPES, STAGES, colour, colour_scale, in_order, shape_scale
 from vklab.ui.view import ChartView
 
 TITLES = {
@@ -32,14 +36,51 @@ TITLES = {
     "flop_per_byte": "intensity (FLOP per byte)",
     "error": "relative error",
 }
-_SETTINGS = ("model", "weights", "experts", "top_k", "tokens", "routing", "op", "subgroup_size", "device")
+_SPEC = tuple(entry.name for entry in fields(MoESpec) if entry.name != "name")
+_WORK = ("model", *_SPEC, "tokens", "routing", "trace", "seed", "op", "shared_input", "cache", "device")
+_MEANS = ("engine", "subgroup_size", "build", "driver", "shader_hash")
+_PLANNED = ("variant", "router", "fuse_glu", "tunables", "method")  # these may change along one curve
+_SETTING_TYPES = ("string", "integer", "boolean", "categorical")  # a further column of floats is taken for a figure
 _TOOLTIP = ("kernel", "tokens", "time_us", "tokens_per_s", "gb_per_s", "over_floor", "error", "subgroup_mode")
-_POINT, _DASHED = {"type": "point", "filled": True, "size": 55}, {"type": "line", "strokeDash": [6, 4]}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 def show(chart: alt.TopLevelMixin) -> ChartView:
     """A widget that shows the chart offline, in JupyterLab and Voilà. Its `draw(chart)` replaces the chart."""
     return ChartView(spec=chart.to_dict())
+
+
+def printable(value: Any) -> Any:
+    """Text that is safe in a chart. Other values pass unchanged.
+
+    A control character would abort the SVG renderer, so it is written as its escape. altair puts a chart into HTML as
+    a script, which "</" or "<!" could end, so an invisible word joiner goes between the two characters.
+    """
+    if not isinstance(value, str):
+        return value
+    return re.sub("<(?=[/!])", "<\u2060", _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value))
+
+
+def plot(rows: pd.DataFrame) -> alt.Chart:
+    """Like `alt.Chart(rows)`, with printable text and no limit on the rows. Encodings must state their types."""
+    text = {
+        column: rows[column].astype(object).map(printable) for column in rows.columns if rows[column].dtype.kind == "O"
+    }
+    return alt.Chart({"values": json.loads(rows.assign(**text).to_json(orient="records", double_precision=15))})
+
+
+def legend(field: str, colours: dict[str, str], **options: Any) -> alt.Color:
+    """The colour channel for a field whose values have these colours."""
+    scale = {"domain": [*map(printable, colours)], "range": [*colours.values()]}
+    return alt.Color(f"{field}:N", title=None, scale=scale, **options)
+
+
+def tooltips(rows: pd.DataFrame, columns: Iterable[str]) -> list[alt.Tooltip]:
+    return [_tip(column, rows[column]) for column in columns]
+
+
+def side_by_side(left: Any, right: Any) -> alt.HConcatChart:
+    return (left | right).resolve_scale(color="independent", shape="independent", strokeDash="independent")
 
 
 def with_kernel(table: pd.DataFrame) -> pd.DataFrame:
@@ -65,48 +106,93 @@ def frame(chart: Any, table: pd.DataFrame, title: str, *notes: str, width: int =
         counts = table["status"].value_counts().drop("ok", errors="ignore")
         caveats += [f"{count} {status}, not drawn" for status, count in counts.items()]
     devices = [str(each) for each in table["device"].dropna().unique()] if "device" in table else []
-    subtitle = [line for line in (*devices, "; ".join(caveats)) if line]
-    heading = {"text": title, "subtitle": subtitle, "anchor": "start", "fontSize": 14, "subtitleColor": "#666"}
-    return assign(chart.copy(deep=False), title=heading, width=width, height=height)
+    subtitle = [printable(line) for line in (*devices, "; ".join(caveats)) if line]
+    heading = alt.Title(printable(title), subtitle=subtitle, anchor="start", fontSize=14, subtitleColor="#666")
+    return chart.properties(title=heading, width=width, height=height)
 
 
-def _data(table: pd.DataFrame, **columns: str) -> pd.DataFrame:
-    """The tooltip's columns, and `columns` under names that Vega-Lite cannot misread."""
+def _title(column: str) -> str:
+    """Vega-Lite pastes a channel's title into expressions, where backslashes and quotes would be read as code."""
+    return TITLES.get(column, printable(column).replace("\\", "∖").replace('"', "”"))
+
+
+def _plot(table: pd.DataFrame, **columns: str) -> alt.Chart:
+    """The tooltip's columns, and `columns` under field names that Vega-Lite cannot misread."""
     for field, column in columns.items():
         check_choice(field, column, list(table.columns))
     rows = table[[tip for tip in _TOOLTIP if tip in table]].assign(**{k: table[v] for k, v in columns.items()})
-    return rows.astype({"by": str}) if "by" in rows else rows
+    return plot(rows.assign(by=rows["by"].map(str)) if "by" in rows else rows)
 
 
-def _tooltip(table: pd.DataFrame, **columns: str) -> list[dict[str, str]]:
-    fields = {tip: tip for tip in _TOOLTIP if tip in table and table[tip].notna().any()}
-    fields |= {field: column for field, column in columns.items() if column not in fields}
-    return [
-        (number(field, format=",.4~r") if table[column].dtype.kind == "f" else name(field))
-        | {"title": TITLES.get(column, column)}
-        for field, column in fields.items()
-    ]
+def _tip(field: str, values: pd.Series) -> alt.Tooltip:
+    title = _title(str(values.name))
+    if values.dtype.kind == "f":
+        return alt.Tooltip(f"{field}:Q", title=title, format=",.4~r")
+    return alt.Tooltip(f"{field}:N", title=title)
 
 
-def _axis(field: str, table: pd.DataFrame, column: str, log: bool) -> dict[str, Any]:
-    """A logarithmic axis of whole numbers has its ticks at the powers of two."""
-    values = table[column].dropna()
+def _tooltip(table: pd.DataFrame, **columns: str) -> list[alt.Tooltip]:
+    shown = {tip: tip for tip in _TOOLTIP if tip in table and table[tip].notna().any()}
+    shown |= {field: column for field, column in columns.items() if column not in shown}
+    return [_tip(field, table[column]) for field, column in shown.items()]
+
+
+def axis(values: pd.Series, log: bool = True) -> dict[str, Any]:
+    """A channel's title, scale and ticks. A logarithmic axis of whole numbers has its ticks at the powers of two."""
+    values = values.dropna()
     scale: dict[str, Any] = {}
-    axis: dict[str, Any] = {"format": ",.6~r", "gridColor": "#eee", "tickCount": 5}
+    ticks: dict[str, Any] = {"format": ",.6~r", "gridColor": GRID, "tickCount": 5}
     if log and (values > 0).all():
         scale = {"type": "log", "nice": False, "padding": 12}
         if values.dtype.kind in "iu" and len(values):
-            axis |= {"values": [1 << n for n in range(int(values.max()).bit_length())], "tickCount": 32}
+            ticks |= {"values": [1 << n for n in range(int(values.max()).bit_length())], "tickCount": 32}
         elif len(values) and values.max() > 3 * values.min():
             steps = (1, 2, 5) if values.max() < 300 * values.min() else (1,)
-            axis |= {"values": [step * 10.0**n for n in range(-9, 13) for step in steps], "tickCount": 64}
-    return number(field, title=TITLES.get(column, column), scale=scale, axis=axis)
+            ticks |= {"values": [step * 10.0**n for n in range(-9, 13) for step in steps], "tickCount": 64}
+    return {"title": _title(str(values.name)), "scale": scale, "axis": ticks}
 
 
-def _series(table: pd.DataFrame, by: str, *more: str) -> dict[str, Any]:
-    names = [*table[by].astype(str), *more]
-    channel = name("by", title=None if by == "kernel" else TITLES.get(by, by))
-    return {"color": channel | {"scale": colour_scale(names)}, "shape": channel | {"scale": shape_scale(names)}}
+def _series(table: pd.DataFrame, by: str, *more: str) -> tuple[alt.Color, alt.Shape]:
+    names, title = [*map(printable, map(str, table[by])), *more], None if by == "kernel" else _title(by)
+    colours = alt.Color("by:N", title=title, scale=colour_scale(names))
+    return colours, alt.Shape("by:N", title=title, scale=shape_scale(names))
+
+
+def _groups(rows: pd.DataFrame, columns: Iterable[str]) -> pd.Series:
+    """A number for each row, the same where they agree in all of these columns that the table has."""
+    present = [column for column in dict.fromkeys(columns) if column in rows]
+    return rows.groupby(present, dropna=False).ngroup() if present else pd.Series(0, rows.index)
+
+
+def telling_apart(rows: pd.DataFrame, given: Iterable[str], candidates: Iterable[str]) -> list[str]:
+    """Each of `candidates` that tells rows apart which `given` and the candidates before it do not."""
+    given, found = list(given), list[str]()
+    for column in dict.fromkeys(candidates):
+        if _groups(rows, [*given, *found, column]).nunique() > _groups(rows, [*given, *found]).nunique():
+            found.append(column)
+    return found
+
+
+def labels(rows: pd.DataFrame, columns: list[str]) -> list[str]:
+    """Each row's values in these columns. A number has its column's name in front."""
+
+    def word(column: str, value: Any) -> str:
+        return value if isinstance(value, str) else f"{column}={str(value).removesuffix('.0')}"
+
+    values = zip(rows.index, *(rows[column] for column in columns), strict=True)
+    pairs = (zip(columns, row, strict=True) for _, *row in values)
+    return [", ".join(word(*pair) for pair in row if pd.notna(pair[1]) and pair[1] != "") for row in pairs]
+
+
+def _curve_columns(rows: pd.DataFrame, x: str, y: str, given: list[str]) -> list[str]:
+    """The columns that a curve's label needs beside `given`, so that rows of different settings are never joined."""
+    loose = [*["model"] * (x in _SPEC), *_PLANNED]  # a preset is renamed where its shape is changed
+    loose += [
+        name for name in rows.columns if name not in COLUMNS and pd.api.types.infer_dtype(rows[name]) in _SETTING_TYPES
+    ]
+    model = telling_apart(rows, [], {"model"} - {x, *given, *loose})
+    firm = telling_apart(rows, given + model, [name for name in _WORK + _MEANS if name not in (x, "model")])
+    return model + firm + telling_apart(rows, [x, *given, *model, *firm], [name for name in loose if name != y])
 
 
 def curves(
@@ -121,30 +207,41 @@ def curves(
     log_y: bool = True,
     title: str | None = None,
 ) -> alt.LayerChart:
-    """`y` against `x`. `dash` is a second column to tell curves apart. `floor` adds the best that the device allows."""
+    """`y` against `x`. `floor` adds the best that the device allows.
+
+    Curves that differ in the column `dash`, or in a setting that `by` does not show, get dashes and a second legend.
+    """
     rows = results(table)
-    others = [setting for setting in _SETTINGS if setting in rows and setting != x]
-    rows = rows.assign(curve=rows.groupby(others, dropna=False).ngroup() if others else 0)
-    columns = {"x": x, "y": y, "by": by} | ({"dash": dash} if dash else {})
-    data = _data(rows, **columns, curve="curve")
-    place = {"x": _axis("x", rows, x, log_x), "y": _axis("y", rows, y, log_y)}
-    series = _series(rows, by, *["floor"] * floor)
-    line = place | {"color": series["color"], "detail": name("curve")}
-    dashes = {"strokeDash": name("dash", title=TITLES.get(dash, dash))} if dash else {}
-    layers = [
-        layer(data, {"type": "line", "strokeWidth": 2}, **line, **dashes),
-        layer(data, _POINT | {"opacity": 1}, **place, **series, tooltip=_tooltip(rows, **columns)),
-    ]
+    for field, column in {"x": x, "y": y, "by": by, "dash": dash or by}.items():
+        check_choice(field, column, list(rows.columns))
+    dashed = [dash] if dash else []
+    dashed += _curve_columns(rows, x, y, [by, *dashed])
+    rows = rows.assign(curve=labels(rows, dashed))
+    place = alt.X("x:Q", **axis(rows[x], log_x)), alt.Y("y:Q", **axis(rows[y], log_y))
+    colours, shapes = _series(rows, by, *["floor"] * floor)
+    base = _plot(rows, x=x, y=y, by=by, curve="curve").encode(*place, colours)
+    lines, tips = base.mark_line(strokeWidth=2), {"x": x, "y": y, "by": by}
+    if dashed:
+        names, tips = [*map(printable, rows["curve"].unique())], tips | {"curve": "curve"}
+        key: dict[str, Any] = {"title": ", ".join(map(_title, dashed)), "legend": {"labelLimit": 400}}
+        patterns = [[1, 0], *([2 + 6 * (n % 3), 3, *[2, 3] * (n // 3)] for n in range(1, len(names)))]
+        dashes = alt.StrokeDash("curve:N", scale={"domain": names, "range": patterns}, **key)
+        lines = lines.encode(dashes.legend(labelLimit=400, symbolSize=600))
+        if rows.groupby([by, "curve"], dropna=False).size().min() == 1:  # a lone point has no line to dash
+            shapes = alt.Shape("curve:N", scale={"domain": names, "range": [*SHAPES]}, **key)
+    layers = [lines, base.mark_point(filled=True, size=55, opacity=1).encode(shapes, tooltip=_tooltip(rows, **tips))]
     if floor:
         check_choice("y, with the floor,", y, ("time_us", "tokens_per_s", "gb_per_s", "tflop_per_s"))
-        best = rows.dropna(subset="over_floor").drop_duplicates([x, "curve"])
+        work = [name for name in _WORK if name != x and not (name == "model" and x in _SPEC)]
+        best = rows.assign(work=_groups(rows, work)).dropna(subset="over_floor").drop_duplicates([x, "work"])
         best = best.assign(**{y: best[y] * best["over_floor"] ** (-1 if y == "time_us" else 1)}, name="floor")
-        layers.insert(0, layer(_data(best, x=x, y=y, by="name", curve="curve"), _DASHED, **line))
-    return frame(stack(*layers), table, title or f"{TITLES.get(y, y)} against {TITLES.get(x, x)}")
+        limit = _plot(best, x=x, y=y, by="name", work="work").mark_line(strokeDash=[6, 4])
+        layers.insert(0, limit.encode(*place, colours, detail="work:N"))
+    return frame(alt.layer(*layers), table, title or f"{_title(y)} against {_title(x)}")
 
 
-def _names(table: pd.DataFrame, by: str) -> dict[str, Any]:
-    return name("by", title=None, sort=in_order(table[by].astype(str)))
+def _names(table: pd.DataFrame, by: str) -> alt.Y:
+    return alt.Y("by:N", title=None, sort=in_order(map(printable, map(str, table[by]))))
 
 
 def _one_each(rows: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -157,13 +254,11 @@ def _one_each(rows: pd.DataFrame, by: str) -> pd.DataFrame:
 def bars(table: pd.DataFrame, y: str = "time_us", by: str = "kernel", *, title: str | None = None) -> alt.LayerChart:
     """A bar of `y` for each row."""
     rows = _one_each(results(table), by)
-    data = _data(rows, y=y, by=by)
-    place = {"x": _axis("y", rows, y, False), "y": _names(rows, by), "tooltip": _tooltip(rows, y=y)}
-    chart = stack(
-        layer(data, "bar", **place, color=_series(rows, by)["color"] | {"legend": None}),
-        layer(data, {"type": "text", "align": "left", "dx": 4}, **place, text=number("y", format=",.3~r")),
-    )
-    return frame(chart, table, title or TITLES.get(y, y), height=26 * max(1, len(rows)))
+    base = _plot(rows, y=y, by=by)
+    base = base.encode(alt.X("y:Q", **axis(rows[y], log=False)), _names(rows, by), tooltip=_tooltip(rows, y=y))
+    boxes = base.mark_bar().encode(_series(rows, by)[0].legend(None))
+    figures = base.mark_text(align="left", dx=4).encode(alt.Text("y:Q", format=",.3~r"))
+    return frame(boxes + figures, table, title or _title(y), height=26 * max(1, len(rows)))
 
 
 def stages(table: pd.DataFrame, by: str = "kernel", *, title: str = "Time per stage") -> alt.Chart:
@@ -173,13 +268,12 @@ def stages(table: pd.DataFrame, by: str = "kernel", *, title: str = "Time per st
     parts = rows[timed].assign(name=rows[by]).melt("name", var_name="stage", value_name="time_us").dropna()
     parts["stage"] = [column.removesuffix("_us") for column in parts["stage"]]
     parts["order"] = parts["stage"].map(STAGES.index)
-    chart = layer(
-        _data(parts, by="name", stage="stage", order="order"),
-        "bar",
-        x=_axis("time_us", parts, "time_us", False),
-        y=_names(parts, "name"),
-        color=name("stage", title=None, scale=colour_scale(parts["stage"])),
-        order=number("order"),
+    boxes = _plot(parts, by="name", stage="stage", order="order").mark_bar()
+    chart = boxes.encode(
+        alt.X("time_us:Q", **axis(parts["time_us"], log=False)),
+        _names(parts, "name"),
+        alt.Color("stage:N", title=None, scale=colour_scale(parts["stage"])),
+        order="order:Q",
         tooltip=_tooltip(parts, stage="stage"),
     )
     return frame(chart, table, title, height=26 * max(1, parts["name"].nunique()))
@@ -192,17 +286,15 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
     rows = rows.assign(
         verdict=np.where(rows["status"] == "ok", "pass", "FAIL"), shown=rows["error"].fillna(1).clip(1e-8, 1)
     )
-    data = _data(rows, by=by, x="shown", tolerance="tolerance", verdict="verdict")
-    title_x, ticks = "● error, | tolerance", {"format": ".0e", "values": [1e-7, 1e-4, 0.1]}
-    x = number("x", title=title_x, scale={"type": "log", "domain": [1e-8, 1]}, axis=ticks)
-    row = {"y": _names(rows, by), "tooltip": _tooltip(rows, tolerance="tolerance", verdict="verdict")}
-    word = {"x": {"value": "width"}, "text": name("verdict")}
-    word["fill"] = colours("verdict", {"pass": PASS, "FAIL": FAIL}, legend=None)
-    colour_by = _series(rows, by)["color"] | {"legend": None}
-    chart = stack(
-        layer(data, {"type": "circle", "size": 90, "opacity": 1}, **row, x=x, color=colour_by),
-        layer(data, {"type": "tick", "color": INK, "thickness": 2}, **row, x=number("tolerance", title=title_x)),
-        layer(data, {"type": "text", "align": "left", "dx": 6, "fontWeight": "bold"}, **row, **word),
+    base = _plot(rows, by=by, x="shown", tolerance="tolerance", verdict="verdict")
+    base = base.encode(_names(rows, by), tooltip=_tooltip(rows, tolerance="tolerance", verdict="verdict"))
+    x = alt.X("x:Q", title="● error, | tolerance").scale(type="log", domain=[1e-8, 1])
+    chart = alt.layer(
+        base.mark_circle(size=90, opacity=1).encode(x.axis(format=".0e"), _series(rows, by)[0].legend(None)),
+        base.mark_tick(color=INK, thickness=2).encode(alt.X("tolerance:Q", title="● error, | tolerance")),
+        base.mark_text(align="left", dx=6, fontWeight="bold").encode(
+            x=alt.value("width"), text="verdict:N", fill=legend("verdict", {"pass": PASS, "FAIL": FAIL}, legend=None)
+        ),
     )
     return frame(chart, table[table["status"] != "wrong"], title, height=26 * max(1, len(rows)))
 
@@ -211,12 +303,11 @@ def expert_load(ids: np.ndarray, experts: int, device: str, *, title: str = "Tok
     """How many tokens chose each expert, from `ids` [tokens, top_k]. `device` says where they come from."""
     counts = np.bincount(np.ravel(ids), minlength=experts)
     step = 1 << max(0, (experts - 1).bit_length() - 3)
-    x = name("expert", axis={"values": list(range(0, experts, step)), "labelAngle": 0})
-    y = number("tokens", axis={"tickCount": min(4, int(counts.max())), "format": "d", "gridColor": "#eee"})
-    loads = pd.DataFrame({"expert": range(experts), "tokens": counts})
-    chart = layer(loads, {"type": "bar", "color": colour("fused")}, ["expert", "tokens"], x=x, y=y)
+    x = alt.X("expert:N").axis(values=list(range(0, experts, step)), labelAngle=0)
+    y = alt.Y("tokens:Q").axis(tickCount=min(4, int(counts.max())), format="d", gridColor=GRID)
+    chart = plot(pd.DataFrame({"expert": range(experts), "tokens": counts})).mark_bar(color=colour("fused"))
     note = f"{np.count_nonzero(counts)} of {experts} experts are read"
-    return frame(chart, pd.DataFrame({"device": [device]}), title, note, height=160)
+    return frame(chart.encode(x, y), pd.DataFrame({"device": [device]}), title, note, height=160)
 
 
 def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: str = "Roofline") -> alt.LayerChart:
@@ -228,9 +319,10 @@ def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: 
     roof = pd.DataFrame({"flop_per_byte": [min(span), ridge, max(span)]})
     roof["tflop_per_s"] = np.minimum(roof["flop_per_byte"] * limits.gb_per_s / 1e3, limits.tflop_per_s)
     columns = {"x": "flop_per_byte", "y": "tflop_per_s"}
-    place = {field: _axis(field, rows, column, True) for field, column in columns.items()}
-    chart = stack(
-        layer(_data(roof, **columns), _DASHED | {"color": GREY}, **place),
-        layer(_data(rows, **columns, by=by), _POINT, **place, **_series(rows, by), tooltip=_tooltip(rows, **columns)),
+    place = alt.X("x:Q", **axis(rows["flop_per_byte"])), alt.Y("y:Q", **axis(rows["tflop_per_s"]))
+    dots = _plot(rows, **columns, by=by).mark_point(filled=True, size=55)
+    chart = alt.layer(
+        _plot(roof, **columns).mark_line(strokeDash=[6, 4], color=GREY).encode(*place),
+        dots.encode(*place, *_series(rows, by), tooltip=_tooltip(rows, **columns)),
     )
     return frame(chart, table, title, f"measured roof: {limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s")

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from vklab.bench.results import STAGE_COLUMNS
 from vklab.kernels.variants import ROUTERS, VARIANTS
 
-INK, GREY, PASS, FAIL = "#222222", "#888888", "#117733", "#CC3311"
+INK, GREY, GRID, PASS, FAIL = "#222222", "#888888", "#88888826", "#117733", "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 
 _MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
 _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
-_SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
+SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
 _DASH = "M-1,-.2H1V.2H-1Z"
 _COLOURS = {
     "vklab": INK,
@@ -36,12 +36,12 @@ def colour(name: str) -> str:
 
 
 def _shape(name: str) -> str:
-    return list(_SHAPES)[_position(name) % len(_SHAPES)]
+    return list(SHAPES)[_position(name) % len(SHAPES)]
 
 
 def glyph(name: str) -> str:
     """The shape of this name's points, as a character."""
-    return _SHAPES[_shape(name)]
+    return SHAPES[_shape(name)]
 
 
 def in_order(names: Iterable[str]) -> list[str]:

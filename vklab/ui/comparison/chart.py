@@ -6,9 +6,8 @@ import altair as alt
 import pandas as pd
 
 from vklab.bench.intervals import FIGURES
-from vklab.ui.charts import frame
-from vklab.ui.palette import FAIL, GREY, INK, PASS
-from vklab.ui.vega import colours, layer, name, number, stack
+from vklab.ui.charts import frame, legend, plot, printable, tooltips
+from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -27,22 +26,19 @@ def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerCh
     reach = [min(ends) / 4, max(ends) * 4]  # an interval that says nothing must not squeeze the others
     table = table.assign(low=table["speedup_low"].clip(*reach), high=table["speedup_high"].clip(*reach))
     ends += [*table["low"].dropna(), *table["high"].dropna()]
-    x = number(
-        "low",
-        title="speed-up: before ÷ after (right of 1 is faster)",
-        scale={"type": "log", "domain": [min(ends), max(ends)], "nice": False, "padding": 10},
-        axis={"format": "~g", "gridColor": "#eee", "values": _ticks(min(ends), max(ends))},
-    )
+    x = alt.X("low:Q", title="speed-up: before ÷ after (right of 1 is faster)")
+    x = x.scale(type="log", domain=[min(ends), max(ends)], nice=False, padding=10)
+    x = x.axis(format="~g", gridColor=GRID, values=_ticks(min(ends), max(ends)))
     verdicts = dict.fromkeys(table["verdict"], INK) | {"faster": PASS, "slower": FAIL, "within noise": GREY}
-    row = {
-        "y": name("case", sort=list(table["case"]), title=None, axis={"labelLimit": 320}),
-        "color": colours("verdict", verdicts, legend=None),
-    }
-    word = {"type": "text", "align": "left", "dx": 8, "fontWeight": "bold"}
-    chart = stack(
-        layer(pd.DataFrame({"speedup": [1]}), {"type": "rule", "color": INK}, x=number("speedup")),
-        layer(table, {"type": "rule", "strokeWidth": 3}, FIGURES, **row, x=x, x2={"field": "high"}),
-        layer(table, {"type": "circle", "size": 80, "opacity": 1}, FIGURES, **row, x=number("speedup")),
-        layer(table, word, FIGURES, **row, x={"value": "width"}, text=name("verdict")),
+    base = plot(table).encode(
+        alt.Y("case:N", sort=[*map(printable, table["case"])], title=None).axis(labelLimit=320),
+        legend("verdict", verdicts, legend=None),
+        tooltip=tooltips(table, FIGURES),
+    )
+    chart = alt.layer(
+        plot(pd.DataFrame({"speedup": [1]})).mark_rule(color=INK).encode(x="speedup:Q"),
+        base.mark_rule(strokeWidth=3).encode(x, x2="high:Q"),
+        base.mark_circle(size=80, opacity=1).encode(x="speedup:Q"),
+        base.mark_text(align="left", dx=8, fontWeight="bold").encode(x=alt.value("width"), text="verdict:N"),
     )
     return frame(chart, pd.DataFrame({"device": devices}), title, width=420, height=26 * len(table))

@@ -1,6 +1,7 @@
 """A box to paste llama.cpp's benchmark output into."""
 
 import html
+import re
 
 import altair as alt
 import ipywidgets as widgets
@@ -8,44 +9,61 @@ import pandas as pd
 from IPython.display import display
 
 from vklab.peers.readers import read_bench
-from vklab.ui import vega
-from vklab.ui.charts import TITLES, frame
+from vklab.ui import charts
 from vklab.ui.palette import colour_scale
 from vklab.ui.view import ChartView
 
-_MOST_DRAWN = 60
+_MOST_CASES = 60
+_FIRST = ["model", "test", "op", "weights", "experts", "top_k", "rows", "cols", "tokens", "sequences", "device"]
+_FIGURES = ["tokens_per_s", "time_us"]
+# Every other column is a setting, whichever the tool had.
+_NOT_SETTINGS = re.compile(r"side|line|table|note|banner|runs|repeats|test_time|samples.*|.*_(s|us|ns|ts)")
+
+
+def _settings(rows: pd.DataFrame) -> list[str]:
+    """The columns that say what was measured: the usual ones, and every other that varies."""
+    others = [name for name in rows.columns if name not in _FIRST and not _NOT_SETTINGS.fullmatch(name)]
+    varying = [name for name in others if rows[name].astype(str).nunique(dropna=False) > 1]
+    return [name for name in _FIRST if name in rows and rows[name].notna().any()] + varying
+
+
+def _paired(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with a label of their `case`. A case's sides stand together, and cases with several sides come first."""
+    settings = _settings(rows)
+    sides = rows["side"].astype(object).fillna("pasted")
+    texts = rows[settings].astype(str).assign(side=sides)
+    named = [name for name in ("model", "test", "op", "weights", "tokens") if name in settings]
+    # Within one side, so that a heading or a commit which only marks the side does not split a pair.
+    needed = charts.telling_apart(texts, ["side", *named], settings)
+    shown = [name for name in settings if name in named + needed or (name in _FIRST[:-1] and texts[name].nunique() > 1)]
+    rows = rows.assign(side=sides, case=charts.labels(rows, shown))
+    cases = rows.groupby("case", sort=False)
+    order = pd.DataFrame({"lone": cases["side"].transform("nunique") == 1, "case": cases.ngroup()})
+    return rows.loc[order.sort_values(["lone", "case"], kind="stable").index]
+
+
+def _first_cases(paired: pd.DataFrame) -> pd.DataFrame:
+    return paired[paired["case"].isin(paired["case"].unique()[:_MOST_CASES])].head(10 * _MOST_CASES)
 
 
 def pasted_chart(rows: pd.DataFrame) -> alt.Chart | None:
     """A dot for each row of `read_bench`: the speeds of whole models if there are any, else the times of operations."""
-    figures = [name for name in ("tokens_per_s", "time_us") if name in rows and (rows[name] > 0).any()]
+    figures = [name for name in _FIGURES if name in rows and (rows[name] > 0).any()]
     if not figures:
         return None
-    drawn = rows[rows[figures[0]] > 0].head(_MOST_DRAWN)
-    names = ["model", "test", "op", "weights", "tokens", "sequences"]
-    others = ["device", "backend", "flash_attn", "n_gpu_layers", "fusion", "experts", "top_k", "rows", "cols"]
-    others += ["prompt_tokens", "generated_tokens"] * ("test" not in rows)
-    names += [name for name in others if name in drawn and drawn[name].nunique(dropna=False) > 1]
-    cases = [
-        " ".join(value if isinstance(value, str) else f"{name}={value}" for name, value in row.dropna().items())
-        for _, row in drawn.reindex(columns=names).astype(object).iterrows()
-    ]
-    sides = drawn["side"].astype(object).fillna("pasted")
-    data = pd.DataFrame({"case": cases, "side": sides, "figure": drawn[figures[0]], "line": drawn["line"]})
+    drawn = _first_cases(_paired(rows[rows[figures[0]] > 0]))
+    data = drawn[["case", "side", "line"]].assign(figure=drawn[figures[0]])
     wide = data["figure"].max() > 10 * data["figure"].min()
-    scale = {"type": "log", "nice": False, "padding": 20} if wide else {"zero": True}
-    axis = {"format": ",~g", "gridColor": "#eee", "tickCount": 5}
-    chart = vega.layer(
-        data,
-        {"type": "point", "filled": True, "size": 80},
-        list(data.columns),
-        x=vega.number("figure", title=TITLES[figures[0]], scale=scale, axis=axis),
-        y=vega.name("case", sort=None, title=None, axis={"labelLimit": 360}),
-        color=vega.name("side", title=None, scale=colour_scale(sides)),
-        shape=vega.name("side", title=None, scale={"domain": list(sides.unique())}),
+    dots = charts.plot(data).mark_point(filled=True, size=80)
+    chart = dots.encode(
+        alt.X("figure:Q", **charts.axis(drawn[figures[0]], log=wide)),
+        alt.Y("case:N", sort=None, title=None).axis(labelLimit=520),
+        alt.Color("side:N", title=None, scale=colour_scale(data["side"])),
+        alt.Shape("side:N", title=None).scale(domain=list(data["side"].unique())),
+        tooltip=charts.tooltips(data, data.columns),
     )
     note = f"{len(drawn)} of {len(rows)} rows, not measured here"
-    return frame(chart, drawn[["device"]], "Pasted figures", note, width=380, height=26 * len(set(cases)))
+    return charts.frame(chart, drawn[["device"]], "Pasted figures", note, width=380, height=26 * data["case"].nunique())
 
 
 class PasteBox:
@@ -78,11 +96,9 @@ class PasteBox:
 
 
 def _summary(rows: pd.DataFrame) -> str:
-    names = ["line", "device", "side", "model", "test", "sequences", "tokens_per_s", "op", "weights", "experts"]
-    names += ["top_k", "rows", "cols", "tokens", "time_us", "note"]
-    shown = rows.reindex(columns=names).dropna(axis=1, how="all")
-    table = shown.head(_MOST_DRAWN).astype(object).fillna("").to_html(index=False, border=0)
-    more = f"; the first {_MOST_DRAWN} are shown" if len(rows) > _MOST_DRAWN else ""
-    return (
-        f'<div class="jp-RenderedHTMLCommon tex2jax_ignore mathjax_ignore">Rows read: {len(rows)}{more}.{table}</div>'
-    )
+    first = rows.loc[_first_cases(_paired(rows)).index]
+    shown = first.reindex(columns=["line", "side", *_settings(rows), *_FIGURES, "note"]).dropna(axis=1, how="all")
+    cells = shown.astype(object).fillna("").map(lambda value: str(value).removesuffix(".0"))
+    more = f"; {len(shown)} are shown, those with a before and an after first" if len(rows) > len(shown) else ""
+    text = f"Rows read: {len(rows)}{more}.{cells.to_html(index=False, border=0)}"
+    return f'<div class="jp-RenderedHTMLCommon tex2jax_ignore mathjax_ignore">{text}</div>'

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from statistics import geometric_mean
+from typing import Any
 
 import altair as alt
 import numpy as np
@@ -15,8 +16,7 @@ from vklab.errors import Unsupported
 from vklab.policies import MATVEC_RULES, MatvecRule, find_crossover, rule_losses
 from vklab.ui import charts
 from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Part, Source
-from vklab.ui.palette import INK, colour
-from vklab.ui.vega import colours, layer, name, number, stack
+from vklab.ui.palette import GRID, INK, colour
 
 _NOISE = 1.1  # with so few samples, a smaller ratio is a tie
 _PHASES = dict(zip(PHASES, ("#997700", "#33BBEE", "#EE3377", "#225555"), strict=True))
@@ -28,7 +28,7 @@ def _shape(table: pd.DataFrame) -> str:
 
 def _map(table: pd.DataFrame, scored: pd.DataFrame, marked: str) -> alt.LayerChart:
     """Cells have whole-number places, so that each rule's border can run between them."""
-    axes = {}
+    axes: dict[str, Any] = {}
     for axis, column, title in (("x", "tokens", "batch (tokens)"), ("y", "experts", "experts")):
         values = sorted(set(scored[column].tolist()))
         at = scored[column].map(values.index)
@@ -49,34 +49,20 @@ def _map(table: pd.DataFrame, scored: pd.DataFrame, marked: str) -> alt.LayerCha
         for _, row in rows.groupby("y")
         for edge in (row["y1"].iloc[0], row["y2"].iloc[0])
     ]
-    tips, legend = ["experts", "tokens", "matvec_us", "matmat_us", "speedup", "choice", "loss"], {"labelLimit": 300}
-    corners = {
-        "x": number("x1", **axes["x"]),
-        "x2": {"field": "x2"},
-        "y": number("y1", **axes["y"]),
-        "y2": {"field": "y2"},
-    }
-    fill = colours("kernel", kernels, legend=legend | {"symbolOpacity": 0.55})
-    dashes = name("rule", title="where a rule leaves the mat-vec", sort=None, legend=legend | {"symbolSize": 900})
-    place = {"x": number("x"), "y": number("y")}
-    chart = stack(
-        layer(
-            cells,
-            {"type": "rect", "stroke": "white"},
-            tips,
-            **corners,
-            fill=fill,
-            fillOpacity=number("depth", scale=None),
-        ),
-        layer(
-            pd.DataFrame(borders).reset_index(),
-            {"type": "line", "color": INK, "clip": True},
-            **place,
-            strokeDash=dashes,
-            order=number("index"),
-        ),
-        layer(cells, {"type": "text", "color": INK}, tips, **place, text=name("text")),
+    tips = ["experts", "tokens", "matvec_us", "matmat_us", "speedup", "choice", "loss"]
+    base = charts.plot(cells).encode(tooltip=charts.tooltips(cells, tips))
+    boxes = base.mark_rect(stroke="white").encode(
+        alt.X("x1:Q", **axes["x"]),
+        alt.Y("y1:Q", **axes["y"]),
+        alt.FillOpacity("depth:Q", scale=None),
+        x2="x2:Q",
+        y2="y2:Q",
+        fill=charts.legend("kernel", kernels, legend={"labelLimit": 300, "symbolOpacity": 0.55}),
     )
+    dashes = alt.StrokeDash("rule:N", title="where a rule leaves the mat-vec", sort=None)
+    lines = charts.plot(pd.DataFrame(borders).reset_index()).mark_line(color=INK, clip=True)
+    lines = lines.encode(dashes.legend(labelLimit=300, symbolSize=900), x="x:Q", y="y:Q", order="index:Q")
+    chart = boxes + lines + base.mark_text(color=INK).encode(x="x:Q", y="y:Q", text="text:N")
     note = f"{_shape(table)}; ✗: “{marked}” picks the loser, at a cost of over {_NOISE - 1:.0%}"
     return charts.frame(chart, table, "Which kernel wins, and by how much", note, width=600, height=230)
 
@@ -171,17 +157,11 @@ def first_run(source: Source) -> Panel:
         if (rows := charts.results(table)).empty:
             return
         title = "From source to result: a tiled mul_mat_id at 32 tokens, validation on"
-        log, grid = {"type": "log", "nice": False, "padding": 12}, {"gridColor": "#eee"}
-        x = number("experts", scale=log, axis=grid | {"values": rows["experts"].unique().tolist()})
-        y = number("time_ms", title="time (ms)", scale=log, axis=grid | {"format": ",.3~r"})
-        lines = layer(
-            rows,
-            {"type": "line", "point": True},
-            ["phase", "experts", "time_ms"],
-            x=x,
-            y=y,
-            color=colours("phase", _PHASES),
-        )
+        log: Any = {"type": "log", "nice": False, "padding": 12}
+        x = alt.X("experts:Q", scale=log).axis(gridColor=GRID, values=rows["experts"].unique().tolist())
+        y = alt.Y("time_ms:Q", title="time (ms)", scale=log).axis(gridColor=GRID, format=",.3~r")
+        tips = charts.tooltips(rows, ["phase", "experts", "time_ms"])
+        lines = charts.plot(rows).mark_line(point=True).encode(x, y, charts.legend("phase", _PHASES), tooltip=tips)
         yield charts.frame(lines, table.drop_duplicates("experts"), title)
         times = rows.pivot(index="experts", columns="phase", values="time_ms")[[*PHASES]].add_suffix(" (ms)")
         yield times.rename_axis(columns=None).round(1).reset_index()

@@ -14,24 +14,27 @@ from vklab.moe.formats import FORMATS
 from vklab.ui import charts
 from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
-from vklab.ui.palette import GREY, colour_scale, shape_scale
-from vklab.ui.vega import layer, name, number, stack
+from vklab.ui.palette import GREY, GRID, colour_scale, shape_scale
 
 _errors = functools.cache(quantization_errors)
-_LOG = {"type": "log", "nice": False, "padding": 24}
 _LOSS = "quantization error of the layer's output"
 
 
-def _error_axis(field: str, title: str, **scale: Any) -> dict[str, Any]:
-    axis = {"format": ".0e", "values": [10.0**power for power in range(-9, 1)], "gridColor": "#eee"}
-    return number(field, title=title, scale=_LOG | scale, axis=axis)
+def _error_axis(field: str, title: str, **scale: Any) -> alt.X:
+    x = alt.X(f"{field}:Q", title=title).scale(type="log", nice=False, padding=24, **scale)
+    return x.axis(format=".0e", values=[10.0**power for power in range(-9, 1)], gridColor=GRID)
 
 
-def _dots(rows: pd.DataFrame, by: str, tips: list[str], **place: Any) -> alt.Chart:
+def _format_axis(order: list[str]) -> alt.Y:
+    return alt.Y("weights:N", sort=order, title=None).axis(grid=True)
+
+
+def _dots(rows: pd.DataFrame, by: str, tips: list[str], x: alt.X, y: alt.Y) -> alt.Chart:
     rows = rows[["weights", by, *tips]]
-    scales = {"color": colour_scale(rows[by]), "shape": shape_scale(rows[by])}
-    place |= {channel: name(by, title=None, scale=scale) for channel, scale in scales.items()}
-    return layer(rows, {"type": "point", "filled": True, "size": 80, "opacity": 1}, list(rows.columns), **place)
+    colours = alt.Color(f"{by}:N", title=None, scale=colour_scale(rows[by]))
+    shapes = alt.Shape(f"{by}:N", title=None, scale=shape_scale(rows[by]))
+    dots = charts.plot(rows).mark_point(filled=True, size=80, opacity=1)
+    return dots.encode(x, y, colours, shapes, tooltip=charts.tooltips(rows, rows.columns))
 
 
 def quantization(distribution: str) -> Iterator[Part]:
@@ -41,10 +44,10 @@ def quantization(distribution: str) -> Iterator[Part]:
     moves = ", ".join(f"`{row.weights}` by {row.quantization_error:.1%}" for row in narrow.itertuples())
     yield f"Under five bits a weight, the output moves least with **`{narrow['weights'].iloc[0]}`**: {moves}."
     names = [f"{row.weights}, {row.bits:.3g} bits" for row in rows.itertuples()]
-    x, y = _error_axis("quantization_error", _LOSS, domain=[1e-4, 1]), name("weights", sort=names, title=None)
+    x, y = _error_axis("quantization_error", _LOSS, domain=[1e-4, 1]), _format_axis(names)
     shown = {each: _errors(each).loc[rows.index] for each in ("normal", distribution)}
     rows = pd.concat(errors.assign(weights=names, series=each) for each, errors in shown.items())
-    dots = _dots(rows, "series", ["quantization_error"], x=x, y=y | {"axis": {"grid": True}})
+    dots = _dots(rows, "series", ["quantization_error"], x, y)
     note = "random weights; computed in float64, against the f32 weights"
     yield charts.frame(dots, rows, "What each format loses", note, height=220)
 
@@ -62,8 +65,8 @@ def two_errors(table: pd.DataFrame) -> Iterator[Part]:
             f"tenth of the quantization error for every lossy format{f' but {notable}' if notable else ''}."
         )
     own = losses[losses > 0].rename("error").reset_index().assign(kernel="quantization")
-    x, y = _error_axis("error", "relative error of the layer's output"), name("weights", sort=list(FORMATS), title=None)
-    dots = _dots(pd.concat([own, kernels]), "kernel", ["error"], x=x, y=y | {"axis": {"grid": True}})
+    x, y = _error_axis("error", "relative error of the layer's output"), _format_axis(list(FORMATS))
+    dots = _dots(pd.concat([own, kernels]), "kernel", ["error"], x, y)
     note = "each kernel's worst batch; quantization is of normal weights in a small layer"
     yield charts.frame(dots, table, "Quantization error and kernel error", note, height=250)
 
@@ -88,27 +91,17 @@ def trade_off(table: pd.DataFrame, batch: int, distribution: str = "normal") -> 
     )
     lossy, time_title = rows[rows["quantization_error"] > 0], charts.TITLES["time_us"]
     lossy = lossy[["weights", "kernel", "time_us", "quantization_error"]].sort_values("quantization_error")
-    x, y = (
-        _error_axis("quantization_error", _LOSS),
-        number("time_us", title=time_title, scale=_LOG, axis={"gridColor": "#eee"}),
-    )
-    steps = {"type": "line", "color": GREY, "interpolate": "step-after"}
+    x = _error_axis("quantization_error", _LOSS)
+    y = alt.Y("time_us:Q", title=time_title).scale(type="log", nice=False, padding=24).axis(gridColor=GRID)
     named = lossy.merge(ours[["weights", "kernel"]])
     before, after = named["time_us"].shift(1), named["time_us"].shift(-1)
     gaps = named["quantization_error"].pct_change().fillna(np.inf)
     neighbour = before.where(gaps < gaps.shift(-1, fill_value=np.inf), after)  # names go on the side away from it
     named = named.assign(dy=np.where(named["time_us"] > neighbour, -12, 13), dx=12 * after.isna())
-    chart = stack(
-        layer(lossy.merge(front[["weights", "kernel"]]), steps, x=x, y=y),
-        _dots(lossy, "kernel", ["time_us", "quantization_error"], x=x, y=y),
-        layer(
-            named,
-            {"type": "text", "dx": {"expr": "datum.dx"}, "dy": {"expr": "datum.dy"}},
-            x=x,
-            y=y,
-            text=name("weights"),
-        ),
-    )
+    steps = charts.plot(lossy.merge(front[["weights", "kernel"]])).mark_line(color=GREY, interpolate="step-after")
+    names = charts.plot(named).mark_text(dx=alt.expr("datum.dx"), dy=alt.expr("datum.dy"))
+    dots = _dots(lossy, "kernel", ["time_us", "quantization_error"], x, y)
+    chart = steps.encode(x, y) + dots + names.encode(x, y, text="weights:N")
     note = "lower and further left is better; one format's points share a vertical; f32 is only in the table"
     yield charts.frame(chart, table, f"Time against error at batch {best['tokens']}", note, width=640)
 

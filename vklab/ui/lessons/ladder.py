@@ -22,7 +22,6 @@ from vklab.ui import charts
 from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Panel, Part, Source
 from vklab.ui.palette import FAIL, INK, colour
-from vklab.ui.vega import layer, name, number, side_by_side, sized, stack
 
 
 class _Listing(Code):
@@ -78,7 +77,9 @@ def _rung(table: pd.DataFrame, variant: str, below: str | None) -> Iterator[Part
     read_us = {1: MIB / first["peak_gb_per_s"] / 1e3}
     limits = Limits(first["dispatch_us"], read_us, first["float_tflop_per_s"], first["matrix_tflop_per_s"])
     times = charts.curves(lines, y="time_us", dash="time", title="Predicted and measured")
-    yield side_by_side(sized(times, 280, 200), sized(charts.roofline(both, limits), 280, 200))
+    yield charts.side_by_side(
+        *(each.properties(width=280, height=200) for each in (times, charts.roofline(both, limits)))
+    )
 
 
 def all_rungs(table: pd.DataFrame, batch: int) -> Iterator[Part]:
@@ -94,8 +95,8 @@ def all_rungs(table: pd.DataFrame, batch: int) -> Iterator[Part]:
     )
     times = charts.bars(table, title=f"Time per layer at batch {tokens}")
     shares = charts.stages(table, title="Each kernel's time, by stage")
-    shares["encoding"]["x"] |= {"stack": "normalize", "title": "share of the layer's time", "axis": {"format": "%"}}
-    yield side_by_side(sized(times, 260, times["height"]), sized(shares, 280, shares["height"]))
+    shares = shares.encode(alt.X("time_us:Q", title="share of the layer's time", stack="normalize").axis(format="%"))
+    yield charts.side_by_side(times.properties(width=260), shares.properties(width=280))
 
 
 def tile_picture(ids: np.ndarray, experts: int, tile_tokens: int, origin: str) -> Iterator[Part]:
@@ -105,15 +106,13 @@ def tile_picture(ids: np.ndarray, experts: int, tile_tokens: int, origin: str) -
     tiles = pd.DataFrame(starts, columns=["expert", "tokens", "start"])
     tiles["end"] = tiles["start"] + tile_tokens
     tiles["used"] = tiles[["tokens", "end"]].min(axis=1)
-    x = name("expert", scale={"domain": list(range(experts))}, axis={"labelAngle": 0, "labelOverlap": True})
-    y = number("start", title="tokens", axis={"grid": False, "tickMinStep": 1})
-    filled, outline = {"color": colour("tiled_sorted")}, {"fill": "transparent", "stroke": INK, "strokeWidth": 0.6}
-    chart = stack(
-        *(
-            layer(tiles, {"type": "bar"} | style, ["expert", "tokens"], x=x, y=y, y2={"field": top})
-            for style, top in ((filled, "used"), (outline, "end"))
-        )
+    base = charts.plot(tiles).encode(
+        alt.X("expert:N").scale(domain=list(range(experts))).axis(labelAngle=0, labelOverlap=True),
+        alt.Y("start:Q", title="tokens").axis(grid=False, tickMinStep=1),
+        tooltip=["expert:N", "tokens:Q"],
     )
+    filled = base.mark_bar(color=colour("tiled_sorted")).encode(y2="used:Q")
+    chart = filled + base.mark_bar(fill="transparent", stroke=INK, strokeWidth=0.6).encode(y2="end:Q")
     yield (
         f"{ids.size:,} pairs go to {np.count_nonzero(loads)} of {experts} experts and take {count} tiles, which are "
         f"**{ids.size / (count * tile_tokens):.0%} full**. An active expert's weights are loaded "
@@ -146,7 +145,7 @@ def cache_effect(table: pd.DataFrame) -> Iterator[Part]:
         if tokens in warm
     )
     title = f"Weights from memory or from the cache: {layer_of(rows)}"
-    yield sized(charts.curves(table, y="time_us", by="cache", title=title), 520)
+    yield charts.curves(table, y="time_us", by="cache", title=title).properties(height=240)
 
 
 def tuning(table: pd.DataFrame) -> Iterator[Part]:
@@ -171,23 +170,27 @@ def tuning(table: pd.DataFrame) -> Iterator[Part]:
         yield "This driver does not tell how many registers a shader uses."
     rows = rows.astype({first: int, across: int}).sort_values("default")  # the default's edge is drawn last
     rows = rows[list(dict.fromkeys(["tile", "row", first, across, "time_us", "default", *rest]))]
-    time = number("time_us", title=charts.TITLES["time_us"])
-    tips = ["tile", across, "time_us"]
-    look: dict[str, Any] = {
-        "opacity": {"condition": {"param": "pointed", "value": 1}, "value": 0.2},
-        "stroke": {"condition": {"test": "datum.default", "value": FAIL}, "value": "white"},
-        "fill": time | {"scale": {"scheme": "viridis", "type": "log", "reverse": True}, "legend": {"format": ",.3r"}},
-    }
-    y = name("row", title=None, sort=rows.sort_values(rest)["row"].unique().tolist())
-    cells = layer(rows, {"type": "rect", "strokeWidth": 2.5}, tips, x=name(first, axis={"labelAngle": 0}), y=y, **look)
-    room = {"zero": False, "nice": False, "padding": 15}
-    x = number(across, title="registers per invocation" if counted else first, scale=room)
-    dots = layer(rows, {"type": "point", "size": 130, "strokeWidth": 2}, tips, x=x, y=time | {"scale": room}, **look)
-    cells["name"], dots["name"] = "cells", "dots"
-    both = side_by_side(
+    time_title = charts.TITLES["time_us"]
+    pointing = alt.PointSelectionConfig("point", fields=["tile"], on="pointerover", clear="pointerout")
+    base = charts.plot(rows).encode(
+        alt.Fill("time_us:Q", title=time_title).scale(scheme="viridis", type="log", reverse=True).legend(format=",.3r"),
+        opacity=alt.when({"param": "pointed"}).then(alt.value(1)).otherwise(alt.value(0.2)),
+        stroke=alt.when(alt.datum.default).then(alt.value(FAIL)).otherwise(alt.value("white")),
+        tooltip=charts.tooltips(rows, ["tile", across, "time_us"]),
+    )
+    cells = base.mark_rect(strokeWidth=2.5).encode(
+        alt.X(f"{first}:N").axis(labelAngle=0),
+        alt.Y("row:N", title=None, sort=rows.sort_values(rest)["row"].unique().tolist()),
+    )
+    room: Any = {"zero": False, "nice": False, "padding": 15}
+    dots = base.mark_point(size=130, strokeWidth=2).encode(
+        alt.X(f"{across}:Q", title="registers per invocation" if counted else first, scale=room),
+        alt.Y("time_us:Q", title=time_title, scale=room),
+    )
+    cells, dots = cells.properties(name="cells"), dots.properties(name="dots")
+    both = charts.side_by_side(
         charts.frame(cells, table, "Time by tile", "red edge: the default; blank: not tried", width=220),
         charts.frame(dots, table, f"Time against {across}", "point at a tile", width=280),
     )
-    pointing = {"type": "point", "fields": ["tile"], "on": "pointerover", "clear": "pointerout"}
-    both["params"] = [alt.TopLevelSelectionParameter(name="pointed", select=pointing, views=["cells", "dots"])]
+    both.params = [alt.TopLevelSelectionParameter("pointed", pointing, views=["cells", "dots"])]
     yield both

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import altair as alt
 import numpy as np
 import pandas as pd
 
@@ -15,7 +16,6 @@ from vklab.ui.lessons.ladder import tile_picture
 from vklab.ui.lessons.rows import against, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY
-from vklab.ui.vega import layer, name, number, side_by_side, sized
 
 _COLOURS = [GREY, "#997700", "#EE3377", "#33BBEE"]
 
@@ -29,10 +29,10 @@ def _patterns(spec: MoESpec, tokens: int) -> dict[str, np.ndarray]:
 def _curves(rows: pd.DataFrame, x: str, y: str, title: str, width: int, height: int = 240, **options: Any) -> Part:
     """A curve for each routing. The patterns come first, so that they have the same colours in every chart."""
     chart = charts.curves(rows, x, y, "routing", title=title, **options)
-    for each in chart["layer"]:
-        each["encoding"]["color"]["scale"] = {"domain": rows["routing"].unique().tolist(), "range": _COLOURS}
-        each["encoding"]["y"]["scale"]["zero"] = False
-    return sized(chart, width, height)
+    for each in chart.layer:
+        each.encoding.color["scale"] = {"domain": rows["routing"].unique().tolist(), "range": _COLOURS}
+        each.encoding.y["scale"]["zero"] = False
+    return chart.properties(width=width, height=height)
 
 
 def loads(trace: np.ndarray, spec: MoESpec) -> Iterator[Part]:
@@ -49,16 +49,15 @@ def loads(trace: np.ndarray, spec: MoESpec) -> Iterator[Part]:
     )
     shares = pd.DataFrame([np.bincount(ids.ravel(), minlength=spec.experts) / tokens for ids in trace])
     cells = shares.rename_axis("layer").reset_index().melt("layer", var_name="expert", value_name="share")
-    x, y = (
-        name(field, axis={"labelAngle": 0, "labelOverlap": True, "labelSeparation": 4}) for field in ("layer", "expert")
-    )
-    share = number("share", title="of tokens", scale={"scheme": "viridis", "domainMin": 0}, legend={"format": ".0%"})
-    heat = layer(cells, "rect", list(cells.columns), x=x, y=y, color=share)
+    ticks: Any = {"labelAngle": 0, "labelOverlap": True, "labelSeparation": 4}
+    share = alt.Color("share:Q", title="of tokens").scale(scheme="viridis", domainMin=0).legend(format=".0%")
+    place = alt.X("layer:N", axis=ticks), alt.Y("expert:N", axis=ticks)
+    heat = charts.plot(cells).mark_rect().encode(*place, share, tooltip=charts.tooltips(cells, cells.columns))
     note = f"{spec.name}, {tokens:,} tokens; an even share is {spec.top_k / spec.experts:.0%}"
     height = "busiest expert ÷ mean"
     lines = pd.DataFrame(synthetic | {"real": real}).rename_axis("layer").reset_index()
     lines = lines.melt("layer", var_name="routing", value_name=height)
-    yield side_by_side(
+    yield charts.side_by_side(
         charts.frame(heat, pd.DataFrame(), "Load by expert", note, width=290),
         _curves(lines, "layer", height, "Imbalance by layer", 290, 300, log_x=False, log_y=False),
     )
@@ -112,7 +111,7 @@ def replayed(table: pd.DataFrame) -> Iterator[Part]:
     table = table.assign(
         **{ratio: table["time_us"] / table["tokens"].map({n: row["time_us"] for n, row in uniform.items()})}
     )
-    yield side_by_side(
+    yield charts.side_by_side(
         _curves(table, "tokens", "time_us", "Time per layer", 270),
         _curves(table, "tokens", ratio, "Against uniform routing", 270, log_y=False),
     )

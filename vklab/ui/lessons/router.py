@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import altair as alt
 import numpy as np
 import pandas as pd
 from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButtons
@@ -16,8 +17,7 @@ from vklab.policies import ROUTER_RULES
 from vklab.ui import charts
 from vklab.ui.lessons.lanes import lane_grid
 from vklab.ui.lessons.source import Panel, Part, Source
-from vklab.ui.palette import GREY, INK, colour
-from vklab.ui.vega import colours, layer, name, number, stack
+from vklab.ui.palette import GREY, GRID, INK, colour
 
 _STATES = {
     "padding": "#EEEEEE",
@@ -97,13 +97,10 @@ def saw_tooth(source: Source) -> Panel:
             raise Unsupported(f"There are no figures for top_k = {top_k} here. A CPU skips the largest.")
         taken = rows[rows["router"] == rows["experts"].map(ROUTER_RULES[rule])].rename(columns={speed: "y"})
         chart = charts.curves(table, "experts", speed, log_y=False, title=f"The grey band follows the rule “{rule}”")
-        place = {"x": number("experts"), "y": number("y")}
         granite = taken[taken["experts"] == GRANITE.experts].assign(label=f"↑ Granite, {GRANITE.experts} experts")
-        band = layer(
-            taken, {"type": "line", "color": GREY, "strokeWidth": 7, "opacity": 0.4, "strokeJoin": "round"}, **place
-        )
-        label = layer(granite, {"type": "text", "align": "left", "dx": -3, "dy": 15}, **place, text=name("label"))
-        chart["layer"] = [band, *chart["layer"], label]
+        band = charts.plot(taken).mark_line(color=GREY, strokeWidth=7, opacity=0.4, strokeJoin="round")
+        label = charts.plot(granite).mark_text(align="left", dx=-3, dy=15).encode(text="label:N")
+        chart.layer = [band.encode(x="experts:Q", y="y:Q"), *chart.layer, label.encode(x="experts:Q", y="y:Q")]
         yield chart
         best = rows.groupby("experts")["time_us"].min()
         loss = taken.set_index("experts")["time_us"] / best
@@ -147,18 +144,22 @@ def against_published(source: Source) -> Panel:
         ]
         on_cpu = table["device"].str.contains("on the CPU").any()
         kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
-        y, x = name("case", title=None, sort=None), {"title": "gain in tokens/s (%)", "axis": {"gridColor": "#eee"}}
-        series = {"color": colours("kind", kinds, legend={"labelLimit": 300})}
-        series["shape"] = name("kind", title=None, scale={"domain": [*kinds], "range": ["circle", "diamond"]})
-        dot = {"type": "point", "filled": True, "size": 110, "opacity": 1}
+        y, x_title = alt.Y("case:N", title=None, sort=None), "gain in tokens/s (%)"
+        colours = charts.legend("kind", kinds, legend={"labelLimit": 300})
+        shapes = alt.Shape("kind:N", title=None).scale(domain=[*kinds], range=["circle", "diamond"])
         points = [
-            layer(gains.assign(kind=kind), dot, ["case", column], x=number(column, **x), y=y, **series)
+            charts.plot(gains.assign(kind=kind))
+            .mark_point(filled=True, size=110, opacity=1)
+            .encode(alt.X(f"{column}:Q", title=x_title).axis(gridColor=GRID), y, colours, shapes)
+            .encode(tooltip=charts.tooltips(gains, ["case", column]))
             for kind, column in zip(kinds, ("gain", "estimate"), strict=False)
         ]
-        bars = layer(gains, {"type": "rule", "color": colour("fused")}, x=number("low"), x2={"field": "high"}, y=y)
-        zero = layer(gains[:1], {"type": "rule", "color": GREY}, x={"datum": 0, "type": "quantitative"})
+        bars = charts.plot(gains).mark_rule(color=colour("fused")).encode(y, x="low:Q", x2="high:Q")
+        zero = charts.plot(gains[:1]).mark_rule(color=GREY).encode(x=alt.datum(0, type="quantitative"))
         origin = "published in llama.cpp #17872" + ("" if on_cpu else f"; estimate from figures {table['device'][0]}")
-        yield charts.frame(stack(zero, bars, *points), gains[[]], "What fusing gained Granite 3B", origin, height=130)
+        yield charts.frame(
+            alt.layer(zero, bars, *points), gains[[]], "What fusing gained Granite 3B", origin, height=130
+        )
         gains["implied"] = 1e6 * gains["tokens"] * (1 / gains["before"] - 1 / gains["after"]) / GRANITE_LAYERS
         gains["verdict"] = np.where(gains["noise"], "within noise", "real")
         titles = {"case": "", "before": "before (tokens/s)", "after": "after", "gain": "gain (%)", "t": "Welch t"}

@@ -8,7 +8,6 @@ import pandas as pd
 from vklab.ui import charts
 from vklab.ui.palette import INK, colour
 from vklab.ui.playground.survey import Survey
-from vklab.ui.vega import layer, name, number, sized
 
 MAIN_HEIGHT, SMALL_HEIGHT = 325, 235
 
@@ -21,8 +20,8 @@ def _without_legend(marks: Any) -> None:
 def _overlay(rows: pd.DataFrame, mark: dict[str, Any], **encoding: Any) -> alt.Chart:
     """More marks on the throughput chart, in their kernels' colours unless `mark` has its own."""
     points = pd.DataFrame({"x": rows["tokens"], "y": rows["tokens_per_s"], "colour": rows["kernel"].map(colour)})
-    stroke = {} if "color" in mark else {"stroke": name("colour", scale=None)}
-    return layer(points, mark, **{"x": number("x"), "y": number("y")} | stroke | encoding)
+    stroke: Any = {} if "color" in mark else {"stroke": alt.Stroke("colour:N", scale=None)}
+    return charts.plot(points).properties(mark=mark).encode(x="x:Q", y="y:Q", **stroke).encode(**encoding)
 
 
 def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
@@ -54,7 +53,7 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
             pinned.settings.device is not survey.settings.device
         )
         chart.title["subtitle"].append(f"dotted, pinned: {pinned.settings.describe()}{elsewhere}")
-    return sized(chart, "container", MAIN_HEIGHT)
+    return chart.properties(width="container", height=MAIN_HEIGHT)
 
 
 def details(survey: Survey) -> dict[str, Any]:
@@ -74,4 +73,4 @@ def details(survey: Survey) -> dict[str, Any]:
         small["roofline"] = charts.roofline(table, survey.limits)
         small["roofline"].layer[-1].mark["size"] = 25
         _without_legend(small["roofline"].layer[-1])
-    return {key: None if chart is None else sized(chart, "container", SMALL_HEIGHT) for key, chart in small.items()}
+    return {key: chart and chart.properties(width="container", height=SMALL_HEIGHT) for key, chart in small.items()}

@@ -1,0 +1,36 @@
+import pandas as pd
+
+from vklab.ui.comparison import PasteBox
+
+PRODUCT = "MUL_MAT_ID(type_a=q8_0,type_b=f32,n_mats=8,n_used=2,b=1,m=128,n={},k=256): 10 runs - {} us/run\n"
+
+
+def dots(box):
+    return pd.DataFrame(*box.view.spec["datasets"].values())
+
+
+def test_every_column_that_varies_is_in_the_table_and_tells_the_dots_apart():
+    settings = [(backend, fa, ubatch) for backend in ("Vulkan", "ROCm") for fa in (0, 1) for ubatch in (256, 512)]
+    lines = [f"| m | {backend} | {fa} | {ubatch} | pp512 | 100.00 ± 1 |" for backend, fa, ubatch in settings]
+    box = PasteBox("\n".join(["| model | backend | fa | n_ubatch | test | t/s |", "|-|-|-|-|-|-|", *lines]))
+    assert all(f"<th>{name}</th>" in box.summary.value for name in ("backend", "flash_attn", "n_ubatch"))
+    assert dots(box)["case"].nunique() == 8
+    assert "m, pp512, ROCm, flash_attn=1, n_ubatch=256" in set(dots(box)["case"])
+    assert "<td>100</td>" in box.summary.value and box.view.spec["encoding"]["x"]["axis"]["format"].endswith("r")
+
+
+def test_headings_and_the_shapes_of_other_ops_tell_rows_apart():
+    table = "| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |\n"
+    assert dots(PasteBox(f"## laptop\n{table}\n## server\n{table}"))["case"].nunique() == 2
+    adds = "".join(f"ADD(type=f32,ne=[{n},1,1,1],nr=[1,1,1,1]): 10 runs - 2.00 us/run\n" for n in (64, 4096))
+    box = PasteBox(adds)
+    assert dots(box)["case"].nunique() == 2 and "4096" in box.summary.value
+
+
+def test_a_long_paste_is_paired_before_it_is_cut():
+    before, after = ("".join(PRODUCT.format(n, time) for n in range(first, 101)) for first, time in ((1, 20), (91, 77)))
+    box = PasteBox(f"before:\n{before}after:\n{after}")
+    sides = dots(box).groupby("case", sort=False)["side"].agg(tuple)
+    assert list(sides) == [("before", "after")] * 10 + [("before",)] * 50
+    assert box.summary.value.count("<td>77</td>") == 10
+    assert "Rows read: 110; 70 are shown" in box.summary.value
