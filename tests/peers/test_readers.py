@@ -10,6 +10,8 @@ import pytest
 from vklab.peers import readers
 from vklab.peers.readers import read_bench
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 ROOT = Path(__file__).parents[2]
 HEADER = "| model | size | params | backend | ngl | fa | test | t/s |\n|---|--:|--:|---|--:|-:|--:|--:|\n"
 BANNER = "ggml_vulkan: {} = {} (radv) | uma: 0 | fp16: 1 | warp size: 64 | matrix cores: none\n"
@@ -79,7 +81,6 @@ def values(source, names):
         TABLE.replace("±", "┬▒"),
         TABLE.replace("model", "Model").replace("pp512", "pp 512"),
         CSV,
-        CSV + '"Total"' + ',"1"' * (len(RECORD) - 1),
         JSON,
         json.dumps(RECORD),
     ],
@@ -121,7 +122,9 @@ def test_tables_amid_prose_take_what_stands_around_them():
         f"Two cards\n{BANNER.format(0, 'B')}{BANNER.format(1, 'C')}{HEADER}{row()}"
         "So pp512 went from 1200.50 ± 7.25 to 1300.00 ± 1.00, which is nice."
     )
-    assert values(text, "table heading side device repeats build_number tokens_per_s") == [
+    with pytest.warns(UserWarning, match="line 3: .*line 5: .*line 28: .*line 30: .*line 37: "):
+        rows = values(text, "table heading side device repeats build_number tokens_per_s")
+    assert rows == [
         (1, "Before", "before", "Card A (RADV X)", 12, 77, 1200.5),
         (2, "after", "after", "Card A (RADV X)", 12, None, 1300),
         (3, "A friend's machine", None, None, 5, None, 1200.5),
@@ -131,7 +134,15 @@ def test_tables_amid_prose_take_what_stands_around_them():
 
 @pytest.mark.parametrize(
     ("heading", "side"),
-    [("### Master", "master"), ("before this PR", "before"), ("without PR:", None), ("before and after", None)],
+    [
+        ("### Master", "master"),
+        ("before this PR", "before"),
+        ("without PR:", None),
+        ("before and after", None),
+        ("Which PR?", None),
+        ("PR 12\n\nIt crashed.\n\nStock build:", None),
+        ("after:\nggml_init: done", "after"),
+    ],
 )
 def test_a_heading_names_a_side_only_where_it_is_plain(heading, side):
     assert values(f"{heading}\n{HEADER}{row()}", "side") == [(side,)]
@@ -249,41 +260,168 @@ def test_how_it_was_saved_changes_nothing(text, change, tmp_path):
         pd.testing.assert_frame_equal(read_bench(source).drop(columns="line"), read_bench(text).drop(columns="line"))
 
 
+@pytest.mark.parametrize("speeds", ["t/s | {}", "mine | {}"])
+@pytest.mark.parametrize("title", ["ttft (ms)", "load s", "Power", "before (W)", "VRAM GiB", "PPL", "t/s per watt"])
+def test_other_figures_with_a_spread_are_no_speeds(speeds, title):
+    frame = read_bench(f"| test | {speeds.format(title)} |\n| tg8 | 31.5 ± 0.2 | 250.0 ± 4.0 |")
+    assert (list(frame.tokens_per_s), list(frame[title.lower()])) == ([31.5], ["250.0 ± 4.0"])
+
+
+def test_speeds_without_a_unit():
+    assert values(
+        "| test | ub 64 | ub 128 | draw |\n| pp8 | 1.5 ± 0.1 | 2.5 ± 0.1 | 90 ± 2 W |", "side tokens_per_s"
+    ) == [
+        ("ub 64", 1.5),
+        ("ub 128", 2.5),
+    ]
+    assert values("| test | t/s | fan |\n| pp8 | 1.5 ± 0.1 | 900 ± 10 |", "tokens_per_s fan") == [(1.5, "900 ± 10")]
+
+
+def test_generation_after_a_prompt():
+    names, expected = "test prompt_tokens generated_tokens depth", [("tg16 @ d96", 0, 16, 96)]
+    assert values(HEADER + row("tg16@pp96"), names) == expected
+    assert values(json.dumps(RECORD | {"n_prompt": 96, "n_gen": 16, "test": "tg16@pp96"}), names) == expected
+
+
+def test_sweep_bench():
+    names = "tool prompt_tokens generated_tokens kv_tokens prompt_s prompt_tokens_per_s generation_tokens_per_s"
+    expected = ("llama-sweep-bench", 80, 20, 160, 0.1, 800, 50)
+    table = "| PP | TG | N_KV | T_PP s | S_PP t/s | T_TG s | S_TG t/s |\n| 80 | 20 | 160 | 0.1 | 800 | 0.4 | 50 |"
+    jsonl = '{"pp": 80, "tg": 20, "n_kv": 160, "t_pp": 0.1, "speed_pp": 800, "t_tg": 0.4, "speed_tg": 50}'
+    assert values(table, names) == values(jsonl, names) == values(TABLE + table, names)[2:] == [expected]
+
+
+def test_batched_bench_with_a_column_for_each_side():
+    text = "| PP | TG | B | T_PP s | S_TG t/s (old) | new S_TG t/s | S t/s (old) | gain |\n"
+    text += "| 8 | 4 | 3 | 0.5 | 10 | 12 | 30 | 1.2 |"
+    assert values(text, "side sequences prompt_s generation_tokens_per_s tokens_per_s gain") == [
+        ("old", 3, 0.5, 10, 30, 1.2),
+        ("new", 3, 0.5, 12, None, 1.2),
+    ]
+
+
+def test_tables_of_operations():
+    arguments = CASE[CASE.index("(") + 1 : CASE.index(")")]
+    compared = f"""| Backend | GGML op | Op parameters | GFLOPS master | GFLOPS mine | Speedup |
+        | Vulkan0 | MUL_MAT_ID | {arguments} | 750.00 | N/A | nan |
+        | Vulkan0 | ADD | type=f32,ne=[64,1,1,1] | 18.50 | 19.50 | 1.05 |"""
+    shape = ("mul_mat_id", 48, 6, 9, 768, 2048, "q4_k", True)
+    assert values(compared, f"{SHAPE} side flops_per_s note")[:2] == [
+        (*shape, None, "master", 750e9, None),
+        (*shape, None, "mine", None, "N/A"),
+    ]
+    assert values(compared, "flops_per_s note")[2] == (None, "18.50, perhaps in GB/s")
+    bandwidth = compared.replace("GFLOPS", "Bandwidth (GB/s)")
+    assert values(bandwidth, "backend op side gib_per_s")[3] == ("Vulkan0", "add", "mine", 19.5)
+    by_hand = f"Test\tBefore (us/run)\tBefore (TFLOPS)\tAfter (us/run)\tΔ%\nMUL_MAT_ID({arguments})\t40\t4.25\t32\t-20%"
+    assert values(by_hand, f"{SHAPE} side flops_per_s") == [
+        (*shape, 40, "before", 4.25e12),
+        (*shape, 32, "after", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "sources", "shape"),
+    [
+        ("MUL_MAT", "f16[64,48,1,1],f32[64,7,1,1]", (None, None, 7, 48, 64, "f16", None)),
+        (
+            "MUL_MAT_ID",
+            "q4_K[256,48,6,1],f32[256,1,7,1],i32[2,7,1,1]nb[4,24,168,168]",
+            (6, 2, 7, 48, 256, "q4_k", True),
+        ),
+        (
+            "MUL_MAT_ID",
+            "q8_0[32,48,6,1],f32[32,2,7,1]nb[4,256,512,3584],i32[2,7,1,1]",
+            (6, 2, 7, 48, 32, "q8_0", False),
+        ),
+    ],
+)
+def test_operations_exported_from_a_model(op, sources, shape):
+    text = f"{op}(name=up-3,type=f32,ne=[48,7,1,1],op_params=[],sources={sources}): 10 runs - 4.50 us/run"
+    assert values(text, SHAPE) == [(op.lower(), *shape, 4.5)]
+
+
+@pytest.mark.parametrize("log", ["======== Repacked 7 tensors\n", "Computed blk.0 as 8 x 8\nand stored it\n"])
+@pytest.mark.parametrize("top", [HEADER + row(), CSV])
+def test_a_log_within_a_table_is_no_heading(top, log):
+    text = f"after:\n{BANNER.format(0, 'A')}{top}{log}{top.splitlines()[-1]}\nOn my laptop:\n{top.splitlines()[-1]}"
+    assert values(text, "table side banner") == [(1, "after", BANNER.format(0, "A").strip())] * 2 + [(2, None, None)]
+
+
+def test_bars_in_a_command_are_no_cells():
+    command = 'llama-bench -m a.gguf -ot "blk\\.(1|2|3|4|5|6|7|8)=CPU" -r 3 | tee log\n'
+    assert values(TABLE + command + TABLE, "repeats") == [(None,), (None,), (3,), (3,)]
+
+
+@pytest.mark.parametrize("text", EVERY.values(), ids=EVERY)
+@pytest.mark.parametrize(
+    "other",
+    [
+        "system_info: n_threads = 4 | AVX = 1 | AVX2 = 1 | FMA = 1 | F16C = 1 | NEON = 0 |",
+        "| type | ppl |\n|-|-|\n| Q8_0 | 7.125 +/- 0.05 |",
+        "| card | pp512 | tg128 |\n|-|-|-|\n| A | 1.0 ± 0.1 | 2.0 ± 0.1 |",
+        "| " + " | ".join("abcdefghij") + " |\n| " + " | ".join("0123456789") + " |",
+        "card\tmemory\nA\t8 GB",
+        '{"port": 8080,\n "slots": [1, 2]}',
+        '{"port": 8080, ...}',
+        "It took 190.25 us/run, which is slow.",
+        "MUL_MAT_ID(type_a=q4_0, and so on) is the slow one",
+        f"{CASE}OK",
+        f"{CASE}5000 runs - 20",
+        "ADD: 4 x 2 us = 8",
+        "ADD: 64 x 250.5 ms",
+        '"backend_name","op_name","op_params"',
+    ],
+)
+def test_what_is_not_recognized_is_passed_over_with_its_line(text, other):
+    kept = ["tool", "line", "tokens_per_s", "time_us"]
+    with pytest.warns(UserWarning, match=f"pasted text: passed over line {text.count(chr(10)) + 3}: "):
+        frame = read_bench(f"{text}\n\n{other}\n\n{text}")
+    clean = read_bench(text + "\n" * (4 + other.count("\n")) + text)
+    pd.testing.assert_frame_equal(frame.reindex(columns=kept), clean.reindex(columns=kept))
+
+
+@pytest.mark.parametrize(
+    "other", [row("warm-up"), row().replace("tiny 1B Q8_0", "Total"), "info: a = 1 | 2 | 3 | 4 | 5 | 6 |\n"]
+)
+def test_a_table_goes_on_after_a_line_that_is_passed_over(other):
+    with pytest.warns(UserWarning, match="passed over line 4: [^;]*$"):
+        assert values(HEADER + row() + other + row("tg8"), "table test") == [(1, "pp512"), (1, "tg8")]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (CSV.replace(',"99"', ""), "line 2: 12 values, but the header on line 1 has 13"),
-        (CSV.replace("536870912", "536.870.912"), "line 2: model_size .* thousands separators"),
-        ("hello\n", r"pasted text: line 1 \('hello'\)"),
-        (BATCHED[:-6], "line 6: the row lacks its last"),
+        (CSV.replace("536870912", "536.870.912"), "line 2: size .* thousands separators"),
+        (BATCHED[:-6], "line 6: the row is cut short"),
         ("test\tt/s\ntg8\t80.1 ± 0.4\npp8\t12", "line 3: the speed has no ±"),
-        (CSV[:-3], "line 2: a quote is never closed"),
-        (TABLE + "\n| tiny 1B Q8_0 | 512", "line 6: 2 values"),
+        (CSV[:-3], "line 2: the row is cut short"),
+        (TABLE + "| tiny 1B Q8_0 | 512", "line 5: 2 values"),
+        (TABLE + "\n" + row()[:-9], "line 6: the row is cut short"),
         ("test\tmodel\tt/s\ntg8\tm\t1.5\t2.5", "line 2: 4 values"),
-        ("log\n" + row(), "line 2: this row has no header"),
-        (TABLE + "| card | pp512 | tg128 |\n|-|-|-|\n| A | 1.0 ± 0.1 | 2.0 ± 0.1 |", "line 7: this row has no header"),
-        (HEADER, "line 1: the table has no rows"),
-        (HEADER + row("warm-up"), "line 3: test must be like"),
         (HEADER + row(speed="fast"), "line 3: t/s must be a number"),
         (HEADER + row(speed="12.5 ±"), "line 3: t/s must be a number"),
         (HEADER + row(speed="1,200 ± 7"), "line 3: t/s is '1,200': a decimal comma or thousands"),
         ("| test | t/s | t/s |\n| tg8 | 1 | 2 |", "line 2: the columns .* name the same thing"),
-        (JSON[: JSON.index('"n_gen"')], "line 11: the JSON is broken or cut short"),
+        (JSON[: JSON.index('"n_gen"')], "line 2: the JSON is broken or cut short"),
         (json.dumps(RECORD | {"avg_ts": None}), "line 1: avg_ts must be a number"),
-        ('\n{"loss": 0.25}', "line 2: neither llama-bench nor"),
-        ("\nname,age\nAda,36\n", r"line 2 \('name,age'\).*found no results"),
+        *((text, "pasted text: found no results") for text in (" \n", "hello\n", HEADER, "name,age\nAda,36")),
+        ("log\n" + row(), "found no results.* line 2: .* nor a row of a known table"),
+        (HEADER + row("warm-up"), "found no results.* line 3: it names no test"),
         ('"backend_name","op_name","op_params"\n"Vulkan0","ADD","type=f32"', "line 1: .* timings out of its CSV"),
-        (f"\n{CASE}OK", "line 2: expected 'N runs"),
-        (OPS + CASE + "5000 runs - 20", "line 12: expected 'N runs"),
-        (OPS + CASE[:40], "line 12: part of this timing is missing"),
-        (LOGGER + "ADD: 4 x 2 us = 8", "line 9: expected 'N x T us"),
-        ("Vulkan Timings:\nADD: 64 x 250.5 ms", "line 2: expected 'N x T us"),
-        (" \n", "it is empty"),
     ],
 )
 def test_bad_input_is_refused_with_its_line(text, message):
     with pytest.raises(ValueError, match=message):
         read_bench(text)
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "my bench.md").write_text(TABLE, "utf-8")
+    assert len(read_bench("~/my bench.md")) == len(read_bench(Path("~/my bench.md"))) == 2
 
 
 def test_bad_paths(tmp_path, monkeypatch):

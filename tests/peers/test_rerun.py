@@ -54,6 +54,24 @@ def test_the_perf_logger_and_its_incomplete_shapes(device, tmp_path):
     assert vklab.load_results(tmp_path / "rerun.csv")[table.columns].equals(table)
 
 
+@pytest.mark.parametrize(
+    ("products", "shared"),
+    [
+        ([("q8_0", 64, 32, 4), ("q8_0", 32, 64, 8)], [False, True]),
+        (
+            [("q8_0", 64, 32, 2), ("f16", 64, 32, 2), ("q8_0", 32, 64, 4), ("f16", 32, 64, 4)],
+            [False, False, True, True],
+        ),
+        ([("q8_0", 96, 32, 4), ("q8_0", 64, 96, 4)], [False, True]),
+    ],
+    ids=["separate", "mixed formats", "merged"],
+)
+def test_the_loggers_down_has_an_input_for_each_slot(device, products, shared):
+    text = "".join("MUL_MAT_ID {} m={} n=2 k={} n_expert=4 batch=3: {} x 5 us\n".format(*shape) for shape in products)
+    table = vklab.rerun(vklab.read_bench(text), variant="naive", device=device)
+    assert list(table.shared_input) == shared and set(table.status) == {"ok"}
+
+
 def test_one_row_of_a_filtered_table(device):
     table = vklab.rerun(vklab.read_bench(PASTED).iloc[1], device=device)
     assert (list(table.weights), list(table.pasted_time_us)) == (["iq2_xs"], [20])

@@ -1,5 +1,6 @@
 """The MoE shapes in llama.cpp's benchmark output, measured here."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,14 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 
 _SIZES = {"experts": "experts", "top_k": "top_k", "d_model": "cols", "d_ff": "rows", "tokens": "tokens"}
-_PASTED = {"time_us": "float64", "device": "string", "side": "string", "fusion": "string", "line": "Int64"}
+_PASTED = {
+    "time_us": "float64",
+    "flops_per_s": "float64",
+    "device": "string",
+    "side": "string",
+    "fusion": "string",
+    "line": "Int64",
+}
 _FIRST = ["weights", *_SIZES, "pasted_side", "pasted_time_us", "time_us", "status", "reason", "pasted_device", "device"]
 
 
@@ -50,6 +58,7 @@ def rerun(
             "rows names no MoE shape. Those come from the MUL_MAT_ID lines of `test-backend-ops perf` and of "
             "GGML_VK_PERF_LOGGER=1; llama-bench times whole models"
         )
+    _infer_shared_input(products)
     with open_bench(device, [engine], cache) as bench:
         table = collect(_measure(bench, template, products), len(products), progress)
     beside = pd.DataFrame(products[: len(table)]).reindex(columns=list(_PASTED)).astype(_PASTED).add_prefix("pasted_")
@@ -61,7 +70,7 @@ def _measure(bench: Bench, template: Point, products: list[dict[Any, Any]]) -> I
     measured: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in products:
         shape = {name: _whole(source, row[source]) if source in row else None for name, source in _SIZES.items()}
-        shape |= {"weights": row.get("weights"), "shared_input": _shares_input(row)}
+        shape |= {"weights": row.get("weights"), "shared_input": bool(row["shared_input"])}
         if (key := tuple(shape.values())) not in measured:
             try:
                 point = _make_point(template, shape)
@@ -78,9 +87,23 @@ def _whole(name: str, value: Any) -> int:
     return int(value)
 
 
-def _shares_input(row: Mapping[str, Any]) -> bool:
-    """The perf logger does not say. Its one clue is a fused product with the routing weights, which follows down."""
-    return bool(row.get("shared_input", not str(row.get("fusion", "")).endswith("_mul")))
+def _infer_shared_input(products: list[dict[Any, Any]]) -> None:
+    """The perf logger does not say which product is down, the one with an input for each slot.
+
+    Down is fused with the routing weights, or its block also has gate and up: the transposed shape with more runs, or
+    with twice the rows if they are merged.
+    """
+
+    def key(row: Mapping[str, Any], rows: Any, cols: Any) -> tuple[Any, ...]:
+        return *map(row.get, ("table", "experts", "top_k", "tokens")), rows, cols
+
+    runs: Counter[tuple[Any, ...]] = Counter()
+    for row in products:
+        runs[key(row, row.get("rows"), row.get("cols"))] += row.get("runs", 0)
+    for row in products:
+        rows, cols = row.get("rows", 0), row.get("cols", 0)
+        follows_gate = runs[key(row, cols, rows)] > runs[key(row, rows, cols)] or runs[key(row, 2 * cols, rows)]
+        row.setdefault("shared_input", not (follows_gate or str(row.get("fusion")).endswith("_mul")))
 
 
 def _make_point(template: Point, shape: Mapping[str, Any]) -> Point:

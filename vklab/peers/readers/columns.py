@@ -9,28 +9,29 @@ import pandas as pd
 Row = dict[str, Any]
 
 COMMON = "tool table line heading side device"
+PHASES = "prompt_tokens generated_tokens kv_tokens prompt_s prompt_tokens_per_s generation_s generation_tokens_per_s"
 OPERATION = "op weights experts top_k tokens rows cols shared_input time_us runs flops_per_s fusion name"
 COLUMNS = {
     "llama-bench": "model backend test prompt_tokens generated_tokens depth tokens_per_s stddev_tokens_per_s repeats "
     "size_gib params_billions",
-    "llama-batched-bench": "prompt_tokens generated_tokens sequences kv_tokens prompt_s prompt_tokens_per_s "
-    "generation_s generation_tokens_per_s total_s tokens_per_s",
+    "llama-batched-bench": f"sequences {PHASES} total_s tokens_per_s",
+    "llama-sweep-bench": PHASES,
     "test-backend-ops": f"{OPERATION} backend flops memory_kib gib_per_s",
     "vk-perf-logger": f"{OPERATION} total_us table_total_us",
 }
 LAST = "note banner"
 
-COUNTS = (
-    "table line prompt_tokens generated_tokens depth repeats sequences kv_tokens experts top_k tokens rows cols runs"
-)
-TEXTS = f"tool heading side device model backend test op weights fusion name {LAST} build_commit tensor_split"
+_TOKENS = "prompt_tokens generated_tokens kv_tokens tokens"
+_COUNTS = f"{_TOKENS} table line depth repeats sequences experts top_k rows cols runs"
+_TEXTS = f"tool heading side device model backend test op weights fusion name {LAST} build_commit tensor_split"
 FIXED = " ".join([COMMON, *COLUMNS.values(), LAST]).split()
-DTYPES: dict[str, Any] = {
-    **dict.fromkeys(FIXED, "float64"),
-    **dict.fromkeys(COUNTS.split(), "Int64"),
-    **dict.fromkeys(TEXTS.split(), object),
-    "shared_input": "boolean",
-}
+DTYPES: dict[str, Any] = dict.fromkeys(FIXED, "float64") | dict.fromkeys(_COUNTS.split(), "Int64")
+DTYPES |= dict.fromkeys(_TEXTS.split(), object) | {"shared_input": "boolean"}
+PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+
+
+class Unrecognized(Exception):
+    """Something that looks like results, but like none that can be read. It is passed over with a warning."""
 
 
 def number(name: str, value: Any) -> float:

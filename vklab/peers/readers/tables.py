@@ -2,12 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass
-
-from vklab.peers.readers.columns import Row
-from vklab.peers.readers.throughput import field_name, read_record, tool_of
-
-SEPARATORS = ("|", "\t", ",", ";", "  ")
+from typing import Any, NamedTuple
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -20,36 +15,33 @@ def split(line: str, separator: str) -> list[str]:
     return [re.sub(r"^(\*\*|`)(.*)\1", r"\2", " ".join(cell.split())) for cell in cells]
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     titles: list[str]
     separator: str
     line: int
-    closed: bool  # it ends with a bar, and so must its rows
-
-    @classmethod
-    def find(cls, line: str, line_number: int) -> "Header | None":
-        for separator in SEPARATORS:
-            if len(titles := split(line, separator)) > 1 and tool_of([field_name(title) for title in titles]):
-                return cls(titles, separator, line_number, line.rstrip().endswith("|"))
-        return None
+    closed: bool  # it starts and ends with a bar, and so must its rows
 
     def claims(self, line: str) -> bool:
-        """Whether this line is meant as a row, even a broken one. Prose has commas too."""
+        """Whether this line has the form of a row, even a broken one. Prose has commas too."""
         filled = sum(map(bool, split(line, self.separator)))
-        if self.separator == "|" and line.lstrip().startswith("|"):
-            return True
-        return filled > 1 and (self.separator == "\t" or line.startswith('"') or 2 * filled > len(self.titles))
+        if self.closed or filled < 2:
+            return filled > 1 and line.lstrip().startswith("|")
+        return line.startswith('"') or self.separator == "\t" or 2 * filled > len(self.titles)
 
-    def read(self, line: str) -> list[Row]:
+    def read(self, line: str) -> tuple[list[str], list[Any]]:
+        """The titles and cells of a row, without the columns that have neither."""
         cells = split(line, self.separator)
         if len(cells) != len(self.titles):
             raise ValueError(f"{len(cells)} values, but the header on line {self.line} has {len(self.titles)} columns")
-        if self.separator in ",;\t" and line.count('"') % 2:
-            raise ValueError("a quote is never closed: the row is cut short")
-        if self.closed and not line.rstrip().endswith("|"):
-            raise ValueError("the row lacks its last '|': is it cut short?")
-        if cells[0].lower() in ("total", "sum", "average", "mean"):  # a spreadsheet's last row is no measurement
-            return []
+        if (self.separator in ",;\t" and line.count('"') % 2) or (self.closed and not line.rstrip().endswith("|")):
+            raise ValueError("the row is cut short: it lacks its last '|' or quote")
         kept = [index for index, cell in enumerate(cells) if cell or self.titles[index]]
-        return read_record([self.titles[i] or f"column_{i + 1}" for i in kept], [cells[i] for i in kept])
+        return [self.titles[i] or f"column_{i + 1}" for i in kept], [cells[i] for i in kept]
+
+
+def find_header(line: str, line_number: int) -> Header | None:
+    for separator in ("|", "\t", ",", ";", "  "):
+        names = {title.lower() for title in split(line, separator)}
+        if len(names) > 1 and (names & {"test", "avg_ts", "op parameters"} or {"pp", "tg"} <= names):
+            return Header(split(line, separator), separator, line_number, line.strip()[0] == line.strip()[-1] == "|")
+    return None
