@@ -1,5 +1,5 @@
 // Q6_K: a signed byte of scale for 16 weights, times an f16 unit that 256 weights share.
-#define CODE_ZERO 32
+#define CODE_ZERO (1 << CODE_BITS - 1)
 #include "formats/integer_codes.glsl"
 
 Scales cell_scales(Cell cell, uint quarter) {

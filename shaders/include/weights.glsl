@@ -1,11 +1,11 @@
 // Expert weights as they lie on the device. vklab/kernels/layout.py puts them there, and has the drawing.
 //
 // A *strip* is 16 rows. A *step* is 64 columns. One step of a strip is 32 *cells*; cell c holds rows c / 4 and
-// c / 4 + 8, and the 16 columns of *quarter* c % 4. Neighbouring cells are neighbouring 16-byte loads.
+// c / 4 + 8, and the 16 columns of *quarter* c % 4. Neighbouring cells are neighbours in memory.
 // A cell has 16 *pairs* of weights: pair p is columns 2·(p / 2) and the next, of its row p % 2.
 //
 // weight = scale · code + offset. The format, plugged in as format.glsl, says how to get those from a cell's bits.
-// CODE_BITS, FINE_BYTES and COARSE_BYTES are defined from its declaration in vklab/moe/formats.py.
+// Its sizes, such as CODE_BITS, are defined by `Format.defines` in vklab/moe/formats.py.
 #extension GL_EXT_buffer_reference : require
 #if KEEPS_SUBNORMAL_HALVES
 #extension GL_EXT_spirv_intrinsics : require
@@ -18,32 +18,53 @@ layout(buffer_reference, buffer_reference_align = 4) restrict readonly buffer Ma
 
 layout(constant_id = 20) const uint STEPS = 1;
 
+// A cell's codes are CODE_BITS words. Those that do not fill a load, the third, fifth and sixth, have their own plane.
+#if CODE_BITS < 4
+#define CodeVector uvec2
+#define CODE_VECTORS 1
+#define HIGH_BITS (CODE_BITS - 2)
+#else
+#define CodeVector uvec4
 #define CODE_VECTORS (CODE_BITS / 4)
-#define HIGH_BITS (CODE_BITS % 4)  // the fifth and sixth bit of a code have a plane of their own
+#define HIGH_BITS (CODE_BITS % 4)
+#endif
+#define LOW_BITS (CODE_BITS - HIGH_BITS)
+
 // Where a strip's planes start, in words.
-const uint HIGH_PLANE = STEPS * 128 * CODE_VECTORS;
+const uint HIGH_PLANE = STEPS * 32 * LOW_BITS;
 const uint FINE_PLANE = HIGH_PLANE + STEPS * 32 * HIGH_BITS;
 const uint COARSE_PLANE = FINE_PLANE + STEPS * 4 * FINE_BYTES;
-const uint GAIN_WORD = COARSE_PLANE + STEPS * COARSE_BYTES;
-const uint STRIP_WORDS = (GAIN_WORD / 32 + 1) * 32;
+const uint GAIN_WORD = COARSE_PLANE + STEPS * (256 * COARSE_BYTES / BLOCK_WEIGHTS);
+const uint STRIP_ALIGNMENT = CODE_BITS < 4 ? 4 : 32, STRIP_WORDS = (GAIN_WORD / STRIP_ALIGNMENT + 1) * STRIP_ALIGNMENT;
+
+// `strip` counts through all experts. The first one follows the codebook, if the format has one.
+#define ENTRY_WORDS ((ENTRY_WEIGHTS + 3) / 4)
+uint strip_start(uint strip) { return CODEBOOK_ENTRIES * ENTRY_WORDS + strip * STRIP_WORDS; }
 
 struct Cell {
-    uvec4 codes[CODE_VECTORS];
+    CodeVector codes[CODE_VECTORS];
     uvec2 high;
     uint fine;     // two bytes of scale for each of the two rows
-    uvec2 coarse;  // four bytes for each
+    uvec2 coarse;  // COARSE_BYTES for each, which the whole block shares
+#if CODEBOOK_ENTRIES
+    Matrices codebook;
+    uint quarter;
+#endif
 };
 
 struct Scales {
     vec2 scale, offset;  // of the cell's two rows
 };
 
-// `strip` counts through all experts.
 Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
-    uint start = strip * STRIP_WORDS;
+    uint start = strip_start(strip);
     Cell cell;
+#if CODE_BITS < 4
+    cell.codes[0] = MatrixDoubles(matrices).doubles[start / 2 + step * 32 + position];
+#else
     [[unroll]] for (uint v = 0; v < CODE_VECTORS; v++)
         cell.codes[v] = matrices.vectors[start / 4 + (step * CODE_VECTORS + v) * 32 + position];
+#endif
 #if HIGH_BITS == 1
     cell.high.x = MatrixWords(matrices).words[start + HIGH_PLANE + step * 32 + position];
 #elif HIGH_BITS == 2
@@ -53,14 +74,22 @@ Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
     cell.fine = MatrixWords(matrices).words[start + FINE_PLANE + step * 4 * FINE_BYTES + position * FINE_BYTES / 8];
 #endif
 #if COARSE_BYTES
-    cell.coarse = MatrixDoubles(matrices).doubles[(start + COARSE_PLANE) / 2 + step / 4 * 8 + position / 4];
+    uint block = BLOCK_WEIGHTS == 32 ? step * 2 + position % 4 / 2 : step / 4;
+#endif
+#if COARSE_BYTES == 2
+    cell.coarse.x = MatrixWords(matrices).words[start + COARSE_PLANE + block * 8 + position / 4];
+#elif COARSE_BYTES == 4
+    cell.coarse = MatrixDoubles(matrices).doubles[(start + COARSE_PLANE) / 2 + block * 8 + position / 4];
+#endif
+#if CODEBOOK_ENTRIES
+    cell.codebook = matrices, cell.quarter = position % 4;
 #endif
     return cell;
 }
 
 // A power of two that brings the strip's weights into the range of f16.
 float load_gain(Matrices matrices, uint strip) {
-    return uintBitsToFloat(MatrixWords(matrices).words[strip * STRIP_WORDS + GAIN_WORD]);
+    return uintBitsToFloat(MatrixWords(matrices).words[strip_start(strip) + GAIN_WORD]);
 }
 
 uint code_word(Cell cell, uint word) { return cell.codes[word / 4][word % 4]; }

@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 
@@ -11,45 +10,7 @@ from vklab.bench.battery import Trial
 from vklab.bench.battery.products import check_product
 from vklab.bench.battery.routers import check_router
 from vklab.kernels.lanes import SUBGROUP_SIZES
-from vklab.kernels.layout import repack
-from vklab.moe.accuracy import judge
-from vklab.moe.formats import FORMATS
-from vklab.moe.quantized import random_quantized
 from vklab.moe.spec import GATINGS
-
-
-def arbitrary_blocks(format, shape):
-    """Every code and every small scale, not only those that our own encoders make."""
-    rng, layout = np.random.default_rng(0), FORMATS[format]
-    if layout.block == 1:
-        return vklab.quantize(rng.standard_normal(shape), format)
-    blocks = rng.integers(256, size=(np.prod(shape) // layout.block, layout.block_bytes), dtype=np.uint8)
-    if format == "mxfp4":
-        blocks[:, 0] = rng.integers(120, 128, len(blocks))
-    else:
-        units = {"q6_k": [208], "q4_k": [0, 2], "q5_k": [0, 2]}.get(format, [0])
-        for offset in units:
-            blocks[:, offset : offset + 2] = rng.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
-    return vklab.Quantized.from_ggml(blocks, format, shape)
-
-
-@pytest.mark.parametrize("variant", ["matvec", "tiled_sorted", "coopmat", "coopmat_direct"])
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_kernels_decode_as_gguf_does(device, format, variant):
-    """Multiplying by the identity gives back each weight."""
-    if variant not in vklab.variants("mul_mat_id", device=device):
-        pytest.skip(f"{device.name} cannot run {variant}")
-    w = arbitrary_blocks(format, (2, 20, 512))
-    columns = np.arange(0, 512, 1 if variant == "matvec" else 73)
-    y = vklab.mul_mat_id(w, np.eye(512)[columns], np.ones((len(columns), 1), int), variant, device=device)
-    expected = gguf.quants.dequantize(w.raw, FORMATS[format].ggml_type)[1].T[columns]
-    assert not judge(y[:, 0], expected, 2e-3 if "coopmat" in variant else 1e-6).fault
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_weights_take_little_more_room_than_in_their_file(format):
-    w = random_quantized(np.random.default_rng(0), (2, 64, 512), format, 1)
-    assert 1 <= repack(w).nbytes / w.raw.size <= 1.15
 
 
 @pytest.mark.parametrize("variant", ["fused", "chain"])

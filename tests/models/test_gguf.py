@@ -205,7 +205,7 @@ ONES = np.ones(4, np.float32)
         ({"ffn_down_exps.scale": ONES}, {}, 1, "cannot apply blk.1.ffn_down_exps.scale"),
         ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, "exp_probs_b.bias .* holds NaN or infinity"),
         ({"ffn_up_exps.weight": None}, {}, 1, "incomplete.*no up tensor"),
-        ({"ffn_up_exps.weight": (np.ones((4, 32, 36), np.uint8), GGMLType.IQ4_NL)}, {}, 1, "unknown format iq4_nl"),
+        ({"ffn_up_exps.weight": (np.ones((4, 32, 80), np.uint8), GGMLType.Q8_1)}, {}, 1, "unknown format q8_1"),
     ],
 )
 def test_refusals(tmp_path, weights, tensors, settings, layer, message):

@@ -9,14 +9,15 @@ from vklab.bench.workload import Workload
 from vklab.moe import reference
 from vklab.moe.accuracy import judge, relative_error, routing_fault
 from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import random_quantized
 
 # A uniform quantizer's error on normal weights, with a little room.
 ERRORS = dict(
     f32=1e-7, f16=3e-4, bf16=2e-3, q8_0=0.006, q6_k=0.02, q5_k=0.04, q5_0=0.045, q4_k=0.08, q4_0=0.09, mxfp4=0.12
-)
+) | dict(q5_1=0.04, q4_1=0.08)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if format.can_encode])
 def test_quantizing(format):
     array = np.random.default_rng(0).standard_normal((2, 24, 512))
     array[1, 3] = 0
@@ -25,9 +26,17 @@ def test_quantizing(format):
     assert np.array_equal(vklab.Quantized.from_ggml(w.raw.tobytes(), format, array.shape).dequantize(), w.dequantize())
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("spread", [0.003, 1])
+def test_random_weights_have_mean_zero_and_the_wanted_spread(format, spread):
+    values = random_quantized(np.random.default_rng(0), (1, 512, 512), format, spread).dequantize() / spread
+    assert abs(values.mean()) < 0.03 and 0.95 < values.std() < 1.05
+
+
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
+        (lambda: vklab.quantize(np.ones((1, 2, 256)), "iq2_s"), ValueError, "iq2_s but has no encoder.*q4_k"),
         (lambda: vklab.quantize(np.ones((1, 2, 33)), "q8_0"), ValueError, "multiple of 32"),
         (lambda: vklab.quantize(np.ones((1, 2, 32)), "q3"), ValueError, "format"),
         (lambda: vklab.quantize(np.full((1, 2, 32), 1e9), "q8_0"), ValueError, "too large for q8_0"),

@@ -177,7 +177,9 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
     assert len(addresses) < 32
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=[] if each.can_encode else pytest.mark.slow) for name, each in FORMATS.items()]
+)
 def test_ggml_mul_mat_id(ggml, format):
     rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
     ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]

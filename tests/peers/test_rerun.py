@@ -8,7 +8,7 @@ PASTED = "\n".join(
     [
         "before:",
         CASE.format("q8_0", 0, 33, 64, 12.5),
-        CASE.format("iq2_xs", 0, 32, 256, 20),
+        CASE.format("iq1_s", 0, 32, 256, 20),
         CASE.format("q4_K", 0, 32, 64, 30),
         "ADD(type=f32,ne=[1,1,1,1],nr=[1,1,1,1]): 10 runs - 1.0 us/run - 1 kB/run - 1 GB/s",
         "after:",
@@ -31,7 +31,7 @@ def test_shapes_run_beside_their_pasted_times(device, points):
     assert list(table.pasted_time_us) == [12.5, 20, 30, 10, 40]
     assert list(table.pasted_side) == ["before"] * 3 + ["after"] * 2
     assert list(table.pasted_line) == [2, 3, 4, 7, 8]
-    assert "iq2_xs" in table.reason[1] and "multiple of 256" in table.reason[2] and "bytes" in table.reason[4]
+    assert "iq1_s" in table.reason[1] and "multiple of 256" in table.reason[2] and "bytes" in table.reason[4]
     assert table.time_us[0] == table.time_us[3] > 0 and table.time_us[[1, 2, 4]].isna().all()
     assert table.error[0] < table.tolerance[0] and set(table.device) == {device.capabilities.label}
     assert [(point.spec.d_ff, point.spec.d_model, point.tokens, point.shared_input) for point in points] == [
@@ -74,7 +74,7 @@ def test_the_loggers_down_has_an_input_for_each_slot(device, products, shared):
 
 def test_one_row_of_a_filtered_table(device):
     table = vklab.rerun(vklab.read_bench(PASTED).iloc[1], device=device)
-    assert (list(table.weights), list(table.pasted_time_us)) == (["iq2_xs"], [20])
+    assert (list(table.weights), list(table.pasted_time_us)) == (["iq1_s"], [20])
 
 
 @pytest.mark.parametrize(

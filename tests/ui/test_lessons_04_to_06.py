@@ -9,7 +9,6 @@ import pytest
 import vklab
 from vklab.bench.experiments import formats, ladder, real_routing
 from vklab.bench.experiments.registry import load_recording, recording_path
-from vklab.moe.formats import FORMATS
 from vklab.paths import NOTEBOOKS
 from vklab.ui.lessons import formats as lesson_05
 from vklab.ui.lessons import ladder as lesson_04
@@ -88,7 +87,7 @@ def test_the_winner_comes_from_the_right_rows(experiment, draw, column, value, n
 
 def test_the_formats_recording_is_complete():
     table = recorded(formats.formats)
-    wanted = {("vklab", name) for name in FORMATS} | {("ggml", name) for name in formats.BESIDE_GGML}
+    wanted = {("vklab", name) for name in formats.LESSON_FORMATS} | {("ggml", name) for name in formats.BESIDE_GGML}
     for tokens in (1, 32, 512):
         rows = table[(table["tokens"] == tokens) & (table["status"] == "ok")]
         assert set(zip(rows["engine"], rows["weights"], strict=True)) == wanted

@@ -1,7 +1,7 @@
 """Repack ggml's blocks, without loss, into the layout that shaders/include/weights.glsl reads.
 
 Blocks of 17, 18 or 34 bytes allow only narrow loads. Here codes and scales get planes of their own, and the codes
-are cut into cells of 2 rows × 16 columns, so that every load is 16 bytes and a subgroup's loads are contiguous.
+are cut into cells of 2 rows × 16 columns, so that loads are wide and a subgroup's loads are contiguous.
 
     one step of a strip:       columns 0–15  16–31  32–47  48–63
         rows 0 and 8           cell 0        1      2      3
@@ -9,7 +9,8 @@ are cut into cells of 2 rows × 16 columns, so that every load is 16 bytes and a
         …
         rows 7 and 15          cell 28       29     30     31
 
-    a strip:  codes by step | high bits by step | fine scales by step | coarse scales by 4 steps | gain | padding
+    a strip:     codes by step | high bits by step | fine scales by step | coarse scales by block | gain | padding
+    the buffer:  the format's codebook, if it has one | every strip of every expert
 """
 
 from functools import cache
@@ -41,15 +42,27 @@ def pad_last(array: np.ndarray) -> np.ndarray:
 
 
 def _gain_word(format: Format, cols: int) -> int:
-    return padded(cols) // STEP * (32 * format.code_bits + 4 * format.fine_bytes + format.coarse_bytes)
+    coarse_words = 4 * format.coarse_bytes * STEP // format.block
+    return padded(cols) // STEP * (32 * format.code_bits + 4 * format.fine_bytes + coarse_words)
 
 
 def _strip_words(format: Format, cols: int) -> int:
-    return (_gain_word(format, cols) // 32 + 1) * 32
+    alignment = 4 if format.code_bits < 4 else 32  # a whole cache line would add up to 12% to the smallest formats
+    return (_gain_word(format, cols) // alignment + 1) * alignment
+
+
+@cache
+def _codebook_words(name: str) -> np.ndarray:
+    """The codebook as shaders/formats/codebook.glsl reads it: two f16 in a word, or four magnitudes of a byte each."""
+    entries = FORMATS[name].codebook
+    if entries.shape[1] > 2:
+        magnitudes = ((entries * np.float16(2**-14)).view(np.uint16) >> 5).astype(np.uint8)
+        entries = magnitudes.reshape(-1, 4)[:, [0, 2, 1, 3]]
+    return entries.ravel().view(np.uint32)
 
 
 def device_bytes(format: str, experts: int, rows: int, cols: int) -> int:
-    return 4 * experts * padded(rows) // STRIP * _strip_words(FORMATS[format], cols)
+    return _codebook_words(format).nbytes + 4 * experts * padded(rows) // STRIP * _strip_words(FORMATS[format], cols)
 
 
 @cache
@@ -74,40 +87,65 @@ def _pack_pairs(pairs: np.ndarray, bits: int) -> np.ndarray:
     return words
 
 
+def _pairs(codes: np.ndarray) -> np.ndarray:
+    """A byte for each weight → a word for each pair, in the order of the cells."""
+    return _interleave(codes.view(np.uint16), STEP // 2).view(np.uint8).astype(np.uint16).view(np.uint32)
+
+
 def _code_planes(codes: np.ndarray, name: str) -> list[np.ndarray]:
     bits = FORMATS[name].code_bits
-    words = _interleave(codes.view(f"u{2 * codes.itemsize}"), STEP // 2)  # [strips, steps, 32 cells × 16 pairs]
+    low_bits = bits // 4 * 4 or 2
     high = []
-    if bits <= 8:
-        pairs: np.ndarray = words.view(np.uint8).astype(np.uint16).view(np.uint32)
-        if bits % 4:
-            high, pairs = [_pack_pairs(pairs >> 4 & 0x00030003, bits % 4)], pairs & 0x000F000F
-        words = _pack_pairs(pairs, bits // 4 * 4)
+    if bits > 8:
+        words = _interleave(codes.view(f"u{2 * codes.itemsize}"), STEP // 2)
+    else:
+        pairs = _pairs(codes)
+        if bits > low_bits:
+            high = [_pack_pairs(pairs >> low_bits & 0x00030003, bits - low_bits)]
+            pairs &= ((1 << low_bits) - 1) * 0x10001
+        words = _pack_pairs(pairs, low_bits)
     if name == "mxfp4":
         words = _mxfp4_spread()[words.view(np.uint16)]
-    # A cell of several vectors is spread out, so that each of a subgroup's loads is contiguous.
-    return [words.reshape(-1).view("V16").reshape(-1, 32, bits // 4).transpose(0, 2, 1), *high]
+    if low_bits > 4:  # a cell of several vectors is spread out, so that each of a subgroup's loads is contiguous
+        words = words.reshape(-1).view("V16").reshape(-1, 32, low_bits // 4).transpose(0, 2, 1)
+    return [words, *high]
+
+
+def _index_planes(indices: np.ndarray, signs: np.ndarray | None, entry_weights: int) -> list[np.ndarray]:
+    """A cell's indices, its two rows taking turns. A word of signs shares their load if they are a single word."""
+    words = _interleave(indices, STEP // entry_weights).reshape(-1, 32 // entry_weights).view(np.uint32)
+    if signs is None:
+        return [words]
+    sign_words = _pack_pairs(_pairs(signs), 1)
+    return [np.column_stack([words, sign_words])] if words.shape[1] == 1 else [words, sign_words]
 
 
 def _repack_experts(raw: np.ndarray, name: str, cols: int, strips: np.ndarray) -> None:
     format, (experts, rows, _) = FORMATS[name], raw.shape
     planes = format.split(np.ascontiguousarray(raw).reshape(-1, format.block_bytes))
 
-    def by_row(plane: np.ndarray, width: int) -> np.ndarray:
+    def by_row(plane: np.ndarray) -> np.ndarray:
+        """[blocks, n] → a row for each row of weights, with zeros for the rows and columns of padding."""
         plane = plane.reshape(experts, rows, -1)
-        return np.pad(plane, [(0, 0), (0, padded(rows) - rows), (0, width - plane.shape[2])]).reshape(-1, width)
+        width = plane.shape[2] * padded(cols) // cols
+        padding = [(0, 0), (0, padded(rows) - rows), (0, width - plane.shape[2])]
+        return np.ascontiguousarray(np.pad(plane, padding).reshape(-1, width))
 
-    parts = _code_planes(by_row(planes.codes, padded(cols)), name)
+    if format.has_codebook:
+        signs = None if planes.signs is None else by_row(planes.signs)
+        parts = _index_planes(by_row(planes.codes), signs, format.codebook.shape[1])
+    else:
+        parts = _code_planes(by_row(planes.codes), name)
     if planes.fine is not None:
-        fine = by_row(planes.fine, padded(cols) // STEP * format.fine_bytes)
-        parts.append(_interleave(np.ascontiguousarray(fine).view(np.uint16), format.fine_bytes // 2))
+        parts.append(_interleave(by_row(planes.fine).view(np.uint16), format.fine_bytes // 2))
     if planes.coarse is not None:
-        parts.append(_interleave(np.ascontiguousarray(by_row(planes.coarse, cols // 64)).view(np.uint32), 1))
+        parts.append(_interleave(by_row(planes.coarse).view(f"u{format.coarse_bytes}"), 1))
     words = [np.ascontiguousarray(part).reshape(len(strips), -1).view(np.uint32) for part in parts]
     gain_word = _gain_word(format, cols)
     np.concatenate(words, axis=1, out=strips[:, :gain_word])
     if format.half_peak:
-        peaks = by_row(planes.peaks.reshape(experts, rows, -1).max(axis=2), 1).reshape(-1, STRIP).max(axis=1)
+        row_peaks = np.pad(planes.peaks.reshape(experts, rows, -1).max(axis=2), [(0, 0), (0, padded(rows) - rows)])
+        peaks = row_peaks.reshape(-1, STRIP).max(axis=1)
         strips[:, gain_word] = gain_for(peaks, format.half_peak).view(np.uint32)
 
 
@@ -117,10 +155,13 @@ def gain_for(peaks: np.ndarray, target: float) -> np.ndarray:
 
 
 def repack(weights: Quantized, applied_gain: float = 1) -> np.ndarray:
-    """uint32 [strips, words]. `applied_gain` tells the f16 kernels that f16 weights were multiplied by it."""
+    """The buffer, as uint32. `applied_gain` tells the f16 kernels that f16 weights were multiplied by it."""
     experts, rows, cols = weights.shape
     format = FORMATS[weights.format]
-    strips = np.zeros((experts, padded(rows) // STRIP, _strip_words(format, cols)), np.uint32)
+    words = np.zeros(device_bytes(weights.format, *weights.shape) // 4, np.uint32)
+    codebook = _codebook_words(weights.format)
+    words[: len(codebook)] = codebook
+    strips = words[len(codebook) :].reshape(experts, padded(rows) // STRIP, -1)
     strips[..., _gain_word(format, cols)] = np.float32(applied_gain).view(np.uint32)
     batch = ceil_div(_WEIGHTS_PER_TASK, rows * cols)
 
@@ -129,4 +170,4 @@ def repack(weights: Quantized, applied_gain: float = 1) -> np.ndarray:
         _repack_experts(weights.raw[first : first + batch], weights.format, cols, target)
 
     parallel_map(repack_batch, range(0, experts, batch))
-    return strips.reshape(-1, strips.shape[2])
+    return words

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vklab.arguments import check_array, check_choice, check_int
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import FORMATS, Format
 from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
 
@@ -68,13 +68,22 @@ def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int,
 
 
 def quantize(array: ArrayLike, format: str) -> Quantized:
-    """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k"."""
+    """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k".
+
+    Q2_K, Q3_K and the IQ formats have no encoder here. Wrap their blocks with `Quantized.from_ggml`.
+    """
     return encode_array("array", check_array("array", array, ("experts", "rows", "cols")), format)
 
 
 def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
     shape = check_shape(name, values.shape, format)
     encoding = FORMATS[format]
+    if not encoding.can_encode:
+        encodable = ", ".join(name for name, other in FORMATS.items() if other.can_encode)
+        raise ValueError(
+            f"vklab can run {format} but has no encoder for it. Load a layer from a GGUF file, wrap its blocks with "
+            f"Quantized.from_ggml, or quantize to one of {encodable}."
+        )
 
     def encode(expert: int) -> np.ndarray:
         if not np.isfinite(values[expert]).all():
@@ -88,16 +97,37 @@ def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
     return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)
 
 
+def arbitrary_blocks(rng: np.random.Generator, format: Format, spreads: np.ndarray) -> np.ndarray:
+    """Two valid blocks of random bytes for each of `spreads` [n, 1], with units that give that root mean square.
+
+    One of the two is the other negated, so the mean of all weights is zero.
+    """
+    blocks = rng.integers(256, size=(len(spreads), format.block_bytes), dtype=np.uint8)
+
+    def with_units(units: np.ndarray) -> np.ndarray:
+        result = blocks.copy()
+        result.view(np.float16)[:, np.array(format.units) // 2] = units
+        return result
+
+    units = rng.uniform(0.5, 1.5, (len(blocks), len(format.units)))
+    units *= spreads / np.sqrt(np.square(format.decode(with_units(units))).mean(axis=1, keepdims=True))
+    return np.vstack([with_units(units), with_units(-units)])
+
+
 def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
-    """Roughly normal weights with standard deviation `spread`.
+    """Weights with mean zero and standard deviation `spread`. They are roughly normal if the format has an encoder.
 
     Blocks are drawn from a small pool, which takes a second where encoding a full-size layer would take minutes.
     Their scales differ, so that a kernel that reads the wrong one fails.
     """
-    run = max(FORMATS[format].block, math.gcd(shape[2], 32))
+    encoding = FORMATS[format]
+    run = max(encoding.block, math.gcd(shape[2], 32))
     count = math.prod(shape) // run
     pool_size = min(4 * count, (1 << 17) // run)
-    pool = rng.standard_normal((pool_size, run)) * rng.uniform(0.5, 1.43, (pool_size, 1)) * spread
-    pool -= pool.mean() if pool.size > 1024 else 0  # a pool's mean would add up along every row
-    blocks = FORMATS[format].encode(pool.astype(np.float32).reshape(1, -1)).reshape(pool_size, -1)
+    if encoding.can_encode:
+        pool = rng.standard_normal((pool_size, run)) * rng.uniform(0.5, 1.43, (pool_size, 1)) * spread
+        pool -= pool.mean() if pool.size > 1024 else 0  # a pool's mean would add up along every row
+        blocks = encoding.encode(pool.astype(np.float32).reshape(1, -1)).reshape(pool_size, -1)
+    else:
+        blocks = arbitrary_blocks(rng, encoding, rng.uniform(0.5, 1.43, (pool_size // 2, 1)) * spread)
     return Quantized.from_ggml(blocks.take(rng.integers(pool_size, size=count), axis=0), format, shape)

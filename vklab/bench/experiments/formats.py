@@ -17,6 +17,7 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import quantize
 from vklab.moe.weights import random_weights
 
+LESSON_FORMATS = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "mxfp4")
 BESIDE_GGML = ("bf16", "q6_k", "q5_k", "q5_0", "q4_0")  # `vklab bench` has models in the other formats
 DISTRIBUTIONS = ("normal", "heavy tails", "outliers")
 
@@ -29,7 +30,7 @@ def formats(device: Device) -> pd.DataFrame:
     else:
         bench, batches = Bench(device, Method(clock="wall", stages=False)), [512, 32, 1]
     groups = []
-    for name in FORMATS:
+    for name in LESSON_FORMATS:
         spec = replace(lesson_spec(device), weights=name)
         engines = ["vklab", "ggml"] if name in BESIDE_GGML and not on_cpu(device) else ["vklab"]
         groups += [[Point(spec, tokens, engine=engine) for engine in engines] for tokens in batches]
@@ -53,7 +54,7 @@ def quantization_errors(distribution: str = "normal") -> pd.DataFrame:
     layer, x = random_weights(spec), np.random.default_rng(0).standard_normal((32, spec.d_model))
     originals = [draw_weights(distribution, layer.gate.shape, seed) for seed in range(3)]  # the matrices are square
     outputs = {}
-    for name in FORMATS:
+    for name in LESSON_FORMATS:
         gate, up, down = (quantize(matrices, name) for matrices in originals)
         outputs[name] = reference.layer(replace(layer, gate=gate, up=up, down=down), x)
     return pd.DataFrame(
@@ -63,4 +64,5 @@ def quantization_errors(distribution: str = "normal") -> pd.DataFrame:
             "quantization_error": relative_error(outputs[name], outputs["f32"]),
         }
         for name, format in FORMATS.items()
+        if name in LESSON_FORMATS
     )
