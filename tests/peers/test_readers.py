@@ -362,6 +362,7 @@ def test_bars_in_a_command_are_no_cells():
         "| card | pp512 | tg128 |\n|-|-|-|\n| A | 1.0 ± 0.1 | 2.0 ± 0.1 |",
         "| " + " | ".join("abcdefghij") + " |\n| " + " | ".join("0123456789") + " |",
         "card\tmemory\nA\t8 GB",
+        "A,8,256,1.5,300",
         '{"port": 8080,\n "slots": [1, 2]}',
         '{"port": 8080, ...}',
         "It took 190.25 us/run, which is slow.",
@@ -393,7 +394,7 @@ def test_a_table_goes_on_after_a_line_that_is_passed_over(other):
     ("text", "message"),
     [
         (CSV.replace(',"99"', ""), "line 2: 12 values, but the header on line 1 has 13"),
-        (CSV.replace("536870912", "536.870.912"), "line 2: size .* thousands separators"),
+        (CSV.replace("536870912", "536.870.912"), "line 2: model_size .* thousands separators"),
         (BATCHED[:-6], "line 6: the row is cut short"),
         ("test\tt/s\ntg8\t80.1 ± 0.4\npp8\t12", "line 3: the speed has no ±"),
         (CSV[:-3], "line 2: the row is cut short"),

@@ -14,7 +14,7 @@ _INVISIBLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\ufeff\u200b]|^(?:> ?)+", re.M
 _JSON = re.compile(r'[ \t\[\],]*(?=\{\s*")')
 _UNDEFINED = re.compile(r'": -?(nan(\(ind\))?|inf)(?=[,}])')  # llama-batched-bench prints 0/0, which is not JSON
 _LINE = re.compile(r"(?:.* [\\^]\n)*.*\n")  # a shell command can go on in the next line
-_CELLS = re.compile(r"\w[^|\t\w]*[|\t]\W*\w")
+_CELLS = re.compile(r"\w[^|\t\w]*[|\t]\W*\w|([,;]\"?\d[^,; ]*){4}")
 _FIGURES = re.compile(rf"\d ?{PLUS_MINUS} ?\d|\d (us/run|x \S+ [um]s)\b|^[A-Z_]+\(\w+=|^[A-Z_ ]+ (\w+ )?m=\d+ n=|^\|")
 
 
@@ -82,7 +82,7 @@ class Document:
         except (ValueError, Unrecognized):
             if any(cell[:1].isdigit() for cell in cells) and (not self.above or any(map(TEST.fullmatch, cells))):
                 raise
-            self.header = None
+            self.header = None if _CELLS.search(line) else header
             return False  # it is prose, or starts a table of something else
         spreads = ["stddev_tokens_per_s" in row for row in (*self.tables.get("llama-bench", [])[-1:], *rows)]
         if spreads == [True, False] and not header.closed:

@@ -15,12 +15,13 @@ _NAMES = {
     "fa": "flash_attn", "threads": "n_threads", "sm": "split_mode", "nkvo": "no_kv_offload", "mmap": "use_mmap",
     "dio": "use_direct_io", "embd": "embeddings", "nopo": "no_op_offload", "noh": "no_host", "dev": "devices",
     "ts": "tensor_split", "ot": "tensor_buft_overrides", "fitt": "fit_target", "fitc": "fit_min_ctx", "pl": "b",
-    "model_size": "size", "model_n_params": "params",
 }  # fmt: skip
 _BATCH = {"pp": "prompt_tokens", "tg": "generated_tokens", "b": "sequences", "n_kv": "kv_tokens"}
 _SIZES: dict[str, tuple[str, dict[str, float]]] = {
-    "size": ("size_gib", {"GiB": 1, "MiB": 1024, "": 2**30}),
-    "params": ("params_billions", {"B": 1, "M": 1e3, "": 1e9}),
+    "size": ("size_gib", {"GiB": 1, "MiB": 1024}),
+    "params": ("params_billions", {"B": 1, "M": 1e3}),
+    "model_size": ("size_gib", {"": 2**30}),
+    "model_n_params": ("params_billions", {"": 1e9}),
 }
 # What marks a column of figures. The rest of its title names a side.
 _UNITS = {
@@ -81,9 +82,8 @@ def _identify(row: Row) -> Row:
     name = "+".join(f"{kind}{tokens}" for kind, tokens in (("pp", prompt), ("tg", generated)) if tokens)
     found: Row = {"tool": "llama-bench", "test": f"{name} @ d{depth}" if depth else name}
     for field, (column, units) in _SIZES.items():
-        figure, _, unit = str(row.get(field)).partition(" ")
-        if unit in units and (unit or "avg_ts" in row) and row.pop(field, None):
-            found[column] = number(field, figure) / units[unit]
+        if row.get(field) and (unit := re.sub(r"^[\d .,'eE+]*", "", str(row[field]))) in units:
+            found[column] = number(field, str(row.pop(field)).removesuffix(unit).strip()) / units[unit]
     if isinstance(samples := row.get("samples_ts", row.get("samples_ns")), list):
         found["repeats"] = len(samples)
     return found | {"prompt_tokens": prompt, "generated_tokens": generated, "depth": depth}
