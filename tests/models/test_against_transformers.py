@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from vklab.models import load_layer, load_spec
-from vklab.models.families import FAMILIES
+from vklab.models.families import BY_MODEL_TYPE
 from vklab.moe import reference
 from vklab.moe.accuracy import TOLERANCES, judge
 
 transformers = pytest.importorskip("transformers", minversion="5.27", reason="optional: see docs/models.md")
 torch = pytest.importorskip("torch", reason="optional: see docs/models.md")
+pytestmark = pytest.mark.slow
 
 SMALL = dict(hidden_size=64, num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=4, num_experts_per_tok=3)
 SMALL |= dict(vocab_size=32, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -23,6 +24,14 @@ LINEAR_ATTENTION = dict(linear_num_key_heads=2, linear_num_value_heads=2, head_d
 LATENT_ATTENTION = dict(q_lora_rank=16, kv_lora_rank=16)
 V4_ATTENTION = dict(q_lora_rank=16, o_lora_rank=16, o_groups=2, head_dim=128, index_n_heads=2, num_key_value_heads=1)
 LLAMA_4 = PLAIN | dict(interleave_moe_layer_step=2, intermediate_size_mlp=32, head_dim=16)
+LFM2 = QWEN | dict(num_dense_layers=1, layer_types=["conv", "full_attention", "conv"])
+QWEN_VISION = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)
+TOWERS = [
+    ("qwen3_vl_moe", QWEN | dict(head_dim=16), QWEN_VISION),
+    ("qwen3_vl_moe", QWEN | dict(head_dim=16, moe_intermediate_size=32), QWEN_VISION),  # gate and up make a square
+    ("qwen3_5_moe", QWEN | LINEAR_ATTENTION, QWEN_VISION),
+    ("llama4", LLAMA_4, dict(num_hidden_layers=2, hidden_size=32, projector_input_dim=32, projector_output_dim=32)),
+]
 CASES = [
     ("granitemoe", PLAIN),
     ("mixtral", PLAIN),
@@ -38,6 +47,19 @@ CASES = [
     ("deepseek_v3", GROUPED | LATENT_ATTENTION | dict(norm_topk_prob=False, n_group=1, topk_group=1)),
     ("deepseek_v4", ROUTED | V4_ATTENTION | dict(swiglu_limit=1.5, num_hash_layers=1)),
     ("glm4_moe", GROUPED),
+    ("glm4_moe_lite", GROUPED | LATENT_ATTENTION),
+    ("glm_moe_dsa", GROUPED | LATENT_ATTENTION),
+    ("deepseek_v32", GROUPED | LATENT_ATTENTION),
+    ("deepseek_v2", GROUPED | LATENT_ATTENTION),
+    ("kimi_linear", GROUPED | LATENT_ATTENTION | dict(num_local_experts=16, linear_head_dim=16, linear_num_heads=2)),
+    ("mimo_v2_flash", GROUPED | dict(num_key_value_heads=2)),
+    ("minimax_m2", PLAIN),
+    ("qwen2_moe", QWEN | dict(shared_expert_intermediate_size=32, mlp_only_layers=[0])),
+    ("granitemoehybrid", PLAIN | dict(shared_intermediate_size=32, layer_types=["attention"] * 3, mamba_n_heads=4)),
+    ("lfm2_moe", LFM2 | dict(routed_scaling_factor=1.5)),
+    ("lfm2_moe", LFM2 | dict(use_expert_bias=False, norm_topk_prob=False)),
+    ("ernie4_5_moe", dict(moe_num_experts=8, moe_intermediate_size=96, intermediate_size=32, moe_layer_end_index=1)),
+    ("hunyuan_v1_moe", dict(num_experts=8, intermediate_size=96, head_dim=16)),
     ("llama4_text", LLAMA_4),
     ("llama4_text", LLAMA_4 | dict(num_experts_per_tok=1)),
 ]
@@ -72,7 +94,8 @@ def small_model(model_type, settings):
 
 
 def test_every_family_has_a_case():
-    assert all(set(family.model_types) & set(dict(CASES)) for family in FAMILIES)
+    checked = {case[0].removesuffix("_text") for case in CASES + TOWERS}
+    assert {name.removesuffix("_text") for name in BY_MODEL_TYPE} - checked == {"kimi_k2"}  # it runs as deepseek_v3
 
 
 @pytest.mark.parametrize(("model_type", "settings"), CASES)
@@ -102,13 +125,7 @@ def test_family(tmp_path, model_type, settings, dtype, format, saving):
             assert load_layer(tmp_path, index).spec == weights.spec
 
 
-@pytest.mark.parametrize(
-    ("model_type", "text", "vision"),
-    [
-        ("qwen3_5_moe", QWEN | LINEAR_ATTENTION, dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)),
-        ("llama4", LLAMA_4, dict(num_hidden_layers=2, hidden_size=32, projector_input_dim=32, projector_output_dim=32)),
-    ],
-)
+@pytest.mark.parametrize(("model_type", "text", "vision"), TOWERS)
 def test_language_model_beside_a_vision_tower(tmp_path, model_type, text, vision):
     vision = vision | dict(intermediate_size=32)
     config = transformers.AutoConfig.for_model(model_type, text_config=SMALL | text, vision_config=vision)

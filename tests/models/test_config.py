@@ -7,6 +7,7 @@ import pytest
 
 from vklab.models import load_layer, load_spec
 from vklab.moe.presets import preset
+from vklab.moe.spec import MoESpec
 
 
 def config(model_type, layers, top_k, d_model, **more):
@@ -69,6 +70,63 @@ def test_declared_format(write, changes, format):
     assert load_spec(write("gpt-oss-20b", **changes)).weights == format
 
 
+SIGMOID = dict(gating="sigmoid", selection_bias=True)
+SHAPE = dict(n_routed_experts=12, num_experts_per_tok=3, moe_intermediate_size=96)
+NO_GROUPS = dict(n_group=1, topk_group=1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "fields"),
+    [
+        (
+            "glm_moe_dsa",
+            SHAPE | NO_GROUPS | dict(routed_scaling_factor=2.5, n_shared_experts=1),
+            SIGMOID | dict(scale=2.5, shared_experts=1),
+        ),
+        (
+            "mimo_v2_flash",
+            SHAPE | dict(routed_scaling_factor=None, n_shared_experts=None, moe_layer_freq=[0, 1]),
+            SIGMOID,
+        ),
+        (
+            "minimax_m2",
+            dict(num_local_experts=12, num_experts_per_tok=3, intermediate_size=96, use_routing_bias=True),
+            SIGMOID,
+        ),
+        (
+            "deepseek_v2",
+            SHAPE | NO_GROUPS | dict(topk_method="greedy", n_shared_experts=2),
+            dict(renormalize=False, shared_experts=2),
+        ),
+        (
+            "ernie4_5_moe",
+            dict(moe_num_experts=12, moe_k=3, moe_intermediate_size=96, moe_num_shared_experts=2),
+            dict(selection_bias=True, shared_experts=2),
+        ),
+        (
+            "hunyuan_v1_moe",
+            dict(num_experts=12, moe_topk=[3, 3], intermediate_size=96, n_group=None),
+            dict(shared_experts=1),
+        ),
+        (
+            "kimi_linear",
+            dict(num_experts=12, num_experts_per_token=3, moe_intermediate_size=96, moe_renormalize=False)
+            | dict(num_expert_group=3, topk_group=2, num_shared_experts=1, routed_scaling_factor=2.0),
+            SIGMOID | dict(renormalize=False, groups=3, groups_kept=2, shared_experts=1, scale=2.0),
+        ),
+    ],
+)
+def test_keys_as_the_makers_publish_them(write, model_type, keys, fields):
+    path = write(keys, model_type=model_type, num_hidden_layers=2, hidden_size=64)
+    assert load_spec(path) == MoESpec(12, 3, 64, 96, name=path.parent.name, **fields)
+
+
+@pytest.mark.filterwarnings("error")
+def test_experts_in_fp4_beside_a_model_in_fp8(write):
+    path = write("deepseek-v4-flash", expert_dtype="fp4", quantization_config={"quant_method": "fp8"})
+    assert load_spec(path) == replace(preset("deepseek-v4-flash"), name=path.parent.name)
+
+
 def test_a_format_that_vklab_lacks_is_announced(write):
     with pytest.warns(UserWarning, match="no fp8 weights, so this spec says bf16"):
         spec = load_spec(write("deepseek-v3", dtype="bfloat16", quantization_config={"quant_method": "fp8"}))
@@ -88,11 +146,15 @@ def test_as_windows_saves_it(write, encoding):
     [
         ("deepseek-v3", {}, 2, "layer 2 is dense.*layer=3"),
         ("deepseek-v3", {"moe_layer_freq": 2}, 5, "layer 5 is dense"),
-        ("deepseek-v3", {"first_k_dense_replace": 61}, None, "no layer has a learned router.*dense"),
+        ("deepseek-v3", {"first_k_dense_replace": 61}, None, "no layer can be loaded.*dense"),
         ("qwen3-30b", {"mlp_only_layers": [7]}, 7, "layer 7 is dense"),
         ("qwen3-30b", {"decoder_sparse_step": 2}, 0, "layer 0 is dense.*layer=1"),
         ("llama-4-scout", {"interleave_moe_layer_step": 2}, 2, "layer 2 is dense"),
         ("deepseek-v4-flash", {}, 0, "layer 0 is hash-routed.*layer=3"),
+        ("qwen3-30b", {"mlp_layer_types": ["sparse", "dense"] * 24}, 1, "layer 1 is dense.*layer=0"),
+        ("qwen3-30b", {"moe_layer_freq": [0, 0, 1]}, 0, "layer 0 is dense.*layer=2"),
+        ("qwen3-30b", {"moe_layer_end_index": 40}, 45, "layer 45 is dense.*layer=40"),
+        ("granite-3b", {"model_type": "granitemoehybrid", "num_local_experts": 0}, 0, "dense model"),
         ("granite-3b", {}, 32, "layer must be from 0 to 31, not 32.*out of range"),
         ("granite-3b", {}, -1, "out of range"),
         ("granite-3b", {"model_type": "jetmoe"}, 0, "unknown architecture 'jetmoe'"),

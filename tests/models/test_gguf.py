@@ -86,6 +86,36 @@ def test_architectures_route_as_their_presets(tmp_path, name, architecture, sett
     assert load_spec(path) == weights.spec
 
 
+BIASED = dict(gating="sigmoid", selection_bias=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "fields"),
+    [
+        ("granitehybrid", dict(feed_forward_length=[8, 32, 32]), dict(shared_experts=1)),
+        ("qwen2moe", {}, dict(renormalize=False, shared_experts=1)),
+        ("qwen3vlmoe", {}, {}),
+        ("deepseek2", dict(expert_shared_count=2), dict(renormalize=False, shared_experts=2)),
+        (
+            "deepseek2",
+            dict(expert_weights_norm=True, expert_weights_scale=1.75),
+            BIASED | dict(scale=1.75),
+        ),  # GLM-4.7-Flash
+        ("deepseek32", SIGMOID, BIASED | dict(shared_experts=1)),
+        ("glm-dsa", dict(expert_weights_norm=True), BIASED),
+        ("kimi-linear", dict(expert_weights_scale=2.5), BIASED | dict(scale=2.5)),
+        ("mimo2", {}, BIASED),
+        ("minimax-m2", dict(expert_gating_func=2), BIASED),
+        ("lfm2moe", dict(expert_gating_func=2), BIASED),
+        ("ernie4_5-moe", {}, dict(selection_bias=True)),
+        ("hunyuan-moe", {}, dict(shared_experts=1)),
+    ],
+)
+def test_architectures_without_a_preset(tmp_path, architecture, settings, fields):
+    weights = random_weights(replace(SPEC, **fields))
+    assert_same(load_layer(write(tmp_path, block(weights), weights.spec, architecture, **settings), 1), weights)
+
+
 @pytest.mark.parametrize("first", range(0, len(FORMATS), 3))
 def test_another_format_for_each_tensor(tmp_path, first):
     gate, up, down = (2 * list(FORMATS))[first : first + 3]
@@ -172,7 +202,7 @@ def test_a_type_newer_than_the_gguf_package_spoils_only_its_own_layer(tmp_path, 
     entry = b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
     path.write_bytes(path.read_bytes().replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([200])))
     assert_same(load_layer(path, 1), weights)
-    with pytest.raises(ValueError, match="unknown format ggml type 200"):
+    with pytest.raises(ValueError, match=r"unknown format ggml type 200.*would load is layer=1"):
         load_layer(path, 2)
 
 
@@ -200,7 +230,6 @@ ONES = np.ones(4, np.float32)
         ({}, dict(expert_gating_func=9), 1, "expert_gating_func must be one of"),
         ({}, dict(embedding_length=32), 1, r"ffn_gate_inp.weight .* shape \(4, 64\).*\(4, 32\)"),
         ({}, dict(architecture="deepseek2", expert_group_count=2), 1, "scores a group by its best expert"),
-        ({"exp_probs_b.bias": ONES}, dict(architecture="deepseek2"), 1, "expert_gating_func is missing"),
         ({"ffn_gate_tid2eid.weight": np.ones((9, 2), np.int32)}, {}, 1, "layer 1 is hash-routed.*layer=2"),
         ({"ffn_down_exps.scale": ONES}, {}, 1, "cannot apply blk.1.ffn_down_exps.scale"),
         ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, "exp_probs_b.bias .* holds NaN or infinity"),

@@ -109,16 +109,34 @@ def test_gpt_oss_interleaves_gate_and_up(tmp_path):
         np.testing.assert_array_equal(bias.ravel(), stored.ravel())
 
 
-def test_gpt_oss_mxfp4(tmp_path):
+def random_mxfp4(shape):
+    """Packed codes, scales, and the weights that they stand for."""
     e2m1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+    codes = RNG.integers(16, size=(*shape[:2], shape[2] // 32, 32), dtype=np.uint8)
+    scales = RNG.integers(115, 135, codes.shape[:3], np.uint8)
+    values = e2m1[codes] * 2.0 ** (scales[..., None] - 127.0)
+    return codes[..., 0::2] + 16 * codes[..., 1::2], scales, values.reshape(shape)
+
+
+def test_gpt_oss_mxfp4(tmp_path):
     block, values = BIASES | {"router.weight": ROUTER}, {}
     for name, shape in (("gate_up", MERGED.shape), ("down", DOWN.shape)):
-        codes = RNG.integers(16, size=(*shape[:2], shape[2] // 32, 32), dtype=np.uint8)
-        scales = block[f"experts.{name}_proj_scales"] = RNG.integers(115, 135, codes.shape[:3], np.uint8)
-        block[f"experts.{name}_proj_blocks"] = codes[..., 0::2] + 16 * codes[..., 1::2]
-        values[name] = (e2m1[codes] * 2.0 ** (scales[..., None] - 127.0)).reshape(shape)
+        block[f"experts.{name}_proj_blocks"], block[f"experts.{name}_proj_scales"], values[name] = random_mxfp4(shape)
     expected = values["gate_up"][:, 0::2], values["gate_up"][:, 1::2], values["down"]
     assert_matrices(load_layer(write(tmp_path, block, "gpt_oss"), 1), "mxfp4", expected)
+
+
+def test_mxfp4_with_a_tensor_for_each_expert(tmp_path):
+    block, expected = {"gate.weight": ROUTER}, []
+    for name, shape in (("w1", GATE.shape), ("w3", UP.shape), ("w2", DOWN.shape)):
+        codes, scales, values = random_mxfp4(shape)
+        expected.append(values)
+        for i in range(EXPERTS):
+            block[f"experts.{i}.{name}.weight"] = codes[i].reshape(shape[1], -1).view(np.int8)
+            block[f"experts.{i}.{name}.scale"] = scales[i]
+    path = write(tmp_path, block, prefix="layers.{}.ffn.") / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b'"F8_E4M3"', b'"I8"     '))
+    assert_matrices(load_layer(tmp_path, 1), "mxfp4", expected)
 
 
 def test_only_the_layers_shards_are_needed(tmp_path):

@@ -2,29 +2,32 @@
 
 import re
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
-from vklab.models.families import (
-    BY_MODEL_TYPE,
-    DENSE,
-    HASH_ROUTED,
-    MAX_LAYERS,
-    Family,
-    choose_layer,
-    find_family,
-)
+from vklab.models.families import BY_MODEL_TYPE, DENSE, HASH_ROUTED, MAX_LAYERS, Family, choose_layer, find_family
 from vklab.models.files import File
 from vklab.moe.spec import MoESpec
 
-_SHAPE_KEYS = {
-    "experts": ("n_routed_experts", "num_local_experts", "num_experts"),
-    "top_k": ("num_experts_per_tok",),
-    "d_model": ("hidden_size",),
-    "d_ff": ("moe_intermediate_size",),
+# The names that the families have for each field of MoESpec.
+_KEYS = {
+    "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
+    "top_k": "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
+    "d_model": "hidden_size",
+    "d_ff": "moe_intermediate_size",
+    "gating": "scoring_func moe_router_activation_func",
+    "renormalize": "norm_topk_prob moe_renormalize",
+    "scale": "routed_scaling_factor",
+    "selection_bias": "use_expert_bias use_routing_bias",
+    "groups": "n_group num_expert_group",
+    "groups_kept": "topk_group",
+    "glu_limit": "swiglu_limit",
+    "glu_alpha": "swiglu_alpha",
+    "shared_experts": "n_shared_experts num_shared_experts moe_num_shared_experts",
 }
+_ONLY = {"hidden_act": ("silu", "swish"), "topk_method": ("noaux_tc",)}
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -34,7 +37,7 @@ def read_spec(file: File, name: str, layer: int | None) -> MoESpec:
     dtype = config.get("dtype") or config.get("torch_dtype")
     quantization = config.get("quantization_config")
     method = quantization.get("quant_method", "an unnamed method") if isinstance(quantization, dict) else quantization
-    if method == "mxfp4":
+    if method == "mxfp4" or config.get("expert_dtype") == "fp4":
         return replace(spec, weights="mxfp4")
     spec = replace(spec, weights=_DTYPES.get(str(dtype), spec.weights))
     if unknown := method or (str(dtype) not in _DTYPES and dtype):
@@ -45,76 +48,81 @@ def read_spec(file: File, name: str, layer: int | None) -> MoESpec:
 def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESpec, dict[str, Any]]:
     """The model's family, its spec in the default weight format, and the language model's settings."""
     config = file.read_json()
-    if isinstance(text := config.get("text_config"), dict):
-        config |= {key: value for key, value in text.items() if value is not None}
+    text = config.get("text_config")
+    config = {
+        key: value
+        for part in (config, text if isinstance(text, dict) else {})
+        for key, value in part.items()
+        if value is not None
+    }
     with file.blamed():
-        model_type = _required(config, "model_type")
-        family = find_family(BY_MODEL_TYPE, model_type, _mentions_experts(config))
-        spec = _spec(config, family, name)
-        layers = check_int("num_hidden_layers", _required(config, "num_hidden_layers"), 1, MAX_LAYERS)
-        obstacle = _obstacles(config, family.model_types[0], layers)
-    choose_layer(layer, layers, obstacle)
-    return family, spec, config
+        family = find_family(BY_MODEL_TYPE, _value(config, "model_type"), _mentions_experts(config))
+        layers = check_int("num_hidden_layers", _value(config, "num_hidden_layers"), 1, MAX_LAYERS)
+        _obstacle(config, 0)  # checks the keys that it reads
+    layer = choose_layer(layer, layers, partial(_obstacle, config))
+    with file.blamed():
+        return family, _spec(config, family, name, layer), config
 
 
 def _mentions_experts(config: dict[str, Any]) -> bool:
+    if counts := [config[key] for key in _KEYS["experts"].split() if key in config]:
+        return any(counts)
     return any(
         _mentions_experts(value) if isinstance(value, dict) else value and re.search("expert|moe", key)
         for key, value in config.items()
     )
 
 
-def _required(config: dict[str, Any], *keys: str) -> Any:
-    """The value that goes by any of these names."""
-    values = [config[key] for key in keys if config.get(key) is not None]
-    if not values:
-        raise ValueError(f"{' or '.join(keys)} is missing")
-    if any(value != values[0] for value in values[1:]):
-        raise ValueError(f"{' and '.join(key for key in keys if key in config)} disagree")
-    return values[0]
+def _value(config: dict[str, Any], keys: str, default: Any = None) -> Any:
+    """The value that goes by any of these names. Without a default, it must be there."""
+    found = {key: config[key] for key in keys.split() if key in config}
+    if (first := next(iter(found.values()), default)) is None:
+        raise ValueError(f"{' or '.join(keys.split())} is missing")
+    if any(value != first for value in found.values()):
+        raise ValueError(f"{' and '.join(found)} disagree")
+    return first
 
 
-def _spec(config: dict[str, Any], family: Family, name: str) -> MoESpec:
-    check_choice("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
-    check_choice("topk_method", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
-    keys = _SHAPE_KEYS | {field: (key,) for field, key in family.config_keys.items()}
-    keys |= {field: (key,) for field, key in family.optional_keys.items() if key in config}
-    fields = family.spec | {field: _required(config, *names) for field, names in keys.items()}
+def _spec(config: dict[str, Any], family: Family, name: str, layer: int) -> MoESpec:
+    for key, choices in (_ONLY | family.only).items():
+        check_choice(key, config.get(key, choices[0]), choices)
+    keys = _KEYS | ({"d_ff": "intermediate_size"} if family.one_width else {})
+    given = [field for field in family.reads.split() if config.keys() & keys[field].split()]
+    fields = dict(family.spec)
+    for field in ("experts", "top_k", "d_model", "d_ff", *family.needs.split(), *given):
+        value = _value(config, keys[field])
+        fields[field] = value[layer] if isinstance(value, list) and layer < len(value) else value  # one for each layer
     if fields.get("gating") == "sqrtsoftplus":
         fields["gating"] = "sqrt_softplus"
     try:
         return MoESpec(name=name, **fields)
     except (TypeError, ValueError) as error:
-        culprit = [key for key in keys.get(str(error).split()[0], ()) if key in config]
+        culprit = [key for key in keys.get(str(error).split()[0], "").split() if key in config]
         raise ValueError(f"{error} (set by {culprit[0]})" if culprit else error) from None
 
 
-def _obstacles(config: dict[str, Any], model_type: str, layers: int) -> Callable[[int], str | None]:
-    """Why a layer has no learned router, if it has none."""
+def _obstacle(config: dict[str, Any], layer: int) -> str | None:
+    """Why a layer has no learned router, if it has none. Each family uses one or two of these keys."""
 
-    def count(key: str, low: int, default: int | None = None) -> int:
-        value = _required(config, key) if default is None or config.get(key) is not None else default
-        return check_int(key, value, low, MAX_LAYERS)
+    def count(keys: str, default: int, low: int = 0) -> int:
+        return check_int(" or ".join(config.keys() & keys.split()), _value(config, keys, default), low, MAX_LAYERS)
 
-    def listed(key: str, kind: type = int) -> list[Any] | None:
-        value = config.get(key)
-        if value is not None and not (isinstance(value, list) and all(isinstance(item, kind) for item in value)):
+    def listed(key: str, kind: type) -> list[Any]:
+        if not isinstance(value := config.get(key, []), list) or not all(isinstance(item, kind) for item in value):
             raise ValueError(f"{key} must be a list of {kind.__name__}, not {value!r}")
         return value
 
-    def every(key: str) -> range:
-        step = count(key, 1, default=1)
-        return range(step - 1, layers, step)
-
-    routed: Any = range(layers)
-    if model_type == "deepseek_v4":
-        kinds = listed("mlp_layer_types", str) or ["hash_moe"] * count("num_hash_layers", 0)
-        return lambda layer: HASH_ROUTED if kinds[layer : layer + 1] == ["hash_moe"] else None
-    if model_type in ("deepseek_v3", "glm4_moe"):
-        first = count("first_k_dense_replace", 0)
-        routed = [layer for layer in range(0, layers, count("moe_layer_freq", 1, default=1)) if layer >= first]
-    elif model_type in ("qwen3_moe", "qwen3_next"):
-        routed = [layer for layer in every("decoder_sparse_step") if layer not in (listed("mlp_only_layers") or [])]
-    elif model_type == "llama4":
-        routed = every("interleave_moe_layer_step") if listed("moe_layers") is None else config["moe_layers"]
-    return lambda layer: None if layer in routed else DENSE
+    if kinds := listed("mlp_layer_types", str):
+        return {"dense": DENSE, "hash_moe": HASH_ROUTED}.get(kinds[layer]) if layer < len(kinds) else DENSE
+    if isinstance(config.get("moe_layer_freq"), list):
+        return None if listed("moe_layer_freq", int)[layer : layer + 1] == [1] else DENSE
+    if "moe_layers" in config:
+        return None if layer in listed("moe_layers", int) else DENSE
+    is_dense = (
+        layer < count("first_k_dense_replace num_dense_layers moe_layer_start_index", 0),
+        0 <= count("moe_layer_end_index", -1, low=-1) < layer,
+        layer % count("moe_layer_freq", 1, low=1),
+        (layer + 1) % count("decoder_sparse_step moe_layer_interval interleave_moe_layer_step", 1, low=1),
+        layer in listed("mlp_only_layers", int),
+    )
+    return HASH_ROUTED if layer < count("num_hash_layers", 0) else DENSE if any(is_dense) else None

@@ -13,72 +13,82 @@ HASH_ROUTED = "is hash-routed: it looks its experts up by token id, which a laye
 
 @dataclass(frozen=True)
 class Family:
-    model_types: tuple[str, ...]  # as config.json calls it
-    architectures: tuple[str, ...]  # as GGUF calls it
-    spec: dict[str, Any] = field(default_factory=dict)  # fields of MoESpec; the two below let a file override them
-    config_keys: dict[str, str] = field(default_factory=dict)  # field → key that config.json must have
-    optional_keys: dict[str, str] = field(default_factory=dict)  # field → key that it may have
+    model_types: str  # as config.json calls it, separated by spaces
+    architectures: str  # as GGUF calls it
+    spec: dict[str, Any] = field(default_factory=dict)  # fields of MoESpec
+    needs: str = ""  # fields that config.json must set, beside the shape
+    reads: str = ""  # fields that it may set
+    only: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # its keys that vklab can follow for some values
+    one_width: bool = False  # d_ff is intermediate_size, which in other families is the width of a dense layer
     gguf_spec: dict[str, Any] = field(default_factory=dict)  # where llama.cpp assumes something else
-    transposed: bool = False  # these two describe its safetensors: see StoredLayer
+    block: str = r"(?:mlp|ffn|feed_forward|block_sparse_moe|mixer)\.(?!shared_)(.+)"  # its safetensors in a layer
+    transposed: bool = False  # for these two, see StoredLayer
     interleaved: bool = False
 
 
-_ONE_WIDTH = {"d_ff": "intermediate_size"}  # in the other families, that is the width of a dense layer
-_NORM = {"renormalize": "norm_topk_prob"}
-_SCALED = {"scale": "routed_scaling_factor", "shared_experts": "n_shared_experts"}
-_GROUPED = _SCALED | {"groups": "n_group", "groups_kept": "topk_group"}
-_BIASED_SIGMOID = {"gating": "sigmoid", "selection_bias": True}
+_SHARED = {"shared_experts": 1}
+_NO_NORM = {"renormalize": False}
+_SIGMOID = {"gating": "sigmoid", "selection_bias": True}
+_GROUPED = "scale shared_experts groups groups_kept"
 
 FAMILIES = (
-    Family(("granitemoe",), ("granitemoe",), config_keys=_ONE_WIDTH),
-    Family(("mixtral",), ("llama",), config_keys=_ONE_WIDTH),
-    Family(("olmoe",), ("olmoe",), {"renormalize": False}, config_keys=_ONE_WIDTH, optional_keys=_NORM),
-    Family(("qwen3_moe",), ("qwen3moe",), {"renormalize": False}, optional_keys=_NORM, gguf_spec={"renormalize": True}),
-    Family(("qwen3_next",), ("qwen3next",), {"shared_experts": 1}, optional_keys=_NORM),
-    Family(("qwen3_5_moe", "qwen3_5_moe_text"), ("qwen35moe",), {"shared_experts": 1}),
+    Family("granitemoe", "granitemoe", one_width=True),
+    Family("granitemoehybrid", "granitehybrid", _SHARED, one_width=True),
+    Family("mixtral", "llama", one_width=True),
+    Family("olmoe", "olmoe", _NO_NORM, reads="renormalize", one_width=True),
+    Family("qwen2_moe", "qwen2moe", _NO_NORM | _SHARED, reads="renormalize"),
+    Family("qwen3_moe", "qwen3moe", _NO_NORM, reads="renormalize", gguf_spec={"renormalize": True}),
+    Family("qwen3_next", "qwen3next", _SHARED, reads="renormalize"),
+    Family("qwen3_vl_moe qwen3_vl_moe_text", "qwen3vlmoe", transposed=True),
+    Family("qwen3_5_moe qwen3_5_moe_text", "qwen35moe", _SHARED),
     Family(
-        ("gpt_oss",),
-        ("gpt-oss",),
+        "gpt_oss",
+        "gpt-oss",
         {"gating": "topk_softmax", "router_bias": True, "expert_bias": True, "activation": "swiglu_oai"},
-        config_keys=_ONE_WIDTH,
-        optional_keys={"glu_limit": "swiglu_limit", "glu_alpha": "swiglu_alpha"},
+        reads="glu_limit glu_alpha",
+        one_width=True,
         transposed=True,
         interleaved=True,
     ),
     Family(
-        ("deepseek_v3", "kimi_k2"),
-        ("deepseek2",),
-        _BIASED_SIGMOID,
-        config_keys=_GROUPED,
-        optional_keys=_NORM | {"gating": "scoring_func"},
-        gguf_spec={"gating": "softmax", "renormalize": False},
+        "deepseek_v2",
+        "deepseek2",
+        _NO_NORM,
+        reads="scale shared_experts",
+        only={"topk_method": ("greedy",), "norm_topk_prob": (False,), "scoring_func": ("softmax",)},
     ),
     Family(
-        ("deepseek_v4",),
-        ("deepseek4",),
+        "deepseek_v3 deepseek_v32 kimi_k2 glm4_moe glm4_moe_lite glm_moe_dsa",
+        "deepseek32 glm4moe glm-dsa",
+        _SIGMOID,
+        needs=_GROUPED,
+        reads="renormalize gating",
+        gguf_spec=_NO_NORM,
+    ),
+    Family(
+        "deepseek_v4",
+        "deepseek4",
         {"gating": "sqrt_softplus", "selection_bias": True, "activation": "swiglu_clamped"},
-        config_keys=_SCALED | {"glu_limit": "swiglu_limit"},
-        optional_keys={"gating": "scoring_func"},
+        needs="scale shared_experts glu_limit",
+        reads="gating",
     ),
+    Family("kimi_linear", "kimi-linear", _SIGMOID, needs="scale", reads=f"{_GROUPED} renormalize gating"),
+    Family("mimo_v2_flash", "mimo2", _SIGMOID, reads=f"{_GROUPED} renormalize gating"),
+    Family("minimax_m2", "minimax-m2", _SIGMOID, reads="gating selection_bias", one_width=True),
+    Family("lfm2_moe", "lfm2moe", _SIGMOID, reads="scale renormalize selection_bias"),
+    Family("ernie4_5_moe", "ernie4_5-moe", {"selection_bias": True}, reads="shared_experts"),
+    Family("hunyuan_v1_moe", "hunyuan-moe", _SHARED, one_width=True),
     Family(
-        ("glm4_moe",),
-        ("glm4moe",),
-        _BIASED_SIGMOID,
-        config_keys=_GROUPED,
-        optional_keys=_NORM,
-        gguf_spec={"renormalize": False},
-    ),
-    Family(
-        ("llama4", "llama4_text"),
-        ("llama4",),
-        {"gating": "sigmoid", "renormalize": False, "weight_on_input": True, "shared_experts": 1},
-        config_keys=_ONE_WIDTH,
+        "llama4 llama4_text",
+        "llama4",
+        _NO_NORM | _SHARED | {"gating": "sigmoid", "weight_on_input": True},
+        one_width=True,
         transposed=True,
     ),
 )
 
-BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
-BY_ARCHITECTURE = {name: family for family in FAMILIES for name in family.architectures}
+BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types.split()}
+BY_ARCHITECTURE = {name: family for family in FAMILIES for name in family.architectures.split()}
 
 
 def find_family(known: dict[str, Family], name: Any, has_experts: bool) -> Family:
@@ -94,16 +104,16 @@ def find_family(known: dict[str, Family], name: Any, has_experts: bool) -> Famil
 
 def choose_layer(layer: int | None, layers: int, obstacle: Callable[[int], str | None]) -> int:
     """Check `layer`, or pick the first that will do. `obstacle` says what is wrong with a layer, if anything."""
-    usable = [index for index in range(layers) if not obstacle(index)]
-    if not usable:
-        raise ValueError(f"no layer has a learned router: layer 0 {obstacle(0)}")
-    if layer is None:
-        return usable[0]
-    try:
-        layer = check_int("layer", layer, 0, layers - 1)
-    except ValueError as error:
-        raise ValueError(f"{error}: that is out of range for a model of {layers} layers") from None
-    if layer not in usable:
-        nearest = min(usable, key=lambda index: abs(index - layer))
-        raise ValueError(f"layer {layer} {obstacle(layer)}. The nearest that vklab can run is layer={nearest}.")
-    return layer
+    if layer is not None:
+        try:
+            layer = check_int("layer", layer, 0, layers - 1)
+        except ValueError as error:
+            raise ValueError(f"{error}: that is out of range for a model of {layers} layers") from None
+    by_distance = sorted(range(layers), key=lambda index: abs(index - (layer or 0)))
+    nearest = next((index for index in by_distance if not obstacle(index)), None)
+    if nearest is None:
+        index = next((index for index in by_distance if obstacle(index) != DENSE), by_distance[0])
+        raise ValueError(f"no layer can be loaded: layer {index} {obstacle(index)}")
+    if layer not in (None, nearest):
+        raise ValueError(f"layer {layer} {obstacle(by_distance[0])}. The nearest that would load is layer={nearest}.")
+    return nearest

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
-from vklab.models.families import BY_ARCHITECTURE, DENSE, HASH_ROUTED, MAX_LAYERS, choose_layer, find_family
+from vklab.models.families import (
+    BY_ARCHITECTURE,
+    BY_MODEL_TYPE,
+    DENSE,
+    HASH_ROUTED,
+    MAX_LAYERS,
+    choose_layer,
+    find_family,
+)
 from vklab.models.files import local_file
 from vklab.models.gguf_header import read_header
 from vklab.models.layouts import StoredLayer
@@ -31,11 +39,6 @@ def find_layer(path: Path, layer: int | None) -> StoredLayer:
         if match := _ROUTED.fullmatch(tensor.name):
             blocks[int(match[1])][match[2]] = tensor
 
-    def obstacle(index: int) -> str | None:
-        if any("tid2eid" in part for part in blocks[index]):
-            return HASH_ROUTED
-        return None if blocks[index] else DENSE
-
     architecture = metadata.get("general.architecture")
     settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     file = local_file(path)
@@ -46,11 +49,24 @@ def find_layer(path: Path, layer: int | None) -> StoredLayer:
         layers = check_int("block_count", settings.get("block_count"), 1, MAX_LAYERS)
         if not blocks:
             raise ValueError("it describes a MoE model, but holds no experts' tensors")
-    layer = choose_layer(layer, layers, obstacle)
-    with file.blamed():
-        fields = family.spec | family.gguf_spec | {"selection_bias": "exp_probs_b.bias" in blocks[layer], "name": name}
-        spec = _spec(fields, settings, layer)
-    return StoredLayer(f"layer {layer} of {path}", spec, blocks[layer])
+
+    def stored(index: int) -> StoredLayer:
+        has_bias = "exp_probs_b.bias" in blocks[index]
+        # DeepSeek-V2 shares its architecture with V3 and GLM-4.7-Flash, which have a selection bias.
+        own = BY_MODEL_TYPE["deepseek_v3"] if architecture == "deepseek2" and has_bias else family
+        fields = own.spec | own.gguf_spec | {"selection_bias": has_bias, "name": name}
+        return StoredLayer(_spec(fields, settings, index), blocks[index])
+
+    def obstacle(index: int) -> str | None:
+        if not blocks[index] or any("tid2eid" in part for part in blocks[index]):
+            return HASH_ROUTED if blocks[index] else DENSE
+        try:
+            stored(index)
+        except (TypeError, ValueError) as error:
+            return f"of {path} cannot be used: {error}"
+        return None
+
+    return stored(choose_layer(layer, layers, obstacle))
 
 
 def _read_parts(path: Path) -> tuple[str, dict[str, Any], list[Tensor]]:
@@ -89,9 +105,7 @@ def _spec(fields: dict[str, Any], settings: dict[str, Any], layer: int) -> MoESp
     if code := settings.get("expert_gating_func"):
         check_choice("expert_gating_func", code, _GATINGS)
         fields["gating"] = _GATINGS[code]
-    elif fields.get("gating") == "softmax" and fields["selection_bias"]:
-        raise ValueError("expert_gating_func is missing, and a model with a selection bias may use any gating")
-    if fields.get("gating") == "softmax" and fields.get("groups", 1) != 1:
+    if fields.get("gating", "softmax") == "softmax" and fields.get("groups", 1) != 1:
         raise ValueError("unknown architecture: this model scores a group by its best expert, vklab by its best two")
     if fields.get("activation") == "swiglu_clamped":
         fields["glu_limit"] = setting("swiglu_clamp_exp")

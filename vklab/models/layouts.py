@@ -13,16 +13,19 @@ from vklab.moe.weights import LayerWeights
 
 # What each part can be called within its block. "{}" stands for the expert, where each has a tensor of its own.
 _NAMES = {
-    "router": "ffn_gate_inp.weight gate.weight router.weight router.layer.weight",
+    "router": "ffn_gate_inp.weight gate.weight router.weight router.layer.weight gate.wg.weight",
     "router_bias": "ffn_gate_inp.bias router.bias",
-    "selection_bias": "exp_probs_b.bias gate.e_score_correction_bias gate.bias",
+    "selection_bias": "exp_probs_b.bias gate.e_score_correction_bias gate.bias e_score_correction_bias expert_bias "
+    "moe_statics.e_score_correction_bias gate.moe_statics.e_score_correction_bias",
     "gate": "ffn_gate_exps.weight ffn_gate.{}.weight experts.{}.gate_proj.weight experts.{}.w1.weight",
     "up": "ffn_up_exps.weight ffn_up.{}.weight experts.{}.up_proj.weight experts.{}.w3.weight",
     "gate_up": "ffn_gate_up_exps.weight experts.gate_up_proj experts.gate_up_proj_blocks input_linear.weight",
     "down": "ffn_down_exps.weight ffn_down.{}.weight experts.{}.down_proj.weight experts.{}.w2.weight "
     "experts.down_proj experts.down_proj_blocks output_linear.weight",
+    "gate_scales": "experts.{}.w1.scale",
+    "up_scales": "experts.{}.w3.scale",
     "gate_up_scales": "experts.gate_up_proj_scales",
-    "down_scales": "experts.down_proj_scales",
+    "down_scales": "experts.down_proj_scales experts.{}.w2.scale",
     "gate_bias": "ffn_gate_exps.bias",
     "up_bias": "ffn_up_exps.bias",
     "gate_up_bias": "ffn_gate_up_exps.bias experts.gate_up_proj_bias",
@@ -34,20 +37,20 @@ class StoredLayer:
     """A layer's tensors, found and checked against its spec, but not yet read.
 
     Args:
-        where: Names the layer in messages.
         spec: Its formats are replaced by those of the tensors.
         tensors: All of the routed block, by their names within it. One that has no use here is an error, since it
             would change the model's result.
-        transposed: Stacked float matrices are [experts, cols, rows].
+        transposed: Stacked float matrices are [experts, cols, rows]. Unless they are square, their shape decides.
         interleaved: Merged gate and up rows alternate. Otherwise gate is the first half.
     """
 
     def __init__(
-        self, where: str, spec: MoESpec, tensors: dict[str, Tensor], transposed: bool = False, interleaved: bool = False
+        self, spec: MoESpec, tensors: dict[str, Tensor], transposed: bool = False, interleaved: bool = False
     ) -> None:
-        self._where, self._experts, self._interleaved = where, spec.experts, interleaved
+        self._experts, self._interleaved = spec.experts, interleaved
         self._unused = dict(tensors)
         self._parts: dict[str, list[Tensor]] = {}
+        self._whole_shapes: dict[str, tuple[int, ...]] = {}
         self._transposed: set[str] = set()
 
         self._take("router", spec.experts, spec.d_model)
@@ -57,13 +60,15 @@ class StoredLayer:
         first = {"gate_up": 2 * spec.d_ff} if self._names("gate_up") else {"gate": spec.d_ff, "up": spec.d_ff}
         self._shapes = {part: (rows, spec.d_model) for part, rows in first.items()}
         self._shapes["down"] = (spec.d_model, spec.d_ff)
+        if (stacked := tensors.get("experts.down_proj")) and spec.d_ff != spec.d_model:
+            transposed = stacked.shape[1:2] == (spec.d_ff,)
         formats = []
         for part, (rows, cols) in self._shapes.items():
             formats.append(self._take_matrices(part, rows, cols, transposed))
             if spec.expert_bias:
                 self._take(f"{part}_bias", spec.experts, rows)
         if self._unused:
-            raise ValueError(f"{where} has an unknown format: vklab cannot apply {self._unused.popitem()[1].name}")
+            raise ValueError(f"it has an unknown format: vklab cannot apply {self._unused.popitem()[1].name}")
 
         gate, up, down = formats[0], formats[-2], formats[-1]
         self.spec = replace(
@@ -81,19 +86,20 @@ class StoredLayer:
         names = self._names(part)
         if not names:
             others = ", ".join(list(self._unused)[:4]) or "nothing"
-            raise ValueError(f"{self._where} is incomplete or has an unknown format: no {part} tensor beside {others}")
+            raise ValueError(f"it is incomplete or has an unknown format: no {part} tensor beside {others}")
         if missing := [name for name in names if name not in self._unused]:
-            raise ValueError(f"{self._where} is incomplete: it has no {missing[0]}")
+            raise ValueError(f"it is incomplete: it has no {missing[0]}")
         self._parts[part] = tensors = [self._unused.pop(name) for name in names]
+        self._whole_shapes[part] = shape
         expected = shape if names[0] in _NAMES[part].split() else shape[1:]
-        readable = ["u8"] if raw_bytes else list(FORMATS)
+        readable = ["u8", "i8", "f8_e8m0"] if raw_bytes else list(FORMATS)
         for tensor in tensors:
             label = f"{tensor.name} in {tensor.file.name}"
             if tensor.format not in readable:
                 raise ValueError(f"{label} has the unknown format {tensor.format}; vklab reads {', '.join(readable)}")
             if tensor.format != tensors[0].format:
                 raise ValueError(f"{label} is {tensor.format}, but the first expert's is {tensors[0].format}")
-            if tensor.shape != expected:
+            if tensor.shape not in (expected, (1, *expected)):
                 raise ValueError(f"{label} has shape {tensor.shape}, but the model's settings say {expected}")
             count = math.prod(expected)
             if tensor.size != (count if raw_bytes else FORMATS[tensor.format].bytes_for(count)):
@@ -102,7 +108,8 @@ class StoredLayer:
 
     def _take_matrices(self, part: str, rows: int, cols: int, transposed: bool) -> str:
         if self._names(f"{part}_scales"):
-            self._take(part, self._experts, rows, cols // 32, 16, raw_bytes=True)
+            row_bytes = (cols // 32, 16) if self._names(part)[0].endswith("_blocks") else (cols // 2,)
+            self._take(part, self._experts, rows, *row_bytes, raw_bytes=True)
             self._take(f"{part}_scales", self._experts, rows, cols // 32, raw_bytes=True)
             return "mxfp4"
         if transposed and self._names(part) == [f"experts.{part}_proj"]:
@@ -121,7 +128,7 @@ class StoredLayer:
             arrays[part] = arrays[part].reshape(self._experts, rows, -1)
         for part in arrays.keys() - self._shapes.keys():
             tensor = self._parts[part][0]
-            arrays[part] = FORMATS[tensor.format].decode(arrays[part][None]).reshape(tensor.shape)
+            arrays[part] = FORMATS[tensor.format].decode(arrays[part][None]).reshape(self._whole_shapes[part])
             if not np.isfinite(arrays[part]).all():
                 raise ValueError(f"{tensor.name} in {tensor.file.name} is damaged: it holds NaN or infinity")
         for suffix in ("", "_bias"):
@@ -137,7 +144,7 @@ class StoredLayer:
 
 
 def _ggml_mxfp4(codes: np.ndarray, scales: np.ndarray, experts: int) -> np.ndarray:
-    """Byte i of a gpt-oss block holds weights 2i and 2i + 1. ggml's has the scale, then weights i and i + 16."""
+    """Byte i of a safetensors block holds weights 2i and 2i + 1. ggml's has the scale, then weights i and i + 16."""
     blocks = np.empty((experts, scales.size // experts, 17), np.uint8)
     blocks[..., 0] = scales.reshape(experts, -1)
     for expert, source in zip(blocks, codes.reshape(experts, -1, 2, 8), strict=True):

@@ -12,18 +12,20 @@ from vklab.models.tensors import Tensor, check_table
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_BLOCK = r"(?:model\.|language_model\.)*layers\.{}\.(?:mlp|ffn|feed_forward|block_sparse_moe)\.(?!shared_)(.+)"
 
 
 def find_layer(folder: Folder, layer: int) -> StoredLayer:
     family, spec, _ = read_config(folder.open("config.json"), folder.name, layer)
-    block = re.compile(_BLOCK.format(layer))
+    block = re.compile(rf"(?:model\.|language_model\.|backbone\.)*layers\.{layer}\.{family.block}")
     tensors: dict[str, Tensor] = {}
     for shard in _shards(folder, block):
         for tensor in _read_header(folder.open(shard)):
             if (match := block.fullmatch(tensor.name)) and (twin := tensors.setdefault(match[1], tensor)) != tensor:
                 raise ValueError(f"{tensor.name} is in both {twin.file.name} and {tensor.file.name}: keep one model")
-    return StoredLayer(f"layer {layer} of {folder.name}", spec, tensors, family.transposed, family.interleaved)
+    try:
+        return StoredLayer(spec, tensors, family.transposed, family.interleaved)
+    except ValueError as error:
+        raise ValueError(f"layer {layer} of {folder.name} cannot be loaded: {error}") from None
 
 
 def _shards(folder: Folder, block: re.Pattern[str]) -> list[str]:
