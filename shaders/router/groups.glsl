@@ -1,0 +1,16 @@
+// Turn all but the best groups into padding. A group's score is the sum of its two best.
+void drop_groups() {
+    uint size = experts / GROUPS, group_keys[GROUPS], kept = 0;
+    [[unroll]] for (uint group = 0; group < GROUPS; group++) {
+        uvec2 first = best_expert(group * size, size, ~0u);
+        group_keys[group] = to_key(from_key(first.x) + from_key(best_expert(group * size, size, first.y).x));
+    }
+    [[unroll]] for (uint group = 0; group < GROUPS; group++) {
+        uint rank = 0;
+        [[unroll]] for (uint rival = 0; rival < GROUPS; rival++)
+            rank += uint(rival < group ? group_keys[rival] >= group_keys[group] : group_keys[rival] > group_keys[group]);
+        kept |= uint(rank < GROUPS_KEPT) << group;
+    }
+    [[unroll]] for (uint place = 0; place < PLACES; place++)
+        if ((kept >> expert_at(place) / size % 32 & 1) == 0) keys[place] = PADDING_KEY;
+}
