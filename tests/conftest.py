@@ -5,6 +5,7 @@ import pytest
 
 import vklab
 from vklab.gpu.adapters import has_validation_layer, validation_messages
+from vklab.kernels.names import USER_SHADERS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +28,21 @@ def no_validation_messages():
     messages = validation_messages.copy()
     validation_messages.clear()
     assert not messages
+
+
+@pytest.fixture(autouse=True)
+def no_named_shaders_left():
+    yield
+    USER_SHADERS.clear()
+
+
+@pytest.fixture
+def lavapipe():
+    """For shaders that hang, crash or write wildly, which never run on the default device."""
+    try:
+        return vklab.open_device("lavapipe")
+    except (ValueError, vklab.Unsupported):
+        pytest.skip("hangs and crashes are tried on lavapipe only")
 
 
 @pytest.hookimpl(wrapper=True)

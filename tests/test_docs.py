@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from vklab.cli import make_parser
-from vklab.gpu.compiler import read_shader
+from vklab.gpu.shader import read_shader
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,19 +1,28 @@
 """A lab for Mixture-of-Experts kernels on Vulkan. docs/api.md says which names are public."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from vklab.bench.results_file import load_results, save_results
-from vklab.bench.sweeps import measure, sweep
-from vklab.bench.tuning import tune
+from vklab.bench.sweep import measure, sweep
+from vklab.bench.tune import tune
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device, open_device
 from vklab.kernels.layer import MoELayer, explain
 from vklab.kernels.ops import mul_mat_id, topk_moe, variants
-from vklab.models import load_spec
+from vklab.kernels.standalone import Variant
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
-from vklab.peers.readers import read_bench
-from vklab.peers.rerun import rerun
-from vklab.ui.comparison import compare
+
+if TYPE_CHECKING:
+    from vklab.models import load_spec
+    from vklab.peers.readers import read_bench
+    from vklab.peers.rerun import rerun
+    from vklab.ui.comparison import compare
+
+# What is not part of the core loads on first use.
+_MODULES = {"compare": "ui.comparison", "load_spec": "models", "read_bench": "peers.readers", "rerun": "peers.rerun"}
 
 __all__ = [
     "Device",
@@ -22,6 +31,7 @@ __all__ = [
     "MoESpec",
     "Quantized",
     "Unsupported",
+    "Variant",
     "compare",
     "explain",
     "load_results",
@@ -39,3 +49,15 @@ __all__ = [
     "tune",
     "variants",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("policies", "ui"):
+        return importlib.import_module(f"vklab.{name}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'vklab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"vklab.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_DLPACK_CPU = 1
 
 
 def check_int(name: str, value: Any, low: int, high: int) -> int:
@@ -39,15 +40,25 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}")
 
 
+def as_array(name: str, value: Any) -> np.ndarray:
+    """From an array, nested lists, or any object with DLPack, such as a torch tensor. An array is not copied."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        try:
+            return np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    try:
+        return np.from_dlpack(value, device=None if value.__dlpack_device__()[0] == _DLPACK_CPU else "cpu")
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be read ({error}); pass a detached float32 tensor on the CPU") from None
+
+
 def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool = False) -> np.ndarray:
     """Return `value` as an array of real numbers with the axes of one of `layouts`. An array is not copied."""
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    array = as_array(name, value)
     if array.dtype.kind not in ("iu" if integer else "iuf"):
         raise TypeError(f"{name} must hold {'integers' if integer else 'real numbers'}, not {array.dtype}")
-    if array.ndim not in [len(axes) for axes in layouts]:
+    if layouts and array.ndim not in [len(axes) for axes in layouts]:
         expected = " or ".join(f"[{', '.join(axes)}]" for axes in layouts)
         raise ValueError(f"{name} must have shape {expected}, not {list(array.shape)}")
     return array
@@ -55,8 +66,10 @@ def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool 
 
 def to_float32(name: str, array: np.ndarray) -> np.ndarray:
     """NaN and infinity pass, but a finite number never turns into infinity unnoticed."""
+    if array.dtype == np.float32:
+        return array
     try:
         with np.errstate(over="raise"):
-            return array.astype(np.float32, copy=False)
+            return array.astype(np.float32)
     except FloatingPointError:
         raise ValueError(f"{name} holds values too large for float32") from None

@@ -5,12 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from vklab.paths import user_folder
-
-
-def cache_folder() -> Path:
-    return user_folder("XDG_CACHE_HOME", ".cache")
-
 
 def _entry(folder: Path, key: str) -> Path:
     return folder / hashlib.sha256(key.encode()).hexdigest()

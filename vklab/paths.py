@@ -1,7 +1,11 @@
 """Where things are. The notebooks and shaders are inside an installed package, and beside it in a checkout."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+import platformdirs
 
 _PACKAGE = Path(__file__).parent
 _ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
@@ -9,7 +13,19 @@ NOTEBOOKS, SHADERS = _ROOT / "notebooks", _ROOT / "shaders"
 DATA = NOTEBOOKS / "data"
 
 
-def user_folder(variable: str, in_home: str) -> Path:
-    """vklab's part of an XDG folder. For a user without a home, it is one where nothing can be read or written."""
-    base = os.environ.get(variable) or os.path.expanduser(f"~/{in_home}")
-    return Path(os.devnull if base.startswith("~") else base, "vklab")
+def _user_folder(find: Callable[..., Path]) -> Path:
+    """A user without a home gets a folder in which nothing can be read or written."""
+    with suppress(RuntimeError):
+        if (folder := find("vklab", appauthor=False)).is_absolute():
+            return folder
+    return Path(os.devnull, "vklab")
+
+
+def cache_folder() -> Path:
+    return _user_folder(platformdirs.user_cache_path)
+
+
+def data_folders() -> list[Path]:
+    """The folder to write to, then the XDG folder if that is another: the first release used it on every system."""
+    xdg = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "vklab")
+    return list(dict.fromkeys([_user_folder(platformdirs.user_data_path), xdg]))

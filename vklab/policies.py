@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
+from vklab.bench.point import FURTHER_SETTINGS
 from vklab.bench.results import check_table
 from vklab.gpu.capabilities import Capabilities
-from vklab.kernels.variants import VARIANTS
+from vklab.kernels.names import VARIANTS
 
 __all__ = ["BALLOT_RULES", "MATVEC_RULES", "PROFILES", "ROUTER_RULES", "find_crossover", "rule_losses"]
 
@@ -72,11 +73,12 @@ def find_crossover(results: pd.DataFrame) -> pd.DataFrame:
     rows = rows[(rows["status"] == "ok") & rows["variant"].isin(VARIANTS)]
     tiled = rows["variant"].isin([name for name, variant in VARIANTS.items() if variant.gather])
     rows = rows.assign(matvec_us=rows["time_us"].mask(tiled), matmat_us=rows["time_us"].where(tiled))
-    cells = rows.groupby([*_CASE, "tokens"], dropna=False)[["matvec_us", "matmat_us"]].min().dropna().reset_index()
+    case = [*_CASE, *(name for name in FURTHER_SETTINGS if name in rows)]
+    cells = rows.groupby([*case, "tokens"], dropna=False)[["matvec_us", "matmat_us"]].min().dropna().reset_index()
     if cells.empty:
         raise ValueError('results has no batch with both a mat-vec and a tiled variant whose status is "ok"')
     ratio = cells["matvec_us"] / cells["matmat_us"]
-    cases = cells.groupby(_CASE, dropna=False).ngroup()
+    cases = cells.groupby(case, dropna=False).ngroup()
     last_matvec_win = cells["tokens"].where(ratio <= 1, 0).groupby(cases).transform("max")
     return cells.assign(
         winner=np.where(ratio <= 1, "mat-vec", "mat-mat"),

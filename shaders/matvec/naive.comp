@@ -1,5 +1,5 @@
 #version 460
-// mul_mat_id as one would first write it: an invocation for each output, which walks its row alone.
+// plain.comp on the repacked, quantized weights: an invocation for each output, which walks its row alone.
 // Nothing is shared. Every weight is loaded again for every token, and half of each load belongs to another row.
 #include "include/common.glsl"
 #include "include/experts.glsl"

@@ -10,7 +10,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from vklab.bench.child import Child, ChildError, notify
+from vklab.bench.child import Child, ChildError, phase, tell
 
 
 def python(**options):
@@ -71,18 +71,18 @@ def test_printing_does_not_disturb_the_answers(shared):
     assert shared.output().endswith("noiseend")
 
 
-def test_a_note_outlives_a_crash_and_a_watcher_can_end_the_call():
+def test_the_trace_outlives_a_crash_and_a_watcher_can_end_the_call():
     def watch():
-        if watched.note == "begun":
+        if watched.trace.phase == "begun":
             raise LookupError
 
     crashing, watched = python(), python()
     with pytest.raises(ChildError, match="Abort"):
-        crashing.call("exec", "notify('so far'); __import__('os').abort()", {"notify": notify})
+        crashing.call("exec", "tell('so far'); __import__('os').abort()", {"tell": tell})
     pid = pid_of(watched)
     with pytest.raises(LookupError):
-        watched.call("exec", "notify('begun')\nwhile True: pass", {"notify": notify}, watch=watch)
-    assert crashing.note == "so far"
+        watched.call("exec", "with phase('begun'):\n  while True: pass", {"phase": phase}, watch=watch)
+    assert crashing.trace.messages == ["so far"]
     assert_gone(pid)
 
 
@@ -97,8 +97,7 @@ def test_a_crash_is_reported_with_the_last_output(end, cause):
     with pytest.raises(ChildError, match=rf"(?s){cause}.*last words"):
         child.call("exec", f"import os, sys; os.write(2, b'\\xff last words'); {end}")
     assert not child.alive
-    with pytest.raises(ChildError, match="has ended"):
-        child.call("abs", 1)
+    assert (child.call("abs", -1), child.starts) == (1, 2)
 
 
 def test_a_time_limit_ends_the_child():
@@ -119,8 +118,6 @@ def test_close_and_garbage_collection_end_the_child():
     gc.collect()
     for pid in pids:
         assert_gone(pid)
-    with pytest.raises(ChildError, match="has ended"):
-        closed.call("abs", 1)
 
 
 def run_script(tmp_path, body):
@@ -142,10 +139,11 @@ except KeyboardInterrupt:
     assert run_script(tmp_path, body).stdout == "False 5\n"
 
 
-def test_a_busy_child_dies_with_its_parent(tmp_path):
+@pytest.mark.parametrize("hang", ["while True: pass", "__import__('ctypes').PyDLL(None).sleep(600)"])
+def test_a_busy_child_dies_with_its_parent_even_if_it_holds_the_gil(tmp_path, hang):
     os.mkfifo(fifo := tmp_path / "held by the child")
     reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
-    work = f"import os\nheld = open({str(fifo)!r}, 'w')\nos.kill(os.getppid(), 9)\nwhile True: pass"
+    work = f"import os\nheld = open({str(fifo)!r}, 'w')\nos.kill(os.getppid(), 9)\n{hang}"
     result = run_script(tmp_path, f"Child(importlib.import_module, 'builtins').call('exec', {work!r})")
     assert result.returncode == -signal.SIGKILL
     assert select.select([reader], [], [], 60)[0] and os.read(reader, 1) == b""

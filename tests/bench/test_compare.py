@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,11 @@ import pandas as pd
 import pytest
 
 import vklab
-from vklab.bench.bench import Bench, Result
-from vklab.bench.child import Child
-from vklab.bench.compare import default_cases
+from vklab.bench.engine import ChildRunner
 from vklab.bench.intervals import paired_estimate, student_quantile
+from vklab.bench.measure import Bench, Result
 from vklab.bench.results import to_table
+from vklab.bench.sizes import default_cases
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.peers.ggml.library import find_libraries
 from vklab.ui.comparison import ROUNDS, PasteBox
@@ -69,7 +70,7 @@ def script(monkeypatch):
         calls = []
 
         def measure(bench, points):
-            calls.append([(point.policy.variant, point.tokens) for point in points])
+            calls.append([(getattr(point.policy.variant, "name", None), point.tokens) for point in points])
             return [Result(bench.blank_row(point) | {"status": "ok"} | outcome(point, len(calls))) for point in points]
 
         monkeypatch.setattr(Bench, "measure", measure)
@@ -79,7 +80,9 @@ def script(monkeypatch):
 
 
 def test_sides_and_batches_take_turns(device, script):
-    calls = script(lambda point, call: {"time_us": point.tokens * (30.0 if point.policy.variant == "naive" else 20.0)})
+    calls = script(
+        lambda point, call: {"time_us": point.tokens * (30.0 if point.policy.variant.name == "naive" else 20.0)}
+    )
     outcome = vklab.compare("naive", "matvec", TINY, [1, 2], rounds=3, device=device)
     assert [call[0] for call in calls] == [(name, tokens) for name in ("naive", "matvec", "naive") for tokens in (1, 2)]
     assert "| tiny | q8_0 | 2 | 60.0 | 40.0 | 1.50× | 1.50 – 1.50 | **faster** |" in outcome.markdown
@@ -88,7 +91,7 @@ def test_sides_and_batches_take_turns(device, script):
 
 def test_a_side_that_is_wrong_once_has_no_time(device, script):
     wrong = {"status": "wrong", "reason": "a row is off"}
-    script(lambda point, call: wrong if (call, point.policy.variant) == (3, "matvec") else {"time_us": 5.0})
+    script(lambda point, call: wrong if (call, point.policy.variant.name) == (3, "matvec") else {"time_us": 5.0})
     outcome = vklab.compare("naive", "matvec", TINY, [1, 2], device=device)
     assert list(outcome.table.verdict) == ["wrong", "within noise"]
     assert "| 1 | 5.00 |  |  |  | **wrong** (note 1) |" in outcome.markdown
@@ -133,16 +136,16 @@ def test_a_build_that_crashes_becomes_a_row(device, builds):
 
 
 def test_a_build_that_is_wrong_becomes_a_row(device, builds, monkeypatch):
-    call, peers = Child.call, []
+    ask, peers = ChildRunner.ask, []
 
-    def spoil_the_second(child, method, *arguments):
-        answer = call(child, method, *arguments)
-        if method != "prepare_layer":
+    def spoil_the_second(runner, method, *arguments, **options):
+        answer = ask(runner, method, *arguments, **options)
+        if method != "read":
             return answer
-        peers.append(child)
-        return answer[0] * (1 if child is peers[0] else 1.5), *answer[1:]
+        peers.append(runner)
+        return replace(answer, values=answer.values * (1 if runner is peers[0] else 1.5))
 
-    monkeypatch.setattr(Child, "call", spoil_the_second)
+    monkeypatch.setattr(ChildRunner, "ask", spoil_the_second)
     (row,) = vklab.compare(builds[0], builds[0], TINY, 1, device=device).table.itertuples()
     assert row.verdict == "wrong" and row.reason.startswith("after: ") and row.before_build.startswith("ggml ")
     assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()
@@ -150,7 +153,7 @@ def test_a_build_that_is_wrong_becomes_a_row(device, builds, monkeypatch):
 
 def test_defaults_suit_the_device():
     def models(**device):
-        return [spec.name for spec in default_cases(Capabilities("d", **device))[0]]
+        return [spec.name for spec in default_cases(Capabilities("d", **device), "compare")[0]]
 
     assert models(kind="cpu") == ["small"] and models(kind="integrated") == ["granite-1b"]
     assert models(memory_bytes=4 * GIB) == ["granite-3b"]

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vklab
-from vklab.bench import journal
-from vklab.bench.bench import Bench, Result
+from vklab.bench.measure import Bench, Result
 from vklab.bench.results import to_table
 from vklab.bench.results_file import format_table, parse_table
 
@@ -194,7 +193,7 @@ def test_a_killed_sweep_resumes(path, sweep, measured):
     code = f"""if True:
         import os, sys, vklab
         from vklab import MoESpec
-        from vklab.bench.bench import Bench
+        from vklab.bench.measure import Bench
         measure = Bench.measure
         Bench.measure = lambda bench, some: measure(bench, some) if some[0].tokens < 3 else os.kill(os.getpid(), 9)
         vklab.sweep({SPEC!r}, [1, 2, 3], path=sys.argv[1])"""
@@ -246,13 +245,15 @@ def test_what_is_dropped_is_reported(path, sweep, measured):
 )
 def test_rows_of_another_sweep_are_kept_and_not_used(path, sweep, measured, device, monkeypatch, change):
     sweep(1)
-    before = path.read_bytes()
+    before = vklab.load_results(path)
     if change == "shader_hash":
-        monkeypatch.setattr(journal, "shader_hash", lambda: "other")
+        monkeypatch.setattr("vklab.bench.measure.shader_hash", lambda: "other")
     elif isinstance(change, str):
         monkeypatch.setattr(device, "capabilities", replace(device.capabilities, **{change: "other"}))
     assert list(sweep(1, **({} if isinstance(change, str) else change)).time_us) == [2]
-    assert path.read_bytes().startswith(before) and list(vklab.load_results(path).time_us) == [1, 2]
+    after = vklab.load_results(path)
+    assert list(after.time_us) == [1, 2]
+    assert_same(after.loc[:0, before.columns], before)
 
 
 def test_a_rebuilt_ggml_is_measured_again(sweep, measured, tmp_path, monkeypatch):

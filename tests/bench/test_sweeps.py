@@ -5,10 +5,10 @@ import pytest
 
 import vklab
 from vklab import MoESpec
-from vklab.bench.bench import Bench
 from vklab.bench.limits import Limits
-from vklab.gpu.compiler import SHADERS, Shader
-from vklab.kernels.variants import VARIANTS
+from vklab.bench.measure import Bench
+from vklab.gpu.shader import read_shader
+from vklab.ui.workbench import add_shader
 
 SPEC = MoESpec(4, 2, 96, 96, "q8_0")
 
@@ -49,11 +49,9 @@ def test_what_cannot_run_stays_as_a_row(device):
     ("mistake", "words"), [("sums * 1.001);", "over the tolerance"), ("sums / float(row != 5));", "NaN or inf")]
 )
 @pytest.mark.parametrize("op", ["layer", "mul_mat_id"])
-def test_a_wrong_kernel_is_not_timed(device, monkeypatch, tmp_path, op, mistake, words):
-    source = (SHADERS / "matvec/naive.comp").read_text(encoding="utf-8")
-    (tmp_path / "wrong.comp").write_text(source.replace("row, sums);", f"row, {mistake}"), encoding="utf-8")
-    monkeypatch.setitem(VARIANTS, "naive", replace(VARIANTS["naive"], shader=Shader(str(tmp_path / "wrong.comp"))))
-    row = vklab.measure(SPEC, 2, variant="naive", op=op, device=device)
+def test_a_wrong_kernel_is_not_timed(device, op, mistake, words):
+    wrong = add_shader("mine", "naive", read_shader("matvec/naive.comp").replace("row, sums);", f"row, {mistake}"))
+    row = vklab.measure(SPEC, 2, variant=wrong, op=op, device=device)
     assert row.status == "wrong" and words in row.reason and np.isnan([row.time_us, row.tokens_per_s]).all()
 
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 import vklab
-from vklab.bench.battery.trial import pretending
-from vklab.bench.bench import Bench, Result
-from vklab.kernels.tuned import read_tuning, tuning_path, write_tuning
+from vklab.bench.measure import Bench, Result
+from vklab.kernels.tuning_file import read_tuning, tuning_path, write_tuning
 
 SPEC = vklab.MoESpec(4, 2, 96, 96, "q8_0")
 VERSION_1 = {
@@ -82,8 +81,7 @@ def test_a_version_1_file_serves_its_device_and_batches_alone(device, path):
     assert (plan.variant, plan.down.tunables) == ("naive", {"workgroup": 32})
     assert vklab.explain(SPEC, 5, device=device).variant != "naive"
     assert vklab.explain(replace(SPEC, d_ff=64), 3, device=device).variant != "naive"
-    with pretending(device, driver="a newer one"):
-        assert vklab.explain(SPEC, 3, device=device).variant != "naive"
+    assert vklab.explain(SPEC, 3, device=device.claiming(driver="a newer one")).variant != "naive"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import pytest
 
 import vklab
 from vklab.cli import main
-from vklab.gpu.compiler import read_shader
-from vklab.kernels.drafts import forget
+from vklab.gpu.shader import read_shader
 
 SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-model", "96", "--d-ff", "96"]
 
@@ -37,18 +36,15 @@ def test_a_users_file_joins_bench_tune_and_triage(capsys, tmp_path, monkeypatch)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     (path := tmp_path / "mine.comp").write_text(read_shader("matvec/naive.comp"))
     options = [*SMALL[2:], "--tokens", "1", "--shader", str(path), "--from", "naive"]
-    try:
-        assert main(["bench", *options, "--output", str(tmp_path / "out.csv")]) == 0
-        assert list(vklab.load_results(tmp_path / "out.csv").variant) == ["naive", "mine.comp"]
-        assert main(["tune", *options, "--budget", "0.01"]) == main(["doctor", *options]) == 0
-        assert "mine.comp and fused" in capsys.readouterr().out
-        path.write_text(path.read_text().replace("row, sums);", "row, -2 * sums);"))
-        assert [main([command, *options]) for command in ("bench", "doctor")] == [1, 1]
-        path.write_text(read_shader("formats/q4_0.glsl"))
-        assert main(["bench", *options[:-1], "formats/q4_0.glsl"]) == 0
-        assert main(["bench", *options[:-1], "formats/q4_0.glsl", "--weights", "f16"]) == 1
-    finally:
-        forget("mine.comp")
+    assert main(["bench", *options, "--output", str(tmp_path / "out.csv")]) == 0
+    assert list(vklab.load_results(tmp_path / "out.csv").variant) == ["naive", "mine.comp"]
+    assert main(["tune", *options, "--budget", "0.01"]) == main(["doctor", *options]) == 0
+    assert "mine.comp and fused" in capsys.readouterr().out
+    path.write_text(path.read_text().replace("row, sums);", "row, -2 * sums);"))
+    assert [main([command, *options]) for command in ("bench", "doctor")] == [1, 1]
+    path.write_text(read_shader("formats/q4_0.glsl"))
+    assert main(["bench", *options[:-1], "formats/q4_0.glsl"]) == 0
+    assert main(["bench", *options[:-1], "formats/q4_0.glsl", "--weights", "f16"]) == 1
 
 
 def test_an_interrupt_ends_the_tuning_of_all_presets(tmp_path, monkeypatch):
@@ -58,7 +54,7 @@ def test_an_interrupt_ends_the_tuning_of_all_presets(tmp_path, monkeypatch):
 
     rounds = []
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    monkeypatch.setattr("vklab.bench.tuning.Search.round", interrupt)
+    monkeypatch.setattr("vklab.bench.tune.Search.round", interrupt)
     with pytest.warns(UserWarning, match="resumes"):
         assert main(["tune", *SMALL, "--preset", "granite-1b"]) == 130
     assert rounds == [1]

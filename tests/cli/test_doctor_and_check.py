@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 import vklab
-from vklab.bench import installation
-from vklab.bench.battery import CASES, Case, WrongResult
-from vklab.bench.points import Point
-from vklab.bench.workbench.exercises import EXERCISES
+from vklab.bench.point import Point
 from vklab.cli import main, triage
-from vklab.gpu import compiler
+from vklab.gpu import shader as compiler
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
+from vklab.workbench import installation
+from vklab.workbench.battery import CASES, Case, WrongResult
+from vklab.workbench.exercises import EXERCISES
 
 
 def run_apart(*words, before="", **environment):
@@ -32,7 +32,7 @@ def test_the_doctor_reports_tools_devices_and_why_one_is_unusable(device, monkey
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert compiler.glslc()[1] in report and f"(the default): {device.capabilities.label}" in report
-    assert re.search(r"can run +fused, chain, naive", report)
+    assert re.search(r"can run +fused, chain, plain_router, plain, naive", report)
     assert re.search(r"Old card\n +cannot be used +its driver is too old", report)
 
 
@@ -45,11 +45,11 @@ def test_the_doctor_reports_tools_devices_and_why_one_is_unusable(device, monkey
 )
 def test_the_doctor_says_what_to_install(lack, message):
     code, report = run_apart("doctor", **lack)
-    assert code == 1 and message in report and "apt-get install" in report and "vklab cannot run" in report
+    assert code == 2 and message in report and "apt-get install" in report and "vklab cannot run" in report
 
 
 def test_a_variant_that_glslc_cannot_build_is_listed_with_the_reason(monkeypatch):
-    def old_compiler(shader, _):
+    def old_compiler(shader):
         if "coopmat" in shader.path:
             raise compiler.CompileError("it does not compile:\nextension not supported")
 
@@ -83,7 +83,7 @@ def test_check_prints_a_grid_with_reasons_and_fails_on_a_failure(monkeypatch, ca
         raise WrongResult("it is off by one")
 
     ties = next(case for case in CASES if case.name == "ties")
-    monkeypatch.setattr("vklab.bench.check.CASES", cases := [ties])
+    monkeypatch.setattr("vklab.workbench.battery.CASES", cases := [ties])
     assert main(["check", "--variant", "fused"]) == 0
     cases.append(Case("topk_moe", "made up", broken))
     assert main(["check", "--variant", "fused"]) == 1

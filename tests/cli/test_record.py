@@ -2,9 +2,8 @@ import pandas as pd
 import pytest
 
 import vklab
-from vklab.bench.experiments import registry
-from vklab.bench.sweeps import expand
-from vklab.cli import main, record
+from vklab.cli import main
+from vklab.ui.lessons import experiments as registry
 
 
 def plain(device):
@@ -16,14 +15,12 @@ def broken(device):
 
 
 def measured(device):
-    with registry.quick_bench(device) as bench:
-        groups = expand(vklab.MoESpec(8, 2, 32, 32), {"op": "topk_moe", "tokens": [1, 2]})
-        return registry.measure_groups(bench, groups)
+    return vklab.sweep(vklab.MoESpec(8, 2, 32, 32), [1, 2], op="topk_moe", **registry.quickly(device))
 
 
 @pytest.fixture(autouse=True)
 def three_experiments(monkeypatch):
-    monkeypatch.setattr(record, "experiments", lambda: {each.__name__: each for each in (plain, broken, measured)})
+    monkeypatch.setattr(registry, "experiments", lambda: {each.__name__: each for each in (plain, broken, measured)})
 
 
 def test_it_goes_on_after_a_failure_and_its_files_load_as_recorded(tmp_path, capsys):

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import vklab
-from vklab.bench.battery.trial import pretending
-from vklab.gpu import compiler
+from vklab.gpu import shader as compiler
 from vklab.gpu.binding import explained, live_objects, vk
-from vklab.gpu.compiler import CompileError, Shader, compile_shader, shader_hash
-from vklab.gpu.program import Copy, Dispatch, Fill, Program, Timestamp
+from vklab.gpu.program import Program
 from vklab.gpu.reflection import reflect
+from vklab.gpu.shader import CompileError, Shader, compile_shader
+from vklab.gpu.steps import Copy, Dispatch, Fill, Timestamp
 
 SCALE = """#version 460
 #include "include/common.glsl"
@@ -44,7 +44,7 @@ def python(code, **environment):
 
 
 def test_the_interface_comes_from_the_shader(shader):
-    interface = reflect(compile_shader(shader, shader_hash()))
+    interface = reflect(compile_shader(shader))
     assert interface.constants["FACTOR"] == (40, "f")
     assert interface.pushed == {"first_workgroup": (0, "I"), "offset": (4, "i")}
     assert interface.buffers == {"Source": (0, False), "Target": (3, True)}
@@ -83,7 +83,7 @@ def test_a_missing_value_is_named(device, shader):
 def test_a_compile_error_has_its_line(tmp_path):
     (tmp_path / "bad.comp").write_text("#version 460\nvoid main() {\n  nonsense = 1;\n}\n")
     with pytest.raises(CompileError, match=r"bad\.comp:3: error: 'nonsense'"):
-        compile_shader(Shader(str(tmp_path / "bad.comp")), "")
+        compile_shader(Shader(str(tmp_path / "bad.comp")))
 
 
 def test_the_cache_is_used_and_survives_damage(shader, tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_the_cache_is_used_and_survives_damage(shader, tmp_path, monkeypatch):
 
     def compile_in_a_new_process():
         compiler._compile_cached.cache_clear()
-        return compile_shader(shader, "")
+        return compile_shader(shader)
 
     spirv = compile_in_a_new_process()
     assert compile_in_a_new_process() == spirv and len(calls) == 1
@@ -143,8 +143,8 @@ def test_too_much_is_refused_before_anything_is_made(device):
     huge = replace(vklab.preset("deepseek-v3"), weights="f32")
     with pytest.raises(vklab.Unsupported, match="gate weights would take"):
         vklab.MoELayer.random(huge, device=device)
-    with pretending(device, memory_bytes=1 << 20), pytest.raises(vklab.Unsupported, match="bytes of device memory"):
-        vklab.measure(vklab.preset("granite-3b"), device=device)
+    with pytest.raises(vklab.Unsupported, match="bytes of device memory"):
+        vklab.measure(vklab.preset("granite-3b"), device=device.claiming(memory_bytes=1 << 20))
     assert live_objects == before
 
 
@@ -188,7 +188,7 @@ def test_an_interrupt_returns_while_the_device_works_on(device):
     threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         program.run()
-    assert device.unfinished is program
+    assert device.queue.unfinished[1] is program
     del program, values
     gc.collect()
     assert vklab.topk_moe([[0.0, 1.0]], 1, device=device)[0].tolist() == [[1]]

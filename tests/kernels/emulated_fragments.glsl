@@ -1,4 +1,7 @@
 // Stands in for include/fragments.glsl on a device without such matrix units: the same lane order, by plain arithmetic.
+layout(constant_id = 3) const int WEIGHT_ORDER = 0;
+layout(constant_id = 4) const int SUM_ORDER = 0;
+
 #define Sums vec4
 
 shared uvec4 all_weights[WORKGROUP];

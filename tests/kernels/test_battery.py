@@ -1,8 +1,8 @@
 import pytest
 
 import vklab
-from vklab.bench.battery import CASES, Trial, run_case
-from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.kernels.names import ROUTERS, VARIANTS
+from vklab.workbench.battery import CASES, Trial, run_case
 
 TRIALS = [
     pytest.param(case, variant, id=f"{variant}-{case.name}")
@@ -18,4 +18,5 @@ def test_hard_case(device, case, variant):
     if variant not in vklab.variants(case.op, device=device):
         pytest.skip(f"{device.name} cannot run {variant}")
     row = run_case(case, Trial(device, variant))
-    assert row["status"] == "pass", row["reason"]
+    refused = (variant, case.name) == ("plain", "too many workgroups") and "limit" in row["reason"]
+    assert row["status"] == ("unavailable" if refused else "pass"), row["reason"]

@@ -75,11 +75,11 @@ def test_a_named_variant_runs_or_raises():
 
 @pytest.mark.parametrize(("tile_tokens", "size"), list(product((8, 16, 32, 64), SUBGROUP_SIZES)))
 def test_a_tile_that_does_not_fit_the_subgroup_is_refused_uncompiled(tile_tokens, size):
-    policy = Policy(
+    policy = Policy.of(
         "tiled_ballot", subgroup_size=size, tunables={"down": {"tile_tokens": tile_tokens, "workgroup": 32}}
     )
     if tile_tokens > max(32, size):
-        with pytest.raises(vklab.Unsupported, match=f"a tile of {tile_tokens} tokens does not suit"):
+        with pytest.raises(vklab.Unsupported, match=f"a tile of {tile_tokens} tokens needs as many"):
             make_plan(preset("granite-3b"), 64, HOPPER, policy)
     else:
         assert make_plan(preset("granite-3b"), 64, HOPPER, policy).down.launch.constants["WORKGROUP"] % size == 0

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import vklab
-from vklab.bench.battery import Trial
-from vklab.bench.battery.products import check_product
-from vklab.bench.battery.routers import check_router
 from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import random_quantized
 from vklab.moe.spec import GATINGS
+from vklab.workbench.battery import Trial
+from vklab.workbench.battery.products import check_product
+from vklab.workbench.battery.routers import check_router
 
 hypothesis = pytest.importorskip("hypothesis")  # a bare GPU host may lack it
 given, st = hypothesis.given, pytest.importorskip("hypothesis.strategies")

@@ -8,23 +8,19 @@ import pytest
 
 import vklab
 from vklab import MoESpec
-from vklab.bench.battery.trial import pretending
-from vklab.bench.bench import Bench
-from vklab.bench.points import Method, Point
 from vklab.gpu.fragments import PLAIN_ORDER
-from vklab.kernels.plan import Policy
-from vklab.kernels.variants import VARIANTS
+from vklab.kernels.names import VARIANTS
 from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
 
-ONCE = Method(layers=2, samples=1, warm_up_s=0, submission_s=60, stages=False, floor=False, cache="warm")
 SPEC = MoESpec(3, 2, 320, 192, "mxfp4", expert_bias=True, router_bias=True, activation="swiglu_oai")
 
 
 def check(device, spec, tokens, variant, tunables, stages=("gate_up", "down")):
-    policy = Policy(variant, tunables=dict.fromkeys(stages, tunables))
-    row = Bench(device, ONCE).measure([Point(spec, tokens, policy=policy)])[0].row
-    assert (row["status"], row["variant"]) == ("ok", variant), row["reason"]
+    by_stage = dict.fromkeys(stages, tunables)
+    row = vklab.measure(spec, tokens, variant=variant, tunables=by_stage, cache="warm", quick=True, device=device)
+    assert (row.status, row.variant) == ("ok", variant), row.reason
+    assert all(row.tunables.count(f"{name}={value}") >= len(stages) for name, value in tunables.items())
 
 
 @pytest.fixture
@@ -33,11 +29,9 @@ def direct(device, monkeypatch):
     if not device.capabilities.matrix_shapes:
         pytest.skip("the device has no f16 arithmetic")
     if not device.capabilities.fragment_order:
-        variant = VARIANTS["coopmat_direct"]
         plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
-        monkeypatch.setitem(VARIANTS, variant.name, replace(variant, shader=replace(variant.shader, plugs=plugs)))
-    with pretending(device, fragment_order=device.capabilities.fragment_order or PLAIN_ORDER):
-        yield device
+        monkeypatch.setattr(type(VARIANTS["coopmat_direct"]), "plugs", plugs)
+    return device.claiming(fragment_order=device.capabilities.fragment_order or PLAIN_ORDER)
 
 
 PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, depth=2, stage=1, fill_levels=1)
@@ -85,7 +79,7 @@ def test_tiles(device, workgroup, tile_tokens, k_split):
 
 
 def test_the_sort_routes_a_small_batch_as_on_a_gpu(device):
-    with pretending(device, kind="discrete"):
-        assert vklab.explain(SPEC, 5, variant="tiled_sorted", device=device).routed_by == "gather"
-        layer, x = vklab.MoELayer.random(SPEC, device=device), np.random.default_rng(0).standard_normal((5, 320))
-        assert relative_error(layer(x, variant="tiled_sorted"), reference.layer(layer.weights, x)) < 1e-5
+    device = device.claiming(kind="discrete")
+    assert vklab.explain(SPEC, 5, variant="tiled_sorted", device=device).routed_by == "gather"
+    layer, x = vklab.MoELayer.random(SPEC, device=device), np.random.default_rng(0).standard_normal((5, 320))
+    assert relative_error(layer(x, variant="tiled_sorted"), reference.layer(layer.weights, x)) < 1e-5

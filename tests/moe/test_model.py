@@ -5,11 +5,13 @@ import pytest
 
 import vklab
 from vklab import MoESpec
+from vklab.bench.sizes import Method
 from vklab.bench.workload import Workload
 from vklab.moe import reference
 from vklab.moe.accuracy import judge, relative_error, routing_fault
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import random_quantized
+from vklab.moe.routing import check_routing
 
 # A uniform quantizer's error on normal weights, with a little room.
 ERRORS = dict(
@@ -82,20 +84,23 @@ def test_routing_may_differ_only_in_a_near_tie():
     assert [bool(fault) for fault in faults] == [False, False, True, True, True]
 
 
-def loads(routing, tokens=2000):
-    workload = Workload(MoESpec(32, 2, 128, 8), routing, 0, 1)
-    return reference.topk_moe(workload.spec, workload.logits(tokens))[0]
+def loads(alone, routing, tokens=2000):
+    workload = Workload(MoESpec(32, 2, 128, 8), check_routing(MoESpec(32, 2, 128, 8), routing), 0, Method(layers=1))
+    logits = workload.logits(tokens) if alone else workload.x(tokens) @ workload.routers[0].T
+    return reference.topk_moe(workload.spec, logits)[0]
 
 
-def test_routing_patterns():
-    uniform, zipf, hot = (np.bincount(loads(name).ravel(), minlength=32) for name in ("uniform", "zipf", "hot"))
+@pytest.mark.parametrize("alone", [False, True], ids=["in a layer", "an op alone"])
+def test_routing_patterns(alone):
+    uniform, zipf, hot = (np.bincount(loads(alone, name).ravel(), minlength=32) for name in ("uniform", "zipf", "hot"))
     assert uniform.max() < 1.5 * uniform.mean()
     assert np.polyfit(np.log(np.arange(1, 33)), np.log(zipf), 1)[0] == pytest.approx(-1, abs=0.15)
     assert hot[0] == 2000 and hot[1:].max() < 120
 
 
-def test_recorded_routing_is_replayed():
+@pytest.mark.parametrize("alone", [False, True], ids=["in a layer", "an op alone"])
+def test_recorded_routing_is_replayed(alone):
     recorded = np.array([[5, 1], [31, 0], [2, 3]])
-    assert loads(recorded, 4).tolist() == [*recorded.tolist(), [5, 1]]
+    assert loads(alone, recorded, 4).tolist() == [*recorded.tolist(), [5, 1]]
     with pytest.raises(ValueError, match=r"routing\[1\] names one expert twice"):
-        loads(np.array([[0, 1], [2, 2]]))
+        loads(alone, np.array([[0, 1], [2, 2]]))

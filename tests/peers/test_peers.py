@@ -2,21 +2,26 @@ import os
 import re
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from vklab.bench.child import Child
+from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
+from vklab.gpu.capabilities import Capabilities
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
+from vklab.peers.ggml import Ggml
 from vklab.peers.ggml.library import find_libraries
-from vklab.peers.peer import start_engine
+from vklab.peers.torch_engine import Torch
 
 # ggml may round activations to 8 bits and sum in f16; torch rounds everything to bf16's 8 bits.
 TOLERANCE = 2e-2
@@ -35,6 +40,18 @@ SPECS = {
     "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
     "top-12": replace(PLAIN, top_k=12),
 }
+
+
+def start_engine(name, device_name, folder=None):
+    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name))
+    return (Ggml(folder) if name == "ggml" else Torch()).open(device, Method())
+
+
+def result_of(peer, *request):
+    variant = peer.ask(*request)
+    assert peer.ask("run") > 0
+    output = peer.ask("read")
+    return output.values, output.ids, variant
 
 
 def problem(spec, tokens, layers=3):
@@ -72,12 +89,12 @@ def ggml(device_name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGML_VK_PERF_LOGGER", "1")
         peer = start_engine("ggml", device_name)
-    with peer:
+    with closing(peer):
         yield peer
 
 
 def prepare_as(peer, layout, x):
-    y, ids, variant = peer.call("prepare_layer", x, [layout])
+    y, ids, variant = result_of(peer, "prepare_layer", x, True, [layout])
     assert variant.startswith(layout)
     return y, ids
 
@@ -85,7 +102,7 @@ def prepare_as(peer, layout, x):
 @pytest.mark.parametrize("name", SPECS)
 def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
     weights, routers, x = problem(SPECS[name], 6)
-    ggml.call("load_layer", weights, routers, 2)
+    ggml.ask("load_layer", weights, routers, 2)
     for layout in ("separate", "merged"):
         for tokens in (1, 6):
             assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
@@ -93,12 +110,12 @@ def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
 
 def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
     weights, routers, x = problem(PLAIN, 20)
-    ggml.call("load_layer", weights, routers, 2)
+    ggml.ask("load_layer", weights, routers, 2)
     for tokens in (20, 2):
-        y, ids, variant = ggml.call("prepare_layer", x[:tokens])  # read after many runs from the same x
+        y, ids, variant = result_of(ggml, "prepare_layer", x[:tokens])  # read after many runs from the same x
         assert_right(weights, x[:tokens], y, ids)
-        assert variant in ("separate gate and up", "merged gate and up") and ggml.call("run") > 0
-    assert re.fullmatch(f"ggml .* on {re.escape(device_name)}", ggml.call("describe"))
+        assert variant in ("separate gate and up", "merged gate and up") and ggml.ask("run") > 0
+    assert re.fullmatch(f"ggml .* on {re.escape(device_name)}", ggml.ask("describe"))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +127,8 @@ def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
 )
 def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
     weights, routers, x = problem(spec, 2, layers=1)
-    ggml.call("load_layer", weights, routers, 1)
-    y, ids, variant = ggml.call("prepare_layer", x)
+    ggml.ask("load_layer", weights, routers, 1)
+    y, ids, variant = result_of(ggml, "prepare_layer", x)
     assert_right(weights, x, y, ids)
     assert variant.startswith("separate") and reason in variant
 
@@ -128,10 +145,10 @@ def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
 )
 def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
     weights, routers, x = problem(SPECS[name], tokens, layers=32)
-    ggml.call("load_layer", weights, routers, 2)
+    ggml.ask("load_layer", weights, routers, 2)
     for layout in ("separate", "merged"):
         prepare_as(ggml, layout, x)
-        log = ggml.output().split("Vulkan Timings:")[-1]
+        log = ggml.child.output().split("Vulkan Timings:")[-1]
         for fusion in (*fusions, "MULTI_ADD"):
             assert re.search(rf"^{fusion} .*: 32 x", log, re.MULTILINE), log
         assert "GET_ROWS" not in log
@@ -140,20 +157,20 @@ def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
 SPY = """
 import ctypes
 import numpy as np
-from vklab.peers.ggml import engine as ggml_engine
+from vklab.peers.ggml import runner as ggml_engine
 
-class Spy(ggml_engine.GgmlEngine):
+class Spy(ggml_engine.GgmlRunner):
     def look_inside(self, base_library, weights, routers, x):
         add_layer, layers = ggml_engine.add_layer, []
 
-        def record(graph, spec, router, gate_up, down, x):
-            y, ids = add_layer(graph, spec, router, gate_up, down, x)
+        def record(graph, spec, router, gate_up, down, x, residual):
+            y, ids = add_layer(graph, spec, router, gate_up, down, x, residual)
             layers.append((graph, down.matrices, y))
             return y, ids
 
         ggml_engine.add_layer = record
         self.load_layer(weights, routers, 3)
-        self.prepare_layer(x, ["separate"])
+        self.prepare_layer(x, True, ["separate"])
         self.run()
         graphs, downs, ys = zip(*layers)
         get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
@@ -167,7 +184,7 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
     from ggml_spy import Spy
 
     weights, routers, x = problem(PLAIN, 3, layers=32)
-    with Child(Spy, libraries, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
+    with Child(Spy, libraries, None, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
         last, copies, addresses = child.call("look_inside", libraries[0], weights, routers, x)
     expected = x
     for router in routers:
@@ -183,29 +200,29 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
 def test_ggml_mul_mat_id(ggml, format):
     rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
     ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]
-    ggml.call("load_mul_mat_id", matrices, 2)
+    ggml.ask("load_mul_mat_id", matrices, 2)
     for x in (rng.standard_normal((3, 256)), rng.standard_normal((3, 2, 256))):
-        y, _ = ggml.call("prepare_mul_mat_id", x, np.array(ids, np.int32))
+        y, _, _ = result_of(ggml, "prepare_mul_mat_id", x, np.array(ids, np.int32))
         assert not accuracy.judge(y, reference.mul_mat_id(matrices, x, ids[0]), TOLERANCE).fault
-    ggml.call("run")
-    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml.output().split("Vulkan Timings:")[-1])
+    ggml.ask("run")
+    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml.child.output().split("Vulkan Timings:")[-1])
 
 
 def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
     monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", str(1 << 20))
     weights, routers, x = problem(PLAIN, 2048)
-    with start_engine("ggml", device_name) as peer:
-        peer.call("load_layer", weights, routers, 1)
+    with closing(start_engine("ggml", device_name)) as peer:
+        peer.ask("load_layer", weights, routers, 1)
         with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
-            peer.call("prepare_layer", x)
+            result_of(peer, "prepare_layer", x)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
     copies = {shutil.copy(library, tmp_path) for library in libraries}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
-    with start_engine("ggml", device_name, tmp_path) as peer:
-        maps = Path(f"/proc/{peer._process.pid}/maps").read_text()
+    with closing(start_engine("ggml", device_name, tmp_path)) as peer:
+        maps = Path(f"/proc/{peer.child._process.pid}/maps").read_text()
     assert set(re.findall(r"/.*libggml.*", maps)) == copies
 
 
@@ -218,14 +235,14 @@ def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
     with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
         start_engine("ggml", "any")
     with pytest.raises(Unsupported, match="CUDA"):
-        start_engine("torch", "Voodoo2").call("describe")
+        start_engine("torch", "Voodoo2").ask("describe")
 
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_torch_arithmetic_on_the_cpu(name, tokens):
     torch = pytest.importorskip("torch")
-    from vklab.peers.torch_engine import Chain
+    from vklab.peers.torch_runner import Chain
 
     weights, routers, x = problem(SPECS[name], tokens, layers=2)
     inputs = torch.tensor(x)

@@ -1,7 +1,7 @@
 import pytest
 
 import vklab
-from vklab.bench.bench import Bench
+from vklab.bench.measure import Bench
 
 CASE = "MUL_MAT_ID(type_a={},type_b=f32,n_mats=4,n_used=2,b={},m={},n=3,k={}): 10 runs - {} us/run - 1 MFLOP/run"
 PASTED = "\n".join(

@@ -5,11 +5,10 @@ import pandas as pd
 import pytest
 
 from vklab.bench.child import Child, ChildError
-from vklab.bench.experiments import first_run
-from vklab.bench.experiments.gathering import trace_ballot
 from vklab.errors import Unsupported
 from vklab.policies import find_crossover
-from vklab.ui.lessons import crossover, gathering, router
+from vklab.ui.lessons import crossover, first_run, gathering, router
+from vklab.ui.lessons.gathering import trace_ballot
 from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Source
 
 

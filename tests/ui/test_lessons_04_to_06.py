@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import vklab
-from vklab.bench.experiments import formats, ladder, real_routing
-from vklab.bench.experiments.registry import load_recording, recording_path
 from vklab.paths import NOTEBOOKS
+from vklab.ui.lessons import formats, ladder, real_routing
 from vklab.ui.lessons import formats as lesson_05
 from vklab.ui.lessons import ladder as lesson_04
 from vklab.ui.lessons import real_routing as lesson_06
+from vklab.ui.lessons.experiments import load_recording, recording_path
 
 
 def recorded(experiment):

@@ -10,11 +10,11 @@ import ipywidgets
 import psutil
 import pytest
 
-from vklab.bench.bench import Result
 from vklab.bench.limits import Limits
+from vklab.bench.measure import Result
 from vklab.gpu.binding import live_objects
 from vklab.gpu.capabilities import Capabilities
-from vklab.kernels.variants import VARIANTS
+from vklab.kernels.names import VARIANTS
 from vklab.moe.presets import PRESETS
 from vklab.ui import Playground
 from vklab.ui.playground import figures, panels, remote
@@ -94,7 +94,7 @@ def test_the_current_point_comes_first_and_the_peer_last(settings):
     order, batches = list(surveyed(settings, lambda job: made_up(settings, job, 10)).results), settings.budget.batches
     assert order[0] == (settings.plan.variant, 2)
     assert order[-len(batches) :] == [(PEER, tokens) for tokens in batches]
-    assert len(order) == (len(VARIANTS) + 1) * len(batches)
+    assert len(order) == len(VARIANTS) * len(batches)
     assert PEER not in dict(Survey(replace(settings, with_peer=False)).jobs())
 
 

@@ -6,11 +6,11 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from vklab.bench.workbench.exercises import EXERCISES
-from vklab.gpu.compiler import read_shader
-from vklab.kernels.drafts import DRAFTS, forget
+from vklab.gpu.shader import read_shader
+from vklab.kernels.names import USER_SHADERS
 from vklab.paths import NOTEBOOKS
 from vklab.ui.workbench import magics
+from vklab.workbench.exercises import EXERCISES
 
 NAIVE = read_shader("matvec/naive.comp")
 
@@ -33,8 +33,6 @@ def shell(monkeypatch, tmp_path):
     shell.run, shell.rl_next_input = run, None
     yield shell
     InteractiveShell.clear_instance()
-    for name in list(DRAFTS):
-        forget(name)
 
 
 def test_a_compile_error_names_the_line_of_the_cell(shell):
@@ -57,14 +55,14 @@ def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
     assert "rows: 7, 23, 39" in output["text/plain"] and "µs" not in output["text/plain"]
     assert "<svg" in output["text/html"] and path.read_text() == edited
     shell.run("%shader mine --forget")
-    assert not DRAFTS
+    assert not USER_SHADERS
 
 
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
         ("%shader", "--time-limit"),
-        ("%shader mine", "--from is needed"),
+        ("%shader mine", "give either --from"),
         ("%shader mine --from nave", "must be one of naive"),
         ("%shader mine --from naive --case tie", "case must be one of"),
         ("%shader mine --from naive --tokens 0", "tokens must be from 1"),
@@ -77,7 +75,7 @@ def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
 def test_a_mistaken_command_says_why_and_leaves_the_cell(shell, cell, message):
     with pytest.raises(UsageError, match=message):
         shell.run(cell)
-    assert shell.rl_next_input is None and not DRAFTS
+    assert shell.rl_next_input is None and not USER_SHADERS
 
 
 @pytest.mark.slow
@@ -88,7 +86,7 @@ def test_an_exercise_fails_before_and_passes_after_the_notebooks_solution(shell,
     assert "✓ ordinary input" in before and f"✗ {exercise.case}" in before and "values are wrong" in before
     after = shell.run(shell.rl_next_input.replace(exercise.wrong, exercise.right))["text/plain"]
     assert f"✓ {exercise.case}" in after and "✗" not in after
-    assert not DRAFTS
+    assert not USER_SHADERS
 
 
 @pytest.mark.parametrize("number", EXERCISES)

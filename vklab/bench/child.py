@@ -2,7 +2,7 @@
 
 import os
 import pickle
-import resource
+import queue
 import signal
 import subprocess
 import sys
@@ -11,94 +11,150 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Self
 
-# Not multiprocessing's own start-up, which would run a user's script again.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
-_TAIL_BYTES = 4000
-POLL_S = 0.01
+import cloudpickle
+
+from vklab.bench import reaper
+
+# Not multiprocessing's own start-up, which would run a user's script again. The answers get stdout to themselves.
+_START = (
+    "import os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]; "
+    f"from {__name__} import _serve; _serve(answers)"
+)
+# A Ctrl-C between calls is not meant for the child.
+_APART: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
+_TAIL_BYTES, _MOST_MESSAGES, _POLL_S = 4000, 3, 0.01
 
 
 class ChildError(RuntimeError):
-    """The child process has ended: it crashed, ran out of time, was interrupted or was closed."""
+    """The child process has ended: it crashed or ran out of time."""
+
+
+@dataclass
+class Trace:
+    """How far the child has come. It outlives a crash."""
+
+    phase: str = ""  # the latest to begin
+    since: float | None = None  # by time.monotonic, while that phase lasts
+    seconds: dict[str, float] = field(default_factory=dict)
+    messages: list[str] = field(default_factory=list)  # the first few
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.since if self.since else 0
+
+    def note(self, kind: str, text: str) -> None:
+        if kind == "message":
+            self.messages = [*self.messages, text][:_MOST_MESSAGES]
+        elif kind == "begin":
+            self.phase, self.since = text, time.monotonic()
+        elif self.since:
+            self.seconds[self.phase], self.since = self.seconds.get(self.phase, 0) + self.elapsed_s, None
 
 
 class Child:
-    """Starts `factory(*args)` in a fresh interpreter, and calls methods of the result there, one at a time.
+    """Makes `factory(*args)` in a fresh interpreter, and calls methods of the result there, one at a time.
 
-    `factory`, arguments and results must be picklable, and not defined in `__main__`, which the child never imports.
-    An exception there is raised again here, and the child lives on. A crash, a time limit or Ctrl-C during a call
-    ends the child, as do `close()`, garbage collection and the death of this process.
+    An exception there is raised again here, and the child lives on. A crash, a time limit or Ctrl-C during a call ends
+    it, as do `close()`, garbage collection and the death of this process. The next call then starts another.
 
     Args:
         env: Environment variables to add to this process's own.
 
     Attributes:
-        note: What the child last passed to `notify`. It outlives a crash.
+        starts: How many processes it has started.
+        trace: What the child has told through `phase` and `tell`.
     """
 
     def __init__(self, factory: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> None:
-        self.note: Any = None
-        self._started = False
-        with ExitStack() as resources:
-            scratch = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            self._log = resources.enter_context(tempfile.TemporaryFile())
-            self._channel, far_end = map(resources.enter_context, Pipe())
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, str(far_end.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[far_end.fileno()],
-                env={**os.environ, "TMPDIR": scratch, **(env or {})},  # a killed child cannot tidy up
-                start_new_session=True,  # a Ctrl-C between calls is not meant for the child
-            )
-            resources.callback(_kill, self._process)
-            far_end.close()
-            self._channel.send((factory, args))
-            self._release = weakref.finalize(self, resources.pop_all().close)
+        self._recipe, self._env = (factory, args), env or {}
+        self.starts, self.trace = 0, Trace()
+        self._release: Any = None
 
     @property
     def alive(self) -> bool:
-        return self._release.alive and self._process.poll() is None
+        return bool(self._release and self._release.alive and self._process.poll() is None)
 
-    def is_ready(self, wait_s: float = 0) -> bool:
+    @property
+    def ready(self) -> bool:
         """Whether `factory` has run, so that a call would not have to wait for it."""
-        return self._started or self._channel.poll(wait_s)
+        return self.alive and (self._made or not self._answers.empty())
+
+    def start(self) -> None:
+        """Returns at once. It does nothing if the child is alive."""
+        if self.alive:
+            return
+        self.close()
+        recipe = cloudpickle.dumps(self._recipe)
+        with ExitStack() as resources:
+            folder = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            self._log = Path(folder, "output")
+            with self._log.open("ab") as log:
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-u", "-c", _START, *map(str, sys.path)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env={**os.environ, "TMPDIR": folder, **self._env},  # a killed child cannot tidy up
+                    **_APART,
+                )
+            self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+            self._answers: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+            resources.callback(self._requests.put, None)
+            resources.callback(_kill, process)
+            command = [sys.executable, "-P", reaper.__file__, str(process.pid), folder]
+            resources.callback(_kill, subprocess.Popen(command, stdin=subprocess.PIPE, **_APART))
+            threading.Thread(target=_exchange, args=(process, self._requests, self._answers), daemon=True).start()
+            self._requests.put(recipe)
+            self._made, self.starts = False, self.starts + 1
+            self._release = weakref.finalize(self, _release, os.getpid(), resources.pop_all())
 
     def call(
-        self, method: str, *args: Any, timeout_s: float | None = None, watch: Callable[[], None] | None = None
+        self,
+        method: str,
+        *args: Any,
+        timeout_s: float | None = None,
+        phase_limit_s: float | None = None,
+        watch: Callable[[], None] | None = None,
     ) -> Any:
         """The result of the object's `method(*args)`. `watch` is called meanwhile, and may raise to end the child."""
-        if not self._release.alive:
-            raise ChildError("The child process has ended.")
-        request, start = pickle.dumps((method, args), protocol=5), time.monotonic()
+        request = cloudpickle.dumps((method, args))
+        self.start()
+        start = time.monotonic()
 
         def answer() -> tuple[str, Any]:
             while True:
-                if self._channel.poll(POLL_S):
-                    kind, value = self._channel.recv()
-                    if kind != "note":
+                with suppress(queue.Empty):
+                    kind, value = self._answers.get(timeout=_POLL_S)
+                    if kind == "ended":
+                        raise self._ending(self._cause_of_death())
+                    if kind in ("result", "error"):
                         return kind, value
-                    self.note = value
-                elif watch:
+                    self.trace.note(kind, value)
+                if watch:
                     watch()
+                if phase_limit_s and self.trace.elapsed_s > phase_limit_s:
+                    raise ChildError(f"Stopped at the time limit of {phase_limit_s:g} s. Is there an endless loop?")
                 if timeout_s and time.monotonic() > start + timeout_s:
                     raise self._ending(f"was stopped after {timeout_s:g} s")
 
         try:
-            if not self._started and (outcome := answer())[0] == "error":
+            if not self._made and (outcome := answer())[0] == "error":
                 self.close()
             else:
-                self._started = True
-                self._channel.send_bytes(request)
+                self._made = True
+                self._requests.put(request)
                 outcome = answer()
-        except (EOFError, OSError):
-            raise self._ending(self._cause_of_death()) from None
-        except BaseException:  # half a message may be under way, and the work may never finish
+        except BaseException:  # the work may never finish
+            self.trace.note("end", "")
             self.close()
             raise
         if outcome[0] == "error":
@@ -107,11 +163,13 @@ class Child:
 
     def output(self) -> str:
         """The end of what the child has written to stdout and stderr."""
-        start = max(os.fstat(self._log.fileno()).st_size - _TAIL_BYTES, 0)
-        return os.pread(self._log.fileno(), _TAIL_BYTES, start).decode(errors="replace").strip()
+        with self._log.open("rb") as log:
+            log.seek(max(self._log.stat().st_size - _TAIL_BYTES, 0))
+            return log.read().decode(errors="replace").strip()
 
     def close(self) -> None:
-        self._release()
+        if self._release:
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -127,34 +185,64 @@ class Child:
         return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"
 
     def _ending(self, what: str) -> ChildError:
-        output = self.output()
-        self.close()
-        return ChildError(f"The child process {what}." + (f" Its last output:\n{output}" if output else ""))
+        message = f"The child process {what}."
+        if self.trace.phase and not self.trace.since:
+            message += " That was after the phase had ended, as a stray write can cause."
+        return ChildError(message + (f" Its last output:\n{output}" if (output := self.output()) else ""))
+
+
+def _exchange(process: Any, requests: queue.SimpleQueue, answers: queue.SimpleQueue) -> None:
+    """The pipes have a thread to themselves, since a child that hangs blocks whoever reads or writes them."""
+    with suppress(Exception), process.stdin, process.stdout:
+        while request := requests.get():
+            process.stdin.write(len(request).to_bytes(8, "little") + request)
+            process.stdin.flush()
+            del request  # it may hold gigabytes
+            while (message := pickle.load(process.stdout))[0] not in ("result", "error"):
+                answers.put(message)
+            answers.put(message)
+    answers.put(("ended", None))
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
-    if process.stdin:
-        process.stdin.close()
+        reaper.kill_tree(process.pid)
     with suppress(subprocess.TimeoutExpired):  # a driver can hold a killed process; subprocess reaps it later
         process.wait(timeout=0.5)
+    if process.stdin and not process.stdout:  # the reaper's
+        process.stdin.close()
+
+
+def _release(owner_pid: int, resources: ExitStack) -> None:
+    if os.getpid() == owner_pid:  # not in a fork
+        resources.close()
 
 
 # The rest runs in the child.
-_parent: Connection
+_answers: BinaryIO
 _sending = threading.Lock()
 
 
-def notify(note: Any) -> None:
-    """Tell the parent how far the call has come."""
-    _send("note", note)
-
-
 def _send(kind: str, value: Any) -> None:
+    data = pickle.dumps((kind, value), protocol=5)
     with _sending:
-        _parent.send((kind, value))
+        _answers.write(data)
+        _answers.flush()
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Tell the parent that a phase with a time limit begins, and that it ends."""
+    _send("begin", name)
+    try:
+        yield
+    finally:
+        _send("end", name)
+
+
+def tell(message: str) -> None:
+    """Send the parent a message at once, since a crash may follow."""
+    _send("message", message)
 
 
 def _send_error(error: Exception) -> None:
@@ -167,23 +255,17 @@ def _send_error(error: Exception) -> None:
     _send("error", error)
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # nothing is ever written to stdin: this returns when the parent is gone
-    os.killpg(0, signal.SIGKILL)
-
-
-def _serve(descriptor: int) -> None:
+def _serve(answers: int) -> None:
     """The first request makes the object, and the rest call it."""
-    global _parent
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave gigabytes in the user's folder
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.set_inheritable(descriptor, False)
-    _parent, made = Connection(descriptor), None
-    while True:
-        request = _parent.recv_bytes()
+    global _answers
+    with suppress(ImportError):  # Windows writes no core files
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave gigabytes in the user's folder
+    _answers, requests, made = os.fdopen(answers, "wb"), sys.stdin.buffer, None
+    while size := int.from_bytes(requests.read(8), "little"):
         try:
-            work, args = pickle.loads(request)
-            del request  # it may hold gigabytes
+            work, args = pickle.loads(requests.read(size))
             if made is None:
                 made = work(*args)
                 _send("result", None)
@@ -191,3 +273,4 @@ def _serve(descriptor: int) -> None:
                 _send("result", getattr(made, work)(*args))
         except Exception as error:
             _send_error(error)
+    os._exit(0)  # the parent is gone

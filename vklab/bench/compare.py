@@ -11,25 +11,28 @@ from typing import Any
 import pandas as pd
 
 from vklab.arguments import check_choice, check_int
-from vklab.bench.bench import Bench
+from vklab.bench.engine import Engine
+from vklab.bench.grid import axis_values, point_of
 from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
-from vklab.bench.points import Method, Point
+from vklab.bench.measure import Bench, find_engine
+from vklab.bench.point import FURTHER_SETTINGS, Point
 from vklab.bench.results import check_table
 from vklab.bench.results_file import load_results
-from vklab.bench.sweeps import axis_values
+from vklab.bench.sizes import default_cases, method_for
 from vklab.files import check_path
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
+from vklab.kernels.layer import MoELayer
+from vklab.kernels.names import find, named
 from vklab.kernels.plan import Policy
-from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS, preset
 from vklab.moe.spec import MAX_TOKENS, MoESpec
-from vklab.peers.ggml.library import find_libraries
 
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")
 _SHAPE = ["model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op"]
-_RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu"]
+_RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu", "tunables"]
 _SOURCE = ["device", "driver", "shader_hash", "build", "method"]
 
 
@@ -46,11 +49,11 @@ def read_side(role: str, given: Any) -> Side:
     """A name wins over a path, so a folder called ggml is "./ggml"."""
     if isinstance(given, pd.DataFrame):
         return Side("a table", saved=check_table(role, given))
-    names = ["vklab", "ggml", *VARIANTS, *ROUTERS]
-    if isinstance(given, str) and given in names:
-        if given == "ggml":
-            return Side(given, {"engine": "ggml"})
-        return Side(given, {"policy": Policy().naming(None if given == "vklab" else given)})
+    names = ["vklab", "ggml", *named()]
+    if isinstance(given, Engine) or (isinstance(given, str) and given in names[:2]):
+        return Side(find_engine(given).name, {"engine": given})
+    if isinstance(given, BaseVariant) or (isinstance(given, str) and given in names):
+        return Side((variant := find(role, given)).name, {"policy": Policy().using(variant)})
     path = check_path(role, given)
     if not (os.fspath(given) and path.exists()):
         raise ValueError(
@@ -59,33 +62,22 @@ def read_side(role: str, given: Any) -> Side:
         )
     if not path.is_dir():
         return Side(os.fspath(given), saved=load_results(path))
-    find_libraries(path)  # a wrong folder is a slip to report now, not a result
-    return Side(os.fspath(given), {"engine": "ggml", "ggml_dir": path.absolute()})
-
-
-def default_cases(capabilities: Capabilities) -> tuple[list[MoESpec], list[int]]:
-    """Models and batches that take minutes at most, and leave room for both sides' copies of the weights."""
-    if capabilities.kind == "cpu":
-        return [MoESpec(8, 2, 256, 256, "q8_0", name="small")], [1, 16]
-    if capabilities.kind != "discrete":
-        return [preset("granite-1b")], [1, 8, 64]
-    first, *more = map(preset, ("granite-3b", "qwen3-30b", "gpt-oss-20b"))
-    fitting = [spec for spec in more if 16 * spec.experts * spec.expert_bytes <= capabilities.memory_bytes]
-    return [first, *fitting], [1, 8, 64, 512]
+    ggml: Any = find_engine("ggml")
+    return Side(os.fspath(given), {"engine": ggml.built_in(path)})
 
 
 def make_cases(presets: Any, tokens: Any, capabilities: Capabilities) -> list[list[Point]]:
     """For each model, its batches."""
-    specs, batches = default_cases(capabilities)
+    specs, batches = default_cases(capabilities, "compare")
     if presets is not None:
         given = axis_values("presets", presets)
-        for name in (each for each in given if not isinstance(each, MoESpec)):
+        for name in (each for each in given if not isinstance(each, MoESpec | MoELayer)):
             check_choice("each of presets", name, PRESETS)
-        specs = [each if isinstance(each, MoESpec) else preset(each) for each in given]
+        specs = [preset(each) if isinstance(each, str) else each for each in given]
     batches = batches if tokens is None else axis_values("tokens", tokens)
     check_int("the number of presets times the number of tokens", len(specs) * len(batches), 1, MAX_ROWS)
     batches = list(dict.fromkeys(check_int("tokens", each, 1, MAX_TOKENS) for each in batches))
-    return [[Point(spec, each) for each in batches] for spec in dict.fromkeys(specs)]
+    return [[point_of(spec, each) for each in batches] for spec in dict.fromkeys(specs)]
 
 
 def _describe(pair: Sequence[Row]) -> dict[str, Any]:
@@ -95,7 +87,8 @@ def _describe(pair: Sequence[Row]) -> dict[str, Any]:
     columns |= {f"{role}_shader_hash": "" for role, row in sides.items() if row.get("engine") in ("ggml", "torch")}
     columns |= {f"{role}_us": row["time_us"] for role, row in sides.items() if row["status"] == "ok"}
     faults = {role: row for role, row in sides.items() if row["status"] != "ok"}
-    columns["reason"] = "; ".join(f"{role}: {row['reason'] or row['status']}" for role, row in faults.items())
+    noted = {role: row for role, row in sides.items() if role in faults or row["reason"]}
+    columns["reason"] = "; ".join(f"{role}: {row['reason'] or row['status']}" for role, row in noted.items())
     if faults:
         statuses = [row["status"] for row in faults.values()]
         columns["verdict"] = next((status for status in ("wrong", "failed") if status in statuses), statuses[0])
@@ -114,8 +107,10 @@ def compare_live(
     """`cases` has a list of batches for each model. An interrupt keeps the models that are done."""
     from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
 
-    clock = "wall" if any("engine" in side.settings for side in sides) else "device"
-    method = Method.suited_to(device.capabilities, clock=clock, samples=6, stages=False, floor=False)
+    clock = (
+        "wall" if any(find_engine(side.settings.get("engine", "vklab")).name != "vklab" for side in sides) else "device"
+    )
+    method = method_for(device.capabilities, "compare", clock=clock)
     rows: list[Row] = []
     count = sum(map(len, cases))
     bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress)
@@ -146,7 +141,10 @@ def _run_rounds(
 
 
 def _live_row(pairs: Sequence[Sequence[Row]], rows: int) -> Row:
-    row = {name: pairs[-1][0][name] for name in _SHAPE} | {"setting": ""} | _describe(pairs[-1])
+    first = pairs[-1][0]
+    usual = Point(PRESETS[first["model"]]).columns() if first["model"] in PRESETS else {}
+    setting = " ".join(f"{name}={first[name]}" for name in FURTHER_SETTINGS if name in first and name not in usual)
+    row = {name: first[name] for name in _SHAPE} | {"setting": setting} | _describe(pairs[-1])
     if "verdict" in row:
         return row
     return row | paired_estimate([pair[0]["time_us"] for pair in pairs], [pair[1]["time_us"] for pair in pairs], rows)
@@ -156,7 +154,7 @@ def compare_saved(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     """Rows pair up by shape. Engine, variant and the like count only where a side has several for one shape."""
     tables = [_pairable(role, table) for role, table in zip(ROLES, (before, after), strict=True)]
     keys = list(_SHAPE)
-    for name in _RIVALS:
+    for name in [*FURTHER_SETTINGS, *_RIVALS]:
         if any((table.groupby(keys)[name].nunique() > 1).any() for table in tables):
             keys.append(name)
     indexed = [_by_key(role, table, keys) for role, table in zip(ROLES, tables, strict=True)]
@@ -184,11 +182,15 @@ def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
     if not table.loc[table["status"] == "ok", "time_us"].between(0, math.inf, "neither").all():
         raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
     table = table.assign(variant=table["variant"].mask(table["engine"].isin(["ggml", "torch"]), ""))  # a peer's choice
-    return table.assign(**{name: table[name].astype(object).fillna("") for name in _SHAPE + _RIVALS})
+    gaps = dict.fromkeys(_SHAPE + _RIVALS, "") | FURTHER_SETTINGS
+    table = table.reindex(columns=list(dict.fromkeys([*table.columns, *gaps])))
+    return table.assign(
+        **{name: table[name].astype(object).where(table[name].notna(), gap) for name, gap in gaps.items()}
+    )
 
 
 def _by_key(role: str, table: pd.DataFrame, keys: list[str]) -> dict[tuple[Any, ...], Row]:
-    """Rows that no column tells apart, such as those of several seeds, pair up in their order."""
+    """Rows that no column tells apart, such as repeated runs, pair up in their order."""
     for name in _SOURCE[:4]:
         if (table[table[name] != ""].groupby(keys)[name].nunique() > 1).any():
             raise ValueError(

@@ -7,24 +7,19 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from importlib import metadata
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from vklab.bench.bench import Bench, run_groups
-from vklab.bench.points import Point
+from vklab.bench.measure import Bench, Entry, find_engine, run_groups
+from vklab.bench.point import Point
 from vklab.bench.results import to_table
 from vklab.bench.results_file import CutShort, format_header, format_rows, format_table, parse_table
-from vklab.errors import Unsupported
 from vklab.files import check_writable, replace_file
-from vklab.gpu.compiler import shader_hash
-from vklab.kernels.tuned import stored_winners
-from vklab.peers.ggml.library import find_libraries
+from vklab.moe.weights import LayerWeights
 
 
 class Journal:
@@ -67,46 +62,41 @@ class Journal:
         return table
 
 
-def _engine_build(bench: Bench, engine: str) -> Any:
-    """What, beside the shaders, decides the code that an engine runs."""
-    if engine == "torch":
-        return [package.version for package in metadata.distributions(name="torch")]
-    if engine == "ggml":
-        files = []
-        with suppress(Unsupported):  # its rows say so
-            files = find_libraries()
-        settings: Any = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
-    else:
-        files = list((Path(__file__).parents[1] / "kernels").glob("*.py"))
-        settings = stored_winners(bench.device.capabilities)
-    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(files)], settings
-
-
 def _digest(*parts: Any) -> str:
     def plain(value: Any) -> Any:
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+        return value.tolist() if isinstance(value, np.generic) else str(value)
 
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()[:20]
 
 
-def resume_groups(
-    bench: Bench, groups: Sequence[Sequence[Point | dict[str, Any]]], journal: Journal
-) -> Iterator[dict[str, Any]]:
-    """As `run_groups`, but take what the journal has from there, and add the rest to it. A crash is tried again."""
-    held: list[Any] = journal.held.to_dict("records")
-    done = {row["point_id"]: row for row in held if row["status"] != "failed"}
-    capabilities = bench.device.capabilities
-    builds = functools.cache(lambda engine: _digest(_engine_build(bench, engine)))
-    place = _digest(capabilities.label, capabilities.driver, shader_hash(), asdict(bench.method))
+def _weights_digest(weights: LayerWeights | None) -> list[str]:
+    parts = [getattr(part, "raw", part) for part in vars(weights).values()] if weights else []
+    return [hashlib.sha256(np.ascontiguousarray(part)).hexdigest() for part in parts if isinstance(part, np.ndarray)]
+
+
+def resume_groups(bench: Bench, groups: Sequence[Sequence[Entry]], journal: Journal) -> Iterator[dict[str, Any]]:
+    """As `run_groups`, but take the verdicts that the journal has from there, and add the rest to it.
+
+    A point that crashed or could not run is tried again, since the cause, such as a lack of memory, may have passed.
+    """
+    held: dict[str, Any] = {row["point_id"]: row for row in journal.held.to_dict("records")}
+    done = {name: row for name, row in held.items() if row["status"] in ("ok", "wrong")}
+    identity = functools.cache(lambda engine: _digest(find_engine(engine).identity(bench.device)))
+    weights_digest = functools.cache(_weights_digest)
+
+    def point_id(entry: Entry) -> str:
+        if not isinstance(entry, Point):
+            return "p" + _digest(entry)
+        row = bench.blank_row(replace(entry, labels={}))  # it has the device, the shaders and the routing
+        settings = asdict(entry.spec), entry.policy.fuse_glu, entry.policy.tunables, asdict(bench.method)
+        return "p" + _digest(row, settings, weights_digest(entry.weights), identity(entry.engine))
+
     for group in groups:
-        names = [
-            "p" + _digest(place, *((asdict(entry), builds(entry.engine)) if isinstance(entry, Point) else [entry]))
-            for entry in group
-        ]
-        wanted = {name: entry for name, entry in zip(names, group, strict=True) if name not in done}
-        fresh = run_groups(bench, [list(wanted.values())])
-        for name in names:
+        entries = {point_id(entry): entry for entry in group}
+        fresh = run_groups(bench, [[entry for name, entry in entries.items() if name not in done]])
+        for name, entry in entries.items():
             if name not in done:
-                done[name] = next(fresh) | {"point_id": name}
-                journal.append(done[name])
-            yield done[name]
+                done[name] = row = next(fresh) | {"point_id": name}
+                if row["status"] != "unsupported" or row["reason"] != held.get(name, {}).get("reason"):
+                    journal.append(row)
+            yield done[name] | (dict(entry.labels) if isinstance(entry, Point) else {})

@@ -9,14 +9,16 @@ from functools import cache
 
 import numpy as np
 
-from vklab.bench.points import CACHE_BYTES
-from vklab.cache import cache_folder, keep, recall
+from vklab.bench.sizes import CACHE_BYTES
+from vklab.cache import keep, recall
 from vklab.errors import Unsupported
 from vklab.gpu.buffer import Buffer
-from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device
-from vklab.gpu.program import Barrier, Dispatch, Fill, Program, Step, Timestamp
-from vklab.kernels.launches import matrix_shape
+from vklab.gpu.program import Program
+from vklab.gpu.shader import Shader
+from vklab.gpu.steps import Barrier, Dispatch, Fill, Step, Timestamp
+from vklab.kernels.coopmat import matrix_shape
+from vklab.paths import cache_folder
 
 MIB = 1 << 20
 _WAKING_S = 2.0
@@ -51,14 +53,14 @@ def _read_step(source: Buffer) -> Dispatch:
 @cache
 def eviction(device: Device) -> Program:
     """A program that pushes everything else out of the caches. A GPU reads, so as to leave nothing to write back."""
-    if device.capabilities.kind == "cpu":
+    if device.capabilities.on_cpu:
         return Program(device, [Fill(device.allocate(CACHE_BYTES["cpu"]))])
     return Program(device, [_read_step(device.allocate(CACHE_BYTES["gpu"]))])
 
 
 def _float_probe(device: Device) -> Dispatch:
     limits = device.capabilities
-    workgroups, rounds = (32, 64) if limits.kind == "cpu" else (8 * limits.compute_units, 512)
+    workgroups, rounds = (32, 64) if limits.on_cpu else (8 * limits.compute_units, 512)
     values = {"WORKGROUP": 256, "rounds": rounds, "factor": 0.5, "Sink": None}
     return Dispatch("probe", Shader("probes/float_rate.comp"), workgroups, values)
 
@@ -88,13 +90,13 @@ _pacer = cache(_Pacer)
 
 def wake(device: Device) -> None:
     """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at pace."""
-    if device.capabilities.kind != "cpu":
+    if not device.capabilities.on_cpu:
         _pacer(device).wake()
 
 
 def dozed_off(device: Device) -> bool:
     """Whether the device has slowed down again since `wake`, which light work does not always prevent."""
-    return device.capabilities.kind != "cpu" and _pacer(device).is_drowsy()
+    return not device.capabilities.on_cpu and _pacer(device).is_drowsy()
 
 
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
@@ -112,16 +114,16 @@ def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
 
 @cache
 def device_limits(device: Device) -> Limits:
-    limits, on_cpu = device.capabilities, device.capabilities.kind == "cpu"
+    limits, on_cpu = device.capabilities, device.capabilities.on_cpu
     float_probe = _float_probe(device)
-    workgroups, rounds = float_probe.workgroups, float_probe.values["rounds"]
+    workgroups, rounds = float_probe.counts[0], float_probe.values["rounds"]
     float_us = _best_us(device, [float_probe])
     matrix_rate = 0.0
     with suppress(Unsupported):
         m, n, k = matrix_shape(limits)
         operands = device.upload(np.random.default_rng(0).standard_normal(6 * 2048).astype(np.float16))
         turns = rounds if on_cpu else 4 * rounds
-        values = {**float_probe.values, "rounds": turns, "M": m, "N": n, "K": k, "Operands": operands}
+        values = {"WORKGROUP": 256, "Sink": None, "rounds": turns, "M": m, "N": n, "K": k, "Operands": operands}
         probe = Dispatch("probe", Shader("probes/matrix_rate.comp"), workgroups, values, limits.subgroup_size)
         subgroups = workgroups * 256 / limits.subgroup_size
         matrix_rate = subgroups * turns * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6

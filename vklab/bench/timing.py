@@ -1,4 +1,4 @@
-"""Samples of checked subjects, taken in turns, and the figures that follow from them."""
+"""Samples of checked programs, taken in turns, and the figures that follow from them."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from vklab.bench.child import ChildError
+from vklab.bench.engine import Prepared
 from vklab.bench.limits import Limits, dozed_off, eviction, wake
-from vklab.bench.points import CACHE_BYTES, Method, Point
-from vklab.bench.subjects import Subject
+from vklab.bench.point import Point
+from vklab.bench.sizes import CACHE_BYTES, Method
 from vklab.errors import DeviceError
 from vklab.gpu.device import Device
 from vklab.moe.formats import FORMATS
 
+BELOW_FLOOR = "below the floor: this is faster than the device can read the weights or do the sums, so do not trust it"
 _SAMPLES_PER_TURN = 3
+_FLOOR_MARGIN = 0.9  # the probes that measure the floor have their own noise
 
 
 def work(point: Point, active_experts: float) -> tuple[float, float]:
@@ -27,39 +30,48 @@ def work(point: Point, active_experts: float) -> tuple[float, float]:
         weights, pairs = spec.d_ff * spec.d_model, tokens * spec.top_k
         activations = (tokens if point.shared_input else pairs) * spec.d_model + pairs * spec.d_ff
         return active_experts * FORMATS[spec.weights].bytes_for(weights) + 4 * activations, 2 * pairs * weights
-    if point.engine == "torch":
+    if point.engine_name == "torch":
         spec = replace(spec, weights="bf16", up_weights=None, down_weights=None)
     return active_experts * spec.expert_bytes + 4 * spec.d_model * (spec.experts + 2 * tokens), spec.flops(tokens)
 
 
-def sample(device: Device, method: Method, subjects: Mapping[Point, Subject]) -> None:
-    """Give each subject its samples, or its failure. They are taken again if the device has slowed down meanwhile."""
-    read_bytes = {point: each.layers * work(point, len(np.unique(each.ids)))[0] for point, each in subjects.items()}
+def take_samples(
+    device: Device, method: Method, programs: Mapping[Prepared, float]
+) -> dict[Prepared, list[float] | Exception]:
+    """Each program's samples in µs, or its failure. `programs` gives the bytes that one layer of each reads.
 
-    def take_turns(count: int, evict: bool) -> None:
-        for point, subject in subjects.items():
+    They take turns, so that a drift in the device's speed touches all alike. If it has slowed down, all start again.
+    """
+    samples: dict[Prepared, list[float]] = {program: [] for program in programs}
+    failures: dict[Prepared, Exception] = {}
+
+    def take_turns(count: int, cold: bool) -> None:
+        for program, taken in samples.items():
+            about = program.description
+            evict = cold and about.layers * programs[program] < 1.5 * CACHE_BYTES["gpu"]  # else it evicts itself
             try:
-                for _ in range(0 if subject.failure else count):
-                    if evict and read_bytes[point] < 1.5 * CACHE_BYTES["gpu"]:  # else it evicts itself
+                for _ in range(0 if program in failures else count):
+                    if evict and not about.evicts:
                         eviction(device).run()
-                    subject.samples_us.append(subject.run())
+                    taken.append(program.run(evict))
             except (DeviceError, ChildError) as error:
-                subject.failure = error
+                failures[program] = error
 
-    for _ in range(3 if subjects else 0):
+    for _ in range(3 if programs else 0):
         wake(device)
         start = time.perf_counter()
         while time.perf_counter() - start < method.warm_up_s:
-            take_turns(1, evict=False)
-        for subject in subjects.values():
-            subject.samples_us.clear()
+            take_turns(1, cold=False)
+        for taken in samples.values():
+            taken.clear()
         start = time.perf_counter()
-        for taken in range(0, method.samples, _SAMPLES_PER_TURN):
-            if taken and time.perf_counter() - start > method.budget_s * len(subjects):
+        for count in range(0, method.samples, _SAMPLES_PER_TURN):
+            if count and time.perf_counter() - start > method.budget_s * len(programs):
                 break
-            take_turns(min(_SAMPLES_PER_TURN, method.samples - taken), evict=method.cache == "cold")
-        if all(subject.failure for subject in subjects.values()) or not dozed_off(device):
+            take_turns(min(_SAMPLES_PER_TURN, method.samples - count), cold=method.cache == "cold")
+        if len(failures) == len(programs) or not dozed_off(device):
             break
+    return {program: failures.get(program, taken) for program, taken in samples.items()}
 
 
 def figures(point: Point, method: Method, samples_us: Sequence[float], active_experts: float) -> dict[str, float]:
@@ -71,8 +83,9 @@ def figures(point: Point, method: Method, samples_us: Sequence[float], active_ex
     return times | rates | {"samples": len(samples_us), "tokens_per_s": 1e6 * point.tokens / time_us}
 
 
-def with_floor(row: Mapping[str, Any], limits: Limits) -> dict[str, Any]:
-    """A row that is "ok", with its distance from the device's limits."""
+def with_floor(row: Mapping[str, Any], limits: Limits, cold: bool = True) -> dict[str, Any]:
+    """A row that is "ok", with its distance from the device's limits. Only a warm cache can beat the floor."""
     time_us = row["time_us"]
     floor_us = limits.floor_us(row["op"], 1e3 * row["gb_per_s"] * time_us, 1e6 * row["tflop_per_s"] * time_us)
-    return {**row, "floor_us": floor_us, "over_floor": time_us / floor_us}
+    flag = {"reason": BELOW_FLOOR} if cold and time_us < _FLOOR_MARGIN * floor_us else {}
+    return {**row, "floor_us": floor_us, "over_floor": time_us / floor_us, **flag}

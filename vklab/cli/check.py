@@ -6,13 +6,12 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from vklab.arguments import check_choice
-from vklab.bench.check import run_battery
 from vklab.cli.options import MANY, add_command, add_own_shader, own_shader
 from vklab.gpu.adapters import adapters, has_validation_layer
 from vklab.gpu.device import open_device
 from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.kernels.names import ROUTERS, VARIANTS, find
+from vklab.workbench.check import run_battery
 
 _MARKS = {"pass": "pass", "fail": "FAIL", "unavailable": "-"}
 
@@ -25,6 +24,7 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(subparsers, "check", run, "run inputs that have broken MoE kernels elsewhere", description)
     parser.add_argument("--variant", "--variants", metavar="NAME", help="variants or routers (default: all)", **MANY)
     parser.add_argument("--subgroup-size", metavar="N", type=int, help="(default: the device's own)")
+    parser.add_argument("--weights", metavar="FORMAT", help="(default: q8_0; with --grid, f32)")
     add_own_shader(parser)
 
 
@@ -45,17 +45,17 @@ def format_grid(table: pd.DataFrame) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = list(dict.fromkeys(arguments.variant or []))
-    for name in names:
-        check_choice("--variant", name, [*ROUTERS, *VARIANTS])
-    names += filter(None, [own_shader(arguments)])
+    asked = [find("--variant", name) for name in dict.fromkeys(arguments.variant or [])]
+    asked += filter(None, [own_shader(arguments)])
     adapters()  # a missing driver is the first thing to tell
     device = open_device(arguments.device, validate=has_validation_layer())
     lanes = choose_lanes(device.capabilities, arguments.subgroup_size)
     validation = "on" if device.validate else "OFF, as the layer is not installed"
     print(f"{device.capabilities.label}; subgroup {lanes.size}, {lanes.mode}; validation {validation}\n", flush=True)
-    rows = run_battery(device, names, arguments.subgroup_size)
+    rows = run_battery(
+        device, asked or [*ROUTERS.values(), *VARIANTS.values()], arguments.subgroup_size, arguments.weights
+    )
     table = pd.DataFrame(tqdm(rows, unit=" cases", leave=False, disable=None))
     print(format_grid(table))
     passed = set(table["variant"][table["status"] == "pass"])
-    return int((table["status"] == "fail").any() or not passed or not passed >= set(names))
+    return int((table["status"] == "fail").any() or not passed or not passed >= {each.name for each in asked})

@@ -1,11 +1,10 @@
 """`vklab compare`: two builds, variants or files of results, as a table for a pull request."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from vklab.cli.options import MANY, add_command
-from vklab.files import check_writable, replace_file
+from vklab.cli.options import MANY, add_command, keep_earlier, path
+from vklab.files import check_outputs, replace_file
 from vklab.ui.comparison import ROUNDS, compare
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -24,19 +23,15 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **MANY)
     parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
     parser.add_argument("--rounds", type=int, help=f"more give narrower intervals (default: {ROUNDS})")
-    parser.add_argument("--markdown", metavar="FILE", type=Path, help="also write the table to this file")
-    parser.add_argument("--chart", metavar="FILE", type=Path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
+    parser.add_argument("--markdown", metavar="FILE", type=path, help="also write the table to this file")
+    parser.add_argument("--chart", metavar="FILE", type=path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chart, markdown = (path and path.expanduser() for path in (arguments.chart, arguments.markdown))
+    chart, markdown = arguments.chart, arguments.markdown
     if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
         raise ValueError(f"--chart must end in one of {', '.join(_CHART_SUFFIXES)}, not {chart.name!r}")
-    taken = [Path(side).expanduser().resolve() for side in (arguments.before, arguments.after)]
-    for path in filter(None, (chart, markdown)):  # before minutes of measuring
-        if check_writable(path) in taken:
-            raise ValueError(f"{path} is named twice, and would be overwritten")
-        taken.append(path.resolve())
+    check_outputs([chart, markdown], [arguments.before, arguments.after])
     outcome = compare(
         arguments.before,
         arguments.after,
@@ -46,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         device=arguments.device,
     )
     print(outcome.markdown, end="", flush=True)
+    for output in filter(None, (markdown, chart)):
+        keep_earlier(output)
     if markdown:
         replace_file(markdown, outcome.markdown)
     if chart:

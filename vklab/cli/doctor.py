@@ -3,19 +3,31 @@
 import argparse
 from typing import Any
 
-from vklab.bench.installation import obstacles, tools
 from vklab.cli.options import SHAPE, add_command, add_own_shader, add_shape, given
 from vklab.cli.triage import run_triage
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.gpu.device import open_device
+from vklab.workbench.installation import obstacles, tools
 
-_TRIAGE = ("variant", "preset", "tokens", *SHAPE, "subgroup_size", "shader", "start", "time_limit", "device")
+_TRIAGE = (
+    "variant",
+    "preset",
+    "tokens",
+    *SHAPE,
+    "subgroup_size",
+    "shader",
+    "start",
+    "grid",
+    "tunable",
+    "time_limit",
+    "device",
+)
 
 
 def add_parser(subparsers: Any) -> None:
-    description = "Reports tools, devices and the variants that each can run. The exit code is 1 if nothing can."
+    description = "Reports tools, devices and the variants that each can run. The exit code is 2 if vklab cannot run."
     summary = "report devices, tools and variants, or find where a kernel breaks"
     parser = add_command(subparsers, "doctor", run, summary, description)
     triage = parser.add_argument_group(
@@ -84,7 +96,7 @@ def report_installation() -> int:
         usable = []
     ready = usable and all(tool.found for tool in found if tool.needed)
     print("\nvklab can run. `vklab check` tests its kernels." if ready else "\nvklab cannot run: see above.")
-    return int(not ready)
+    return 0 if ready else 2
 
 
 def run(arguments: argparse.Namespace) -> int:

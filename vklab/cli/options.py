@@ -2,15 +2,21 @@
 
 import argparse
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from vklab.arguments import check_float
-from vklab.bench.workbench.sources import add_shader
-from vklab.kernels.drafts import TIME_LIMIT_S
+from vklab.files import check_path, move_aside
+from vklab.kernels.variant import BaseVariant
+from vklab.workbench.options import add_shader_options, shader_from
 
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 SHAPE = ("weights", "experts", "top_k", "d_model", "d_ff")
+
+
+def path(text: str) -> Path:
+    """The type of every option that names a file or a folder."""
+    return check_path("path", text)
 
 
 def add_command(subparsers: Any, name: str, run: Any, summary: str, description: str) -> argparse.ArgumentParser:
@@ -32,22 +38,25 @@ def given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, An
 
 
 def add_own_shader(parser: Any) -> None:
-    parser.add_argument("--shader", metavar="FILE", type=Path, help="your own; it runs in a child process")
-    parser.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="what that shader stands in for")
-    limit = f"for each phase in the child process (default: {TIME_LIMIT_S:g})"
-    parser.add_argument("--time-limit", metavar="SECONDS", type=float, help=limit)
+    parser.add_argument("--shader", metavar="FILE", type=path, help="your own; it runs in a child process")
+    add_shader_options(parser)
 
 
-def time_limit_s(arguments: argparse.Namespace) -> float:
-    return TIME_LIMIT_S if arguments.time_limit is None else check_float("--time-limit", arguments.time_limit, above=0)
-
-
-def own_shader(arguments: argparse.Namespace) -> str | None:
-    """Make the user's file a variant or a router, and return its name."""
-    if bool(arguments.shader) != bool(arguments.start):
-        raise ValueError("--shader and --from go together, as in: --shader mine.comp --from naive")
+def own_shader(arguments: argparse.Namespace) -> BaseVariant | None:
+    """The user's file as a variant or a router."""
+    if bool(arguments.shader) != bool(arguments.start or arguments.grid):
+        raise ValueError("--shader and --from go together, as in: --shader mine.comp --from naive; or give --grid")
     if not arguments.shader:
         return None
-    name = re.sub(r"[^\w.+-]", "_", arguments.shader.name)[-60:]
-    add_shader(name, arguments.start, arguments.shader, time_limit_s=time_limit_s(arguments))
-    return name
+    return shader_from(arguments, re.sub(r"[^\w.+-]", "_", arguments.shader.name)[-60:], arguments.shader)
+
+
+def own_files(own: BaseVariant | None) -> list[str]:
+    """The files that it was read from, which no output may replace."""
+    source = getattr(own, "source", None) or (own and own.edit and own.edit.source)
+    return list(dict(source.files)) if source else []
+
+
+def keep_earlier(output: Path) -> None:
+    if kept := move_aside(output):
+        print(f"The earlier {output.name} is kept as {kept}", file=sys.stderr)

@@ -3,12 +3,10 @@
 import argparse
 import time
 import traceback
-from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice
-from vklab.bench.experiments.registry import experiments, recording_path, run_experiment, save_recording
-from vklab.cli.options import add_command
+from vklab.cli.options import add_command, keep_earlier, path
 from vklab.files import check_writable
 from vklab.gpu.device import open_device
 from vklab.paths import DATA
@@ -22,10 +20,12 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(subparsers, "record", run, "record the lessons' experiments on this device", description)
     parser.add_argument("names", metavar="NAME", nargs="*", help="experiments (default: all)")
     parser.add_argument("--list", action="store_true", help="name the experiments, and run none")
-    parser.add_argument("--output", metavar="DIR", type=Path, default=DATA, help="default: the notebooks' data folder")
+    parser.add_argument("--output", metavar="DIR", type=path, default=DATA, help="default: the notebooks' data folder")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from vklab.ui.lessons.experiments import experiments, recording_path, run_experiment, save_recording  # loads altair
+
     known = experiments()
     for name in arguments.names:
         check_choice("NAME", name, known)
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name, function in chosen.items():
             print(f"{name:<24}{(function.__doc__ or '').partition(chr(10))[0]}")
         return 0
-    device, folder = open_device(arguments.device), arguments.output.expanduser()
+    device, folder = open_device(arguments.device), arguments.output
     folder.mkdir(parents=True, exist_ok=True)
     paths = {name: check_writable(recording_path(function, device.name, folder)) for name, function in chosen.items()}
     print(device.capabilities.label, flush=True)
@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         start = time.perf_counter()
         try:
             table = run_experiment(function, device)
+            keep_earlier(paths[name])
             save_recording(table, paths[name])
         except Exception as error:  # the other experiments are still worth having
             traceback.print_exc()

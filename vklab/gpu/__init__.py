@@ -1,1 +1,1 @@
-"""Vulkan compute in four nouns: device, buffer, pipeline, program. Knows nothing of MoE."""
+"""Vulkan compute in four nouns: device, array, shader and program. Knows nothing of MoE."""

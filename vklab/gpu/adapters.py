@@ -150,6 +150,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         shared_bytes=limits.maxComputeSharedMemorySize,
         max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         max_workgroups=limits.maxComputeWorkGroupCount[0],
+        max_workgroups_yz=min(limits.maxComputeWorkGroupCount[1], limits.maxComputeWorkGroupCount[2]),
         max_loop_turns=65_535 if lavapipe and _mesa_major(v12) < 26 else Capabilities.max_loop_turns,
         max_binding_bytes=limits.maxStorageBufferRange,
         max_allocation_bytes=min(v11.maxMemoryAllocationSize, 1 << 32),  # the shaders index with 32 bits

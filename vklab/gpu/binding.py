@@ -4,6 +4,11 @@ The binding does not keep alive what a nested struct or a `pNext` points to. Kee
 the call that reads it has returned.
 """
 
+import _thread
+import os
+import sys
+import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -31,19 +36,57 @@ _ERRORS: dict[str, tuple[type[Exception], str]] = {
 }
 
 live_objects: Counter[str] = Counter()  # Vulkan objects by kind, for finding leaks
+_forked = threading.Event()
+
+
+def refuse_if_forked() -> None:
+    """A forked process has the driver's memory but not its threads, so any work would hang."""
+    if _forked.is_set():
+        raise Unsupported(
+            "Vulkan cannot be used in a process that was forked after its parent had used it. "
+            'Start workers with spawn: multiprocessing.get_context("spawn").Pool().'
+        )
+
+
+def _in_words(error: type[Exception], call: str) -> Exception:
+    kind, message = _ERRORS.get(error.__name__, (DeviceError, f"{call} failed with {error.__name__}."))
+    return kind(message)
+
+
+def check(result: int, call: str) -> int:
+    """For calls through `vk.lib`, which take 1 µs where the binding's wrappers take 5."""
+    if result < 0:
+        raise _in_words(vk.exception_codes.get(result, vk.VkError), call)
+    return result
 
 
 def explained(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*arguments: Any) -> Any:
+        refuse_if_forked()
         try:
             return function(*arguments)
         except vk.VkError as error:
-            name = type(error).__name__
-            kind, message = _ERRORS.get(name, (DeviceError, f"{function.__name__} failed with {name}."))
-            raise kind(message) from None
+            raise _in_words(type(error), function.__name__) from None
 
     return call
+
+
+def _repeat_lost_interrupts() -> None:
+    """Python drops a Ctrl-C that arrives in a finalizer, and both we and the binding run many. Send it again."""
+    earlier_hook = sys.unraisablehook
+
+    def interrupt() -> None:
+        time.sleep(0.02)  # until the hook has returned, where it would be lost again
+        _thread.interrupt_main()
+
+    def hook(lost: Any) -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            _thread.start_new_thread(interrupt, ())
+        else:
+            earlier_hook(lost)
+
+    sys.unraisablehook = hook
 
 
 class _Binding:
@@ -61,6 +104,9 @@ class _Binding:
             import vulkan
         except OSError:
             raise Unsupported(f"The Vulkan loader was not found. {INSTALL_HINT}") from None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_forked.set)
+        _repeat_lost_interrupts()
         return vulkan
 
 
@@ -72,7 +118,8 @@ def own(owner: object, device: Any, kind: str, handle: Any) -> Any:
     destroy = vk.vkFreeMemory if kind == "DeviceMemory" else getattr(vk, f"vkDestroy{kind}")
 
     def release() -> None:
-        destroy(device, handle, None)
+        if not _forked.is_set():
+            destroy(device, handle, None)
         live_objects[kind] -= 1
 
     live_objects[kind] += 1

@@ -1,14 +1,11 @@
 """Memory on the device."""
 
 import copy
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vklab.gpu.binding import create, own, vk
-
-if TYPE_CHECKING:
-    from vklab.gpu.device import Device
+from vklab.gpu.logical import LogicalDevice
 
 # The binding lacks these two constants.
 _USAGE_DEVICE_ADDRESS = 0x20000
@@ -18,8 +15,9 @@ _ALLOCATE_DEVICE_ADDRESS = 0x2
 class Buffer:
     """A range of device-local memory, freed when the last reference to it or to a view of it goes."""
 
-    def __init__(self, device: "Device", size: int, on_host: bool = False) -> None:
+    def __init__(self, device: LogicalDevice, size: int, on_host: bool = False) -> None:
         self.offset, self.size = 0, size
+        self.slack = 0  # bytes past the end that a shader's binding also covers
         self._whole: Buffer | None = None
         usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | _USAGE_DEVICE_ADDRESS
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
@@ -51,7 +49,7 @@ class Buffer:
         if offset < 0 or offset + size > self.size:
             raise ValueError(f"bytes {offset} to {offset + size} lie outside a buffer of {self.size}")
         part = copy.copy(self)
-        part._whole, part.size = self.whole, size
+        part._whole, part.size, part.slack = self.whole, size, 0
         part.offset += offset
         part.address += offset
         return part

@@ -22,7 +22,8 @@ class Capabilities:
     compute_units: int = 32  # a guess where the driver does not say
     shared_bytes: int = 32_768
     max_invocations: int = 1024
-    max_workgroups: int = 65_535
+    max_workgroups: int = 65_535  # along x
+    max_workgroups_yz: int = 65_535
     max_loop_turns: int = 1 << 62  # of all an invocation's loops together
     max_binding_bytes: int = 4 * GIB - 1
     max_allocation_bytes: int = 2 * GIB
@@ -36,8 +37,12 @@ class Capabilities:
         return tuple(1 << n for n in range(8) if self.min_subgroup_size <= 1 << n <= self.max_subgroup_size)
 
     @property
+    def on_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
     def label(self) -> str:
         """The name to print beside a figure."""
         if self.name.startswith("llvmpipe"):
             return f"lavapipe, on the CPU: {self.name}"
-        return f"{self.name}, on the CPU" if self.kind == "cpu" else self.name
+        return f"{self.name}, on the CPU" if self.on_cpu else self.name

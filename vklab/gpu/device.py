@@ -1,90 +1,112 @@
-"""An open device: its queue, its memory and its pipelines."""
+"""An open device: arrays on it, and shaders dispatched on those."""
 
+import copy
+import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
-from itertools import cycle
+from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from vklab.arguments import as_array, check_choice, check_int, to_float32
 from vklab.errors import Unsupported
-from vklab.gpu.adapters import MATRIX_EXTENSION, STATISTICS_EXTENSION, Adapter, adapters
-from vklab.gpu.binding import chain, vk
+from vklab.files import FilePath
+from vklab.gpu.adapters import Adapter, adapters
+from vklab.gpu.array import DeviceArray, read, write
+from vklab.gpu.binding import refuse_if_forked
 from vklab.gpu.buffer import Buffer
-from vklab.gpu.compiler import Shader
 from vklab.gpu.fragments import derive_order
-from vklab.gpu.pipeline import Pipeline
-from vklab.gpu.program import Copy, Dispatch, Program
+from vklab.gpu.logical import LogicalDevice
+from vklab.gpu.program import Program
+from vklab.gpu.reflection import reflect
+from vklab.gpu.shader import Shader, compile_shader
+from vklab.gpu.source import read_source
+from vklab.gpu.steps import Dispatch, Fill
 
-_STAGING_BYTES = 32 << 20
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
 
-class Device:
-    """A Vulkan device, from `open_device`. Its `name` and `capabilities` are public; the rest is vklab's own."""
+class Device(LogicalDevice):
+    """A Vulkan device, from `open_device`. `name`, `capabilities`, `array`, `empty` and `dispatch` are public."""
 
     def __init__(self, index: int, validate: bool) -> None:
-        adapter = adapters(validate)[index]
-        self.capabilities, self.validate = adapter.capabilities, validate
-        self.queue_family, self.index = adapter.queue_family, index
-        self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
-        self.handle = self._create(adapter)
-        self.queue = vk.vkGetDeviceQueue(self.handle, self.queue_family, 0)
-        memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
-        self.memory_types = [entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]]
-        self.lock = threading.RLock()  # guards the queue and the staging buffer; hold it to make several calls one
-        self.unfinished: Program | None = None  # an interrupted program, kept alive until the device is done with it
-        # Set where a parent process watches over the phases of the work. Only there are users' shaders built.
-        self.watcher: Callable[[str], AbstractContextManager[None]] | None = None
-        self.pipeline = lru_cache(maxsize=256)(lambda *recipe: Pipeline(self, *recipe))
+        super().__init__(adapters(validate)[index], validate)
+        self.index = index
         if (16, 8, 16) in self.capabilities.matrix_shapes and self.capabilities.subgroup_size == 32:
-            self.capabilities = replace(self.capabilities, fragment_order=derive_order(self._probe_fragments()))
-
-    @property
-    def name(self) -> str:
-        return self.capabilities.name
+            found = self.upload(np.zeros((32, 16), np.uint32))
+            probe = Dispatch("probe", Shader("probes/fragment_order.comp"), 1, {"Found": found, "WORKGROUP": 32}, 32)
+            Program(self, [probe]).run()
+            order = derive_order(self.read(found, np.uint32).reshape(32, 16))
+            self.capabilities = replace(self.capabilities, fragment_order=order)
 
     def __repr__(self) -> str:
-        return f"<Device {self.capabilities.label}; {self.capabilities.driver}>"
+        return f"<Device {self.capabilities.label}; {self.capabilities.driver}{'; validated' * self.validate}>"
 
-    def phase(self, name: str) -> AbstractContextManager[None]:
-        return self.watcher(name) if self.watcher else nullcontext()
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
+        """Copy values to the device. Unless `dtype` is given, 64-bit numbers become 32-bit ones, as GLSL expects."""
+        array = as_array("values", values)
+        if dtype is None:
+            narrow = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32, "bool": np.uint32}
+            dtype = narrow.get(array.dtype.name, array.dtype.newbyteorder("="))
+        result = self._new_array(array.shape, dtype)
+        converted = to_float32("values", array) if result.dtype == np.float32 else array.astype(dtype, copy=False)
+        if array.dtype.kind in "iu" and result.dtype.kind in "iu" and (converted != array).any():
+            raise ValueError(f"values holds numbers that do not fit {result.dtype}; give a wider dtype")
+        write(self, result.buffer, converted)
+        return result
 
-    def _create(self, adapter: Adapter) -> Any:
-        matrices = bool(self.capabilities.matrix_shapes)
-        features = [
-            vk.VkPhysicalDeviceVulkan12Features(
-                bufferDeviceAddress=True,
-                shaderFloat16=matrices,
-                vulkanMemoryModel=True,
-                vulkanMemoryModelDeviceScope=True,
-            ),
-            vk.VkPhysicalDeviceVulkan13Features(subgroupSizeControl=True, computeFullSubgroups=True, maintenance4=True),
-        ]
-        extensions = []
-        if matrices:
-            extensions.append(MATRIX_EXTENSION)
-            features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
-        if self.has_statistics:
-            extensions.append(STATISTICS_EXTENSION)
-            features.append(vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR(pipelineExecutableInfo=True))
-        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=[1.0])
-        description = vk.VkDeviceCreateInfo(
-            pNext=chain(*features), pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions
-        )
-        return vk.vkCreateDevice(adapter.handle, description, None)
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> DeviceArray:
+        """An array for a shader to write. Every bit starts as 1, which is NaN or −1, so that a gap shows."""
+        result = self._new_array(shape if isinstance(shape, Sequence) else [shape], dtype)
+        Program(self, [Fill(result.buffer)]).run()
+        return result
 
-    def _probe_fragments(self) -> np.ndarray:
-        found = self.upload(np.zeros((32, 16), np.uint32))
-        probe = Dispatch("probe", Shader("probes/fragment_order.comp"), 1, {"Found": found, "WORKGROUP": 32}, 32)
-        Program(self, [probe]).run()
-        return self.read(found, np.uint32).reshape(32, 16)
+    def dispatch(
+        self, glsl: FilePath, grid: int | Sequence[int], /, *, subgroup_size: int | None = None, **values: Any
+    ) -> None:
+        """Run a compute shader, given as text or a path, on a grid of one to three workgroup counts, and wait.
 
-    def check_fits(self, bound: Mapping[str, int], addressed: Mapping[str, int] | None = None, copies: int = 1) -> None:
+        `values` gives storage blocks, push constants and specialization constants by their names in the GLSL. A block
+        takes a device array or, if it is `readonly`, any array. The shader runs in this process, unguarded: if it hangs
+        or crashes, so does Python.
+        """
+        shader, counts = Shader.of(read_source("glsl", glsl)), check_grid(grid)
+        if subgroup_size is not None:
+            check_choice("subgroup_size", subgroup_size, self.capabilities.native_subgroup_sizes)
+        blocks = reflect(compile_shader(shader)).buffers
+        for name, value in values.items():
+            if name in blocks and not isinstance(value, DeviceArray):
+                if blocks[name][1]:
+                    raise TypeError(f"{name} is not readonly, so it needs an array from device.array or device.empty")
+                value = self.array(value)
+            values[name] = value.buffer_on(name, self) if isinstance(value, DeviceArray) else value
+        Program(self, [Dispatch("dispatch", shader, counts, values, subgroup_size)]).run()
+
+    def _new_array(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+        shape, dtype = tuple(check_int("each of shape", size, 0, 1 << 62) for size in shape), np.dtype(dtype)
+        if dtype.kind not in "iuf" or not dtype.isnative:
+            raise TypeError(f"a device array holds integers or floats, not {dtype}")
+        size = 4 * max(1, -(-math.prod(shape) * dtype.itemsize // 4))  # in whole words
+        self.check_fits({"The array": size}, advice="Split it.")
+        return DeviceArray(self, self.allocate(size), shape, dtype)
+
+    def claiming(self, **capabilities: Any) -> Self:
+        """A second view of this device that claims other capabilities, to try limits that the hardware lacks."""
+        view = copy.copy(self)
+        view.capabilities = replace(self.capabilities, **capabilities)
+        return view
+
+    def check_fits(
+        self,
+        bound: Mapping[str, int],
+        addressed: Mapping[str, int] | None = None,
+        more_bytes: int = 0,
+        advice: str = "Use fewer tokens or experts, or a smaller weight format.",
+    ) -> None:
         """Refuse buffers, named with their bytes, before any is made. Those reached by address may be larger."""
         limits, addressed = self.capabilities, addressed or {}
         largest_bound = min(limits.max_binding_bytes, limits.max_allocation_bytes)
@@ -92,56 +114,29 @@ class Device:
             for name, size in sizes.items():
                 if size > limit:
                     raise Unsupported(
-                        f"{name} would take {size:,} bytes, and {self.name} allows {limit:,} in one buffer. "
-                        "Use fewer tokens or experts, or a smaller weight format."
+                        f"{name} would take {size:,} bytes, and {self.name} allows {limit:,} in one buffer. {advice}"
                     )
-        if (total := sum(bound.values()) + copies * sum(addressed.values())) > limits.memory_bytes:
+        if (total := sum(bound.values()) + sum(addressed.values()) + more_bytes) > limits.memory_bytes:
             raise Unsupported(
-                f"This needs {total:,} bytes of device memory, and {self.name} has {limits.memory_bytes:,}. "
-                "Use fewer tokens or experts, or a smaller weight format."
+                f"This needs {total:,} bytes of device memory, and {self.name} has {limits.memory_bytes:,}. {advice}"
             )
 
     def allocate(self, size: int) -> Buffer:
         return Buffer(self, size)
 
     def upload(self, array: np.ndarray) -> Buffer:
-        buffer = self.allocate(array.nbytes)
-        self.write(buffer, array)
+        write(self, buffer := self.allocate(array.nbytes), array)
         return buffer
 
-    @cached_property
-    def unused(self) -> Iterator[Buffer]:
-        """Stand-ins for bindings that a shader will not touch. They are apart, or validation would see hazards."""
-        whole = Buffer(self, 64 * 256)
-        return cycle([whole.view(offset, 16) for offset in range(0, whole.size, 256)])
-
-    @cached_property
-    def _staging(self) -> Buffer:
-        return Buffer(self, _STAGING_BYTES, on_host=True)
-
-    def write(self, buffer: Buffer, array: np.ndarray) -> None:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        with self.lock:
-            self.finish()
-            for start in range(0, data.size, _STAGING_BYTES):
-                piece = data[start : start + _STAGING_BYTES]
-                self._staging.mapped[: piece.size] = piece
-                Program(self, [Copy(self._staging, buffer.view(start, piece.size))]).run()
-
     def read(self, buffer: Buffer, dtype: type) -> np.ndarray:
-        data = np.empty(buffer.size, np.uint8)
-        with self.lock:
-            for start in range(0, data.size, _STAGING_BYTES):
-                piece = data[start : start + _STAGING_BYTES]
-                Program(self, [Copy(buffer.view(start, piece.size), self._staging)]).run()
-                piece[:] = self._staging.mapped[: piece.size]
-        return data.view(dtype)
+        return read(self, buffer).view(dtype)
 
-    def finish(self) -> None:
-        """Wait for the last submission. Call it with the lock held."""
-        if self.unfinished:
-            self.unfinished.wait()
-            self.unfinished = None
+
+def check_grid(grid: Any) -> tuple[int, ...]:
+    counts = list(grid) if isinstance(grid, tuple | list | np.ndarray) else [grid]
+    if not 1 <= len(counts) <= 3:
+        raise ValueError(f"grid must have one to three workgroup counts, not {len(counts)}")
+    return tuple(check_int("each count of grid", count, 0, (1 << 32) - 1) for count in counts)
 
 
 DeviceChoice = Device | int | str | None
@@ -173,6 +168,7 @@ def open_device(device: DeviceChoice = None, *, validate: bool = False) -> Devic
     A device is opened once and then shared. With `validate`, it runs under the Khronos validation layer, with
     synchronization checks, and any message from the layer raises a `DeviceError`.
     """
+    refuse_if_forked()
     if isinstance(device, Device):
         return open_device(device.index, validate=True) if validate and not device.validate else device
     with _opening:

@@ -1,26 +1,45 @@
 """SPIR-V, specialized and compiled for one device."""
 
+import math
 import struct
-from typing import TYPE_CHECKING
+from typing import Any
 
+import numpy as np
+
+from vklab.errors import Unsupported
 from vklab.gpu.binding import create, own, vk
+from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.reflection import reflect
-
-if TYPE_CHECKING:
-    from vklab.gpu.device import Device
 
 PUSH_BYTES = 128  # what every device offers
 _REQUIRE_FULL_SUBGROUPS = 0x2
 _CAPTURE_STATISTICS = 0x40
 
 
+def pack(name: str, code: str, value: Any) -> bytes:
+    """A constant's value, in the type that the shader declares."""
+    try:
+        return struct.pack(
+            f"<{code}", *(value if len(code) > 1 else [int(value) if type(value) is np.bool_ else value])
+        )
+    except (struct.error, TypeError, OverflowError):
+        kind = f"{len(code)} × {np.dtype(code[0])}".removeprefix("1 × ")
+        raise ValueError(f"the shader declares {name} as {kind}, which {value!r} is not") from None
+
+
 class Pipeline:
-    """`constants` are (name, value) pairs; the one named WORKGROUP is also the workgroup's size."""
+    """`constants` are the names and packed values of specialization constants."""
 
     def __init__(
-        self, device: "Device", spirv: bytes, constants: tuple[tuple[str, float], ...], subgroup_size: int | None
+        self, device: LogicalDevice, spirv: bytes, constants: tuple[tuple[str, bytes], ...], subgroup_size: int | None
     ) -> None:
-        self._device, self.interface = device, reflect(spirv)
+        self._device, self.spirv, self.interface = device, spirv, reflect(spirv)
+        packed = {name: pack(name, "I", size) for name, size in self.interface.workgroup if name} | dict(constants)
+        self.workgroup = tuple(
+            int.from_bytes(packed[name], "little") if name else size for name, size in self.interface.workgroup
+        )
+        if not 0 < math.prod(self.workgroup) <= (limit := device.capabilities.max_invocations):
+            raise Unsupported(f"A workgroup of {self.workgroup} must have from 1 to {limit} invocations.")
         compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [
             vk.VkDescriptorSetLayoutBinding(binding=slot, descriptorType=storage, descriptorCount=1, stageFlags=compute)
@@ -33,18 +52,17 @@ class Pipeline:
         )
         module = create(self, device.handle, "ShaderModule", codeSize=len(spirv), pCode=spirv)
 
-        declared = self.interface.constants
-        data = b"".join(struct.pack(declared[name][1], value) for name, value in constants)
+        data = b"".join(value.ljust(8) for value in packed.values())
         data_pointer = vk.ffi.from_buffer(data)
         entries = [
-            vk.VkSpecializationMapEntry(constantID=declared[name][0], offset=4 * index, size=4)
-            for index, (name, _) in enumerate(constants)
+            vk.VkSpecializationMapEntry(constantID=self.interface.constants[name][0], offset=8 * index, size=len(value))
+            for index, (name, value) in enumerate(packed.items())
         ]
         specialization = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=data_pointer)
         required_size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup_size)
         stage = vk.VkPipelineShaderStageCreateInfo(
             pNext=required_size if subgroup_size and device.capabilities.size_control else None,
-            flags=_REQUIRE_FULL_SUBGROUPS if subgroup_size else 0,
+            flags=_REQUIRE_FULL_SUBGROUPS if subgroup_size and self.workgroup[0] % subgroup_size == 0 else 0,
             stage=compute,
             module=module,
             pName="main",

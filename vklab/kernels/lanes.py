@@ -24,10 +24,11 @@ class Lanes:
         return "LANES_MODE", MODES.index(self.mode)
 
     def constants(self, workgroup: int) -> dict[str, int]:
-        """For a workgroup of at least this size, in whole subgroups."""
+        """What include/lanes.glsl declares, for a workgroup of at least this size."""
         return {"WORKGROUP": self.workgroup(workgroup), "LANES": self.size, "HARDWARE_LANES": self.hardware}
 
     def workgroup(self, wanted: int) -> int:
+        """A workgroup holds at least one whole subgroup."""
         return max(wanted, self.size, self.hardware)
 
 

@@ -1,134 +1,139 @@
-"""The dispatches of a whole layer, as a plan lays them out."""
+"""The dispatches of a whole layer, as a plan lays them out. Each variant supplies its own."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from vklab.gpu.compiler import Shader
 from vklab.gpu.device import Device
-from vklab.gpu.program import Dispatch
-from vklab.kernels.defaults import next_power_of_two
-from vklab.kernels.drafts import with_draft
+from vklab.gpu.shader import Shader
+from vklab.gpu.steps import Dispatch
+from vklab.kernels.jobs import Activations, ProductJob, RouterJob, Scratch, glu_glsl
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.plan import Plan
-from vklab.kernels.product_steps import gather_steps, halves_step, product_step
+from vklab.kernels.product import next_power_of_two
 from vklab.kernels.resident import DeviceExperts, DeviceRouter, expert_sizes
-from vklab.kernels.router_steps import logits_step, routing_values, top_k_steps
-from vklab.kernels.scratch import Scratch
-from vklab.kernels.variants import Kernel
-from vklab.moe.spec import ACTIVATIONS
+from vklab.kernels.router import logits_step
+from vklab.kernels.variant import BaseVariant, Kernel, ProductVariant
 
 
-class _Layer:
-    """Each method appends one stage's steps, and returns the values under which the next takes its result."""
+class LayerSteps:
+    """Each method appends one stage to `steps`. x and y are f32 buffers [tokens, d_model], padded.
 
-    def __init__(self, plan: Plan, scratch: Scratch) -> None:
-        self.plan, self.spec, self.scratch = plan, plan.spec, scratch
+    The routing lies in the scratch buffers "ids" and "routing weights".
+    """
+
+    def __init__(self, plan: Plan, router: DeviceRouter, scratch: Scratch) -> None:
+        self.plan, self.spec, self.variant = plan, plan.spec, plan.down.variant
+        self.router, self.scratch = router, scratch
         self.steps: list[Dispatch] = []
-        self.pairs = plan.tokens * plan.spec.top_k
-        self.in_halves = plan.down.variant.operands == "f16"
-        self.common = routing_values(plan.spec, plan.tokens, scratch) | {
-            "EXPERT_BIAS": bool(plan.spec.expert_bias),
-            "WEIGHT_ON_INPUT": bool(plan.spec.weight_on_input),
-            "ACTIVATION": ACTIVATIONS.index(plan.spec.activation),
-            "GLU_LIMIT": plan.spec.glu_limit,
-            "GLU_ALPHA": plan.spec.glu_alpha,
-        }
-        self.gathered: dict[int | None, dict[str, Any]] = {}
+        self.slots, self.in_halves = plan.tokens * plan.spec.top_k, self.variant.stores_halves
+        logits = 2 * padded(2 * self.spec.experts) if plan.logits else self.spec.experts
+        self.routing = RouterJob(
+            self.spec,
+            plan.tokens,
+            plan.down.product.capabilities,
+            plan.lanes,
+            scratch.words("logits", plan.tokens * logits),
+            scratch.words("ids", self.slots),
+            scratch.words("routing weights", self.slots),
+            router.bias,
+            router.selection_bias,
+            split=bool(plan.logits),
+        )
+        self._gathered: dict[int | None, dict[str, Any]] = {}
 
-    def operand(self, name: str, kernel: Kernel, floats: Any, rows: int, split: bool = False) -> dict[str, Any]:
-        if not self.in_halves:
-            return {"Input": floats}
-        step, halves = halves_step(name, kernel.product, floats, rows, self.scratch, split)
-        self.steps.append(step)
-        return halves
+    def _add(self, owner: BaseVariant, *steps: Dispatch) -> None:
+        self.steps += owner.with_edit(steps)
 
-    def route(self, router: DeviceRouter, x: Any) -> dict[str, Any]:
-        plan, tokens = self.plan, self.plan.tokens
-        count = 2 * tokens * padded(2 * self.spec.experts) if plan.logits else tokens * self.spec.experts
-        logits = self.scratch.words("logits", count)
-        self.common |= {"Logits": logits, "RouterBias": router.bias, "SelectionBias": router.selection_bias}
-        self.common["SPLIT_LOGITS"] = bool(plan.logits)
-        if not plan.logits:
-            values = self.common | {"Input": x, "Router": router.floats}
-            self.steps.append(logits_step(self.spec, plan.down.product.capabilities, plan.lanes, values))
-        operand = self.operand("input", plan.gate_up[0], x, tokens, split=bool(plan.logits))
-        if plan.logits:
-            values = operand | {"Output": logits, "DENSE": True, "pairs_per_input": 1}
-            self.steps.append(product_step("logits", plan.logits, [router.halves], values))
-        if plan.routed_by == "top_k":
-            self.steps += top_k_steps(plan.router, plan.lanes, self.common, self.scratch)
+    def _operand(self, name: str, kernel: Kernel, floats: Any, split: bool = False) -> Activations:
+        steps, operand = self.variant.operand(name, kernel.product, floats, self.scratch, split)
+        self._add(self.variant, *steps)
         return operand
 
-    def gather(self, kernel: Kernel, peaks: bool = False) -> dict[str, Any]:
+    def _output(self, name: str, width: int, peaks: bool = False) -> Activations:
+        values = self.slots * padded(width)
+        if not self.in_halves:
+            return Activations(self.scratch.words(name, values))
+        halves, units = self.scratch.words(name, values // 2), self.scratch.words(f"{name} units", values // 16)
+        return Activations(halves, units, self.scratch.words(f"{name} peaks", self.slots) if peaks else None, True)
+
+    def _gather(self, kernel: Kernel, peaks: Any = None) -> dict[str, Any]:
         """Kernels with the same tile share one pre-pass."""
-        tile_tokens = kernel.tunables["tile_tokens"] if kernel.variant.gather == "sorted" else None
-        if tile_tokens not in self.gathered:
-            routing = self.common if self.plan.routed_by == "gather" and not self.gathered else None
-            steps, self.gathered[tile_tokens] = gather_steps(kernel, self.common["Ids"], self.scratch, peaks, routing)
-            self.steps += steps
-        return self.gathered[tile_tokens]
+        tile_tokens = kernel.tunables["tile_tokens"] if self.variant.gather == "sorted" else None
+        if tile_tokens not in self._gathered:
+            routing = self.routing if self.plan.routed_by == "gather" and not self._gathered else None
+            steps, self._gathered[tile_tokens] = self.variant.gather_steps(
+                kernel, self.routing.ids, self.scratch, peaks, routing
+            )
+            self._add(self.variant, *steps)
+        return self._gathered[tile_tokens]
 
-    def output(self, name: str, width: int, halves: bool) -> dict[str, Any]:
-        values = self.pairs * padded(width)
-        if not halves:
-            return {"Output": self.scratch.words(name, values)}
-        units = self.scratch.words(f"{name} units", values // 16)
-        return {"Output": self.scratch.words(name, values // 2), "OutputUnits": units, "HALF_OUTPUT": True}
+    def _multiply(
+        self, kernel: Kernel, stage: str, parts: list[tuple[Any, Any]], x: Activations, y: Activations, **options: Any
+    ) -> None:
+        """`parts` has the matrices, each with its bias."""
+        matrices, biases = zip(*parts, strict=True)
+        options |= {"biases": biases if self.spec.expert_bias else (), "gathered": self._gather(kernel)}
+        job = ProductJob(stage, matrices, x, y, self.routing.ids, self.routing.shares, **options)
+        self._add(self.variant, *self.variant.steps(kernel, job, self.scratch))
 
-    def gate_up_fused(self, experts: DeviceExperts, operand: dict[str, Any]) -> dict[str, Any]:
-        (kernel,) = self.plan.gate_up
-        hidden = self.output("hidden activations", self.spec.d_ff, self.in_halves)
-        peaks = self.scratch.words("hidden peaks", self.pairs) if self.in_halves else None
-        values = self.common | self.gather(kernel, self.in_halves) | operand | hidden
-        values |= {"FirstBias": experts.gate_bias, "SecondBias": experts.up_bias, "pairs_per_input": self.spec.top_k}
-        values |= {"OutputPeaks": peaks, "OUTPUT_PEAKS": self.in_halves}
-        self.gather(self.plan.down)  # now, where it needs no barrier of its own
-        self.steps.append(
-            product_step("gate_up", kernel, [experts.gate, experts.up], values, self.plan.routed_by == "gate_up")
-        )
-        return {
-            "Input": hidden["Output"],
-            "InputUnits": hidden.get("OutputUnits"),
-            "InputPeaks": peaks,
-            "INPUT_IN_BLOCKS": True,
-        }
+    def route(self, x: Any) -> Activations:
+        """Returns x in the type that the experts multiply."""
+        plan = self.plan
+        if not plan.logits and plan.routed_by != "caller":
+            self._add(plan.routing, logits_step(self.routing, x, self.router.floats))
+        operand = self._operand("input", plan.gate_up[0], x, split=bool(plan.logits))
+        if plan.logits:
+            job = ProductJob("logits", [self.router.halves], operand, Activations(self.routing.logits))
+            self._add(self.variant, *self.variant.steps(plan.logits, job, self.scratch))
+        if plan.routed_by == "top_k":
+            self._add(plan.routing, *plan.routing.steps(self.routing, self.scratch))
+        return operand
 
-    def gate_up_apart(self, experts: DeviceExperts, operand: dict[str, Any]) -> dict[str, Any]:
-        count = self.pairs * padded(self.spec.d_ff)
-        glu: dict[str, Any] = self.common | self.plan.lanes.constants(256) | {"values": count}
-        parts = [("Gate", experts.gate, experts.gate_bias), ("Up", experts.up, experts.up_bias)]
-        for kernel, (name, matrices, bias) in zip(self.plan.gate_up, parts, strict=True):
+    def gate_up(self, experts: DeviceExperts, x: Activations) -> Activations:
+        plan, options = self.plan, {"weigh_input": bool(self.spec.weight_on_input)}
+        parts = [(experts.gate, experts.gate_bias), (experts.up, experts.up_bias)]
+        if len(plan.gate_up) == 1:
+            hidden = self._output("hidden activations", self.spec.d_ff, peaks=True)
+            self._gather(plan.gate_up[0], hidden.peaks)
+            self._gather(plan.down)  # now, where it needs no barrier of its own
+            routing = self.routing if plan.routed_by == "gate_up" else None
+            self._multiply(
+                plan.gate_up[0], "gate_up", parts, x, hidden, glu=glu_glsl(self.spec), routing=routing, **options
+            )
+            return hidden
+        count, workgroup = self.slots * padded(self.spec.d_ff), plan.lanes.workgroup(256)
+        glu = glu_glsl(self.spec) | {"WORKGROUP": workgroup, "values": count}
+        for kernel, name, part in zip(plan.gate_up, ("Gate", "Up"), parts, strict=True):
             glu[name] = self.scratch.words(name.lower(), count)
-            values = self.common | self.gather(kernel) | operand
-            values |= {"Output": glu[name], "FirstBias": bias, "pairs_per_input": self.spec.top_k}
-            self.steps.append(product_step("gate_up", kernel, [matrices], values))
+            self._multiply(kernel, "gate_up", [part], x, Activations(glu[name]), **options)
         glu["Output"] = self.scratch.words("hidden activations", count)
-        self.steps.append(Dispatch("glu", Shader("combine/glu.comp"), ceil_div(count, glu["WORKGROUP"]), glu))
-        return self.operand("hidden", self.plan.down, glu["Output"], self.pairs)
+        self._add(self.variant, Dispatch("glu", Shader("combine/glu.comp"), ceil_div(count, workgroup), glu))
+        return self._operand("hidden", plan.down, glu["Output"])
 
-    def down(self, experts: DeviceExperts, hidden: dict[str, Any], result: dict[str, Any]) -> None:
-        kernel = self.plan.down
-        values = self.common | self.gather(kernel) | hidden | {"FirstBias": experts.down_bias, "pairs_per_input": 1}
+    def down(self, experts: DeviceExperts, hidden: Activations, x: Any, y: Any, residual: bool) -> None:
+        kernel, parts, spec = self.plan.down, [(experts.down, experts.down_bias)], self.spec
+        added, weighed = {"Residual": x, "RESIDUAL": residual}, bool(spec.weight_on_input)
         if kernel.product.sums_slots:
-            self.steps.append(product_step("down", kernel, [experts.down], values | result))
+            self._multiply(kernel, "down", parts, hidden, Activations(y), residual=added, weigh_input=weighed)
             return
-        outputs = self.output("expert outputs", self.spec.d_model, self.in_halves)
-        self.steps.append(product_step("down", kernel, [experts.down], values | outputs | {"WEIGHT_ON_INPUT": False}))
-        quads = padded(self.spec.d_model) // 4
-        values = self.common | result | {"Input": outputs["Output"], "InputUnits": outputs.get("OutputUnits")}
-        values |= {"WORKGROUP": 128, "QUADS": quads, "IN_FLIGHT": min(8, next_power_of_two(self.spec.top_k))}
+        outputs, quads = self._output("expert outputs", spec.d_model), padded(spec.d_model) // 4
+        self._multiply(kernel, "down", parts, hidden, outputs)
+        values = added | {"Input": outputs.values, "Output": y, "Shares": self.routing.shares}
+        values |= {"tokens": self.plan.tokens, "top_k": spec.top_k, "WEIGHT_ON_INPUT": weighed}
+        values |= {"WORKGROUP": 128, "QUADS": quads, "IN_FLIGHT": min(8, next_power_of_two(spec.top_k))}
+        values |= {"InputUnits": outputs.units} if self.in_halves else {}
         shader = Shader("combine/weighted_sum.comp", (("HALF_INPUT", self.in_halves),))
-        self.steps.append(Dispatch("sum", shader, ceil_div(self.plan.tokens * quads, 128), values))
+        self._add(self.variant, Dispatch("sum", shader, ceil_div(self.plan.tokens * quads, 128), values))
 
 
 def layer_steps(
     plan: Plan, router: DeviceRouter, experts: DeviceExperts, scratch: Scratch, x: Any, y: Any, residual: bool
 ) -> list[Dispatch]:
-    """x and y are two f32 buffers [tokens, d_model], padded. The routing is left in the scratch buffer "ids"."""
-    layer = _Layer(plan, scratch)
-    operand = layer.route(router, x)
-    hidden = layer.gate_up_fused(experts, operand) if len(plan.gate_up) == 1 else layer.gate_up_apart(experts, operand)
-    layer.down(experts, hidden, {"Output": y, "Residual": x, "RESIDUAL": residual})
-    return with_draft(plan.router, with_draft(plan.variant, layer.steps))
+    layer = LayerSteps(plan, router, scratch)
+    layer.down(experts, layer.gate_up(experts, layer.route(x)), x, y, residual)
+    for variant in (plan.down.variant, plan.routing):
+        variant.require_edit_in(layer.steps)
+    return layer.steps
 
 
 def dry_steps(plan: Plan, scratch: Scratch | None = None) -> list[Dispatch]:
@@ -143,6 +148,13 @@ def scratch_sizes(plan: Plan) -> dict[str, int]:
     return dict.fromkeys(("input", "output"), 4 * plan.tokens * padded(plan.spec.d_model)) | scratch.sizes
 
 
+def check_fits(
+    device: Device, variant: ProductVariant, buffers: Mapping[str, int], weights: Mapping[str, int], copies: int = 1
+) -> None:
+    bound, addressed = ({**buffers, **weights}, {}) if variant.binds_weights else (buffers, weights)
+    device.check_fits(bound, addressed, (copies - 1) * sum(weights.values()))
+
+
 def check_plan_fits(plan: Plan, device: Device, copies: int = 1) -> None:
     sizes = {f"At {plan.tokens:,} tokens, the {name}": size for name, size in scratch_sizes(plan).items()}
-    device.check_fits(sizes, expert_sizes(plan.spec), copies)
+    check_fits(device, plan.down.variant, sizes, expert_sizes(plan.spec, plan.down.variant.layout), copies)

@@ -1,24 +1,28 @@
 """The two ops of a MoE layer, each alone: arrays in, arrays out."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from vklab.arguments import check_array, check_choice, check_int, to_float32
-from vklab.gpu.compiler import Shader
+from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
-from vklab.gpu.program import Dispatch, Program
-from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.launches import Product, Tunables
-from vklab.kernels.layout import device_bytes, pad_last, padded, repack
-from vklab.kernels.plan import Policy, choose_router, choose_variant, configure_named, obstacle
-from vklab.kernels.product_steps import mul_mat_id_steps
-from vklab.kernels.resident import upload_optional
-from vklab.kernels.router_steps import topk_moe_steps
-from vklab.kernels.scratch import Scratch
-from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel
+from vklab.gpu.program import Program
+from vklab.gpu.steps import Dispatch
+from vklab.kernels.jobs import Activations, ProductJob, RouterJob, Scratch
+from vklab.kernels.lanes import Lanes, choose_lanes
+from vklab.kernels.layer_steps import check_fits
+from vklab.kernels.layout import pad_last, padded
+from vklab.kernels.names import find, named
+from vklab.kernels.plan import Policy, candidates, choose_kernels, choose_router
+from vklab.kernels.product import Product
+from vklab.kernels.resident import matrix_bytes, upload_matrices, upload_optional
+from vklab.kernels.variant import Kernel, ProductVariant, Router
 from vklab.moe.quantized import Quantized, check_shape, encode_array
+from vklab.moe.routing import most_repeats
 from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
 
 
@@ -27,7 +31,34 @@ def variants(op: str, *, device: DeviceChoice = None, subgroup_size: int | None 
     check_choice("op", op, ("topk_moe", "mul_mat_id"))
     capabilities = open_device(device).capabilities
     sample = Product(capabilities, choose_lanes(capabilities, subgroup_size), "f16", 8, 64, 64, 8, 2)
-    return list(ROUTERS) if op == "topk_moe" else [name for name in VARIANTS if not obstacle(name, sample)]
+    able = []
+    for name, variant in named(op).items():
+        with suppress(Unsupported):
+            if isinstance(variant, ProductVariant):
+                variant.configure(sample)
+            able.append(name)
+    return able
+
+
+def topk_moe_steps(
+    router: Router, spec: MoESpec, tokens: int, device: Device, lanes: Lanes, logits: Any, bias: Any, scratch: Scratch
+) -> list[Dispatch]:
+    """A lone top-k, from logits to the scratch buffers "ids" and "routing weights"."""
+    ids, shares = (scratch.words(name, tokens * spec.top_k) for name in ("ids", "routing weights"))
+    job = RouterJob(
+        replace(spec, router_bias=False), tokens, device.capabilities, lanes, logits, ids, shares, None, bias
+    )
+    router.require_edit_in(steps := router.with_edit(router.steps(job, scratch)))
+    return steps
+
+
+def plan_topk_moe(spec: MoESpec, tokens: int, device: Device, policy: Policy) -> tuple[Router, Lanes]:
+    """The router for a lone top-k, once it is known to fit."""
+    lanes, sizes = choose_lanes(device.capabilities, policy.subgroup_size), Scratch()
+    router = choose_router(policy, spec, device.capabilities, lanes)
+    topk_moe_steps(router, spec, tokens, device, lanes, sizes.words("logits", tokens * spec.experts), None, sizes)
+    device.check_fits({f"The {name}": size for name, size in sizes.sizes.items()}, advice="Use fewer tokens.")
+    return router, lanes
 
 
 def topk_moe(
@@ -37,7 +68,7 @@ def topk_moe(
     renormalize: bool = True,
     bias: ArrayLike | None = None,
     scale: float = 1.0,
-    variant: str | None = None,
+    variant: str | Router | None = None,
     subgroup_size: int | None = None,
     device: DeviceChoice = None,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -55,48 +86,42 @@ def topk_moe(
     spec = MoESpec(
         experts, top_k, 1, 1, gating=gating, renormalize=renormalize, scale=scale, selection_bias=bias is not None
     )
-    if variant is not None:
-        check_choice("variant", variant, ROUTERS)
-    device = open_device(device)
-    lanes = choose_lanes(device.capabilities, subgroup_size)
-    variant = choose_router(variant, spec, device.capabilities, lanes)
+    policy = Policy(router=find("variant", variant, "topk_moe", in_process=True), subgroup_size=subgroup_size)
+    router, lanes = plan_topk_moe(spec, tokens, device := open_device(device), policy)
     if not tokens:
         return np.zeros((0, top_k), np.int32), np.zeros((0, top_k), np.float32)
-    device.check_fits({"logits": 4 * logits.size})
-
     scratch, logit_buffer = Scratch(device), device.upload(to_float32("logits", logits))
-    steps = topk_moe_steps(variant, lanes, spec, tokens, logit_buffer, upload_optional(device, bias), scratch)
+    steps = topk_moe_steps(router, spec, tokens, device, lanes, logit_buffer, upload_optional(device, bias), scratch)
     Program(device, [*scratch.poison(), *steps]).run()
     return scratch.read("ids", tokens, np.int32), scratch.read("routing weights", tokens)
 
 
-def plan_mul_mat_id(
-    product: Product, device: Device, x_rows: int, variant: str | None, tunables: Tunables | None = None
-) -> Kernel:
+def mul_mat_id_steps(kernel: Kernel, matrices: Any, x: Any, ids: Any, scratch: Scratch) -> list[Dispatch]:
+    """A whole mul_mat_id, from padded f32 rows to those in the scratch buffer "output"."""
+    variant, product = kernel.variant, kernel.product
+    gather, gathered = variant.gather_steps(kernel, ids, scratch)
+    conversion, operand = variant.operand("input", product, x, scratch)
+    output = Activations(scratch.words("output", product.slots * padded(product.rows)))
+    job = ProductJob("mul_mat_id", [matrices], operand, output, ids, gathered=gathered)
+    variant.require_edit_in(steps := variant.with_edit([*gather, *conversion, *variant.steps(kernel, job, scratch)]))
+    return steps
+
+
+def plan_mul_mat_id(product: Product, device: Device, policy: Policy) -> Kernel:
     """The kernel for a lone mul_mat_id, once it is known to fit."""
-    kernel = configure_named(choose_variant(product, Policy(variant))[0], product, tunables)
+    (kernel,), _, _ = choose_kernels({each: [("mul_mat_id", product)] for each in candidates(policy)}, policy)
     sizes = Scratch()
-    mul_mat_id_steps(kernel, None, None, x_rows, None, sizes)
-    weights = {"w": device_bytes(product.format, product.experts, product.rows, product.cols)}
-    device.check_fits(
-        {"x": 4 * x_rows * padded(product.cols)} | {f"The {name}": size for name, size in sizes.sizes.items()}, weights
-    )
+    mul_mat_id_steps(kernel, None, sizes.words("input", product.input_rows * padded(product.cols)), None, sizes)
+    weights = {"w": matrix_bytes(kernel.variant.layout, product.format, product.experts, product.rows, product.cols)}
+    check_fits(device, kernel.variant, {f"The {name}": size for name, size in sizes.sizes.items()}, weights)
     return kernel
-
-
-def _most_repeats(ids: np.ndarray, experts: int) -> int:
-    """How often one token may name the same expert. Refuses an id that names none."""
-    if (bad := np.argwhere((ids < -1) | (ids >= experts))).size:
-        place = bad[0].tolist()
-        raise ValueError(f"ids{place} is {ids[*place]}; it must be from 0 to {experts - 1}, or -1 for none")
-    return 1 + int((np.diff(np.sort(ids)) == 0).sum(axis=1).max())
 
 
 def mul_mat_id(
     w: Quantized | ArrayLike,
     x: ArrayLike,
     ids: ArrayLike,
-    variant: str | None = None,
+    variant: str | ProductVariant | None = None,
     subgroup_size: int | None = None,
     device: DeviceChoice = None,
 ) -> np.ndarray:
@@ -117,21 +142,19 @@ def mul_mat_id(
     top_k = check_int("the top_k of ids", ids.shape[1], 1, MAX_EXPERTS)
     if x.shape not in [(tokens, cols), (tokens, top_k, cols), (tokens, 1, cols)]:
         raise ValueError(f"x must have shape [{tokens}, {cols}] or [{tokens}, {top_k}, {cols}], not {list(x.shape)}")
-    device = open_device(device)
-    lanes = choose_lanes(device.capabilities, subgroup_size)
-    product = Product(device.capabilities, lanes, format, experts, rows, cols, tokens or 1, top_k)
-    kernel = plan_mul_mat_id(product, device, x.size // cols or 1, variant)  # what is too large is refused unread
+    device, policy = open_device(device), Policy.of(variant, in_process=True)
+    shape = experts, rows, cols, tokens or 1, top_k, 1 if x.shape == (tokens, top_k, cols) else top_k
+    product = Product(device.capabilities, choose_lanes(device.capabilities, subgroup_size), format, *shape)
+    kernel = plan_mul_mat_id(product, device, policy)  # what is too large is refused before it is read
     if not tokens:
         return np.zeros((0, top_k, rows), np.float32)
-    if (repeats := _most_repeats(ids, experts)) > 1:
-        kernel = plan_mul_mat_id(replace(product, repeats=repeats), device, x.size // cols, variant)
-    scratch, id_buffer = Scratch(device), device.upload(ids.astype(np.int32))
-    matrices = device.upload(repack(w if isinstance(w, Quantized) else encode_array("w", w, format)))
-    steps = mul_mat_id_steps(
-        kernel, matrices, device.upload(pad_last(to_float32("x", x))), x.size // cols, id_buffer, scratch
-    )
-    if (ids < 0).any():
-        values = {"Ids": id_buffer, "Output": scratch.buffers["output"], "rows": padded(rows)}
-        steps.append(Dispatch("mul_mat_id", Shader("combine/zero_skipped.comp"), ids.size, values))
+    if (repeats := most_repeats(ids, experts)) > 1:
+        kernel = plan_mul_mat_id(replace(product, repeats=repeats), device, policy)
+    scratch, x_buffer = Scratch(device), device.upload(pad_last(to_float32("x", x)))
+    id_buffer = device.upload((ids if kernel.variant.skips_slots else np.maximum(ids, 0)).astype(np.int32))
+    w = w if isinstance(w, Quantized) else encode_array("w", w, format)
+    steps = mul_mat_id_steps(kernel, upload_matrices(device, w, kernel.variant.layout), x_buffer, id_buffer, scratch)
     Program(device, [*scratch.poison(), *steps]).run()
-    return np.ascontiguousarray(scratch.read("output", tokens).reshape(tokens, top_k, -1)[..., :rows])
+    y = np.ascontiguousarray(scratch.read("output", tokens).reshape(tokens, top_k, -1)[..., :rows])
+    y[ids < 0] = 0
+    return y

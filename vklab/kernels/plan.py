@@ -1,51 +1,49 @@
 """Which kernels run, and why: a pure function of spec, tokens, capabilities and policy."""
 
 import html
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vklab.arguments import check_bool, check_choice, check_int
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
-from vklab.kernels.defaults import next_power_of_two
-from vklab.kernels.drafts import original_of
 from vklab.kernels.lanes import Lanes, choose_lanes
-from vklab.kernels.launches import Product, Tunables, require_router_loops
-from vklab.kernels.variants import ROUTERS, VARIANTS, Kernel, configure
+from vklab.kernels.names import ROUTERS, VARIANTS, find
+from vklab.kernels.product import Product, Tunables, require
+from vklab.kernels.variant import BaseVariant, Kernel, ProductVariant, Router
 from vklab.moe.accuracy import TOLERANCES
-from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 
-STAGES = ("logits", "gate_up", "down")  # those that have tunables
-
-# A rough model of time, fitted on an H100 and scaled by compute units: bytes a µs and weights a µs that one unit
-# streams, and the µs that further dispatches cost. The tiled variants stand in order of preference.
-_MATVEC_PACE = (26e3, 34e3, 0.0)
-_TILE_PACES = {"coopmat_direct": (25e3, 42e3, 11.5), "coopmat": (17e3, 28e3, 15.0), "tiled_sorted": (20e3, 15e3, 20.0)}
-# On a CPU tiles win even for one token, but compile slowly. They pay from so many tokens an expert, or multiply-adds.
-_SHARING_ON_CPU, _WORK_ON_CPU = 4, 1 << 22
-ROUTED_PAIRS = 256  # the most that the sort routes itself
-_ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
+STAGES = ("logits", "gate_up", "down", "mul_mat_id")  # those that have tunables
 _ROUTED_BY = {"gate_up": "The gate and up kernel does it on the way.", "gather": "The sort does it on the way."}
-# Multiply-adds in the router, above which three extra products on matrix units pay.
-_MATRIX_LOGITS_FROM = {"coopmat_direct": 1 << 24, "coopmat": 1 << 29}
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What is asked for. A name that is given runs or raises; None leaves the choice to the plan."""
+    """What is asked for. A variant that is given runs or raises; None leaves the choice to the plan."""
 
-    variant: str | None = None
-    router: str | None = None
+    variant: ProductVariant | None = None
+    router: Router | None = None
     subgroup_size: int | None = None
     fuse_glu: bool = True
     tunables: Mapping[str, Tunables] = field(default_factory=dict)  # by stage
     reason: str = "asked for by name"
 
-    def naming(self, name: str | None) -> "Policy":
-        """With this router or this variant, whichever the name is."""
-        return replace(self, router=name) if name in ROUTERS else replace(self, variant=name)
+    @classmethod
+    def of(cls, variant: Any = None, router: Any = None, *, in_process: bool = False, **rest: Any) -> "Policy":
+        """From arguments, which may be names."""
+        found = find("variant", variant, "mul_mat_id", in_process), find("router", router, "topk_moe", in_process)
+        return cls(*found, **rest)
+
+    def using(self, variant: BaseVariant | None) -> "Policy":
+        """With this router or this variant of mul_mat_id, whichever it is."""
+        changes: dict[str, Any] = {"router" if isinstance(variant, Router) else "variant": variant}
+        return replace(self, **changes)
+
+    @property
+    def user_shaders(self) -> list[BaseVariant]:
+        return [each for each in (self.variant, self.router) if each and each.digest]
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,16 +55,21 @@ class Plan:
 
     spec: MoESpec
     tokens: int
-    router: str
+    routing: Router
+    routed_by: str  # the stage that does the top-k: "top_k", "gate_up" or "gather"; or "caller" for given ids
     logits: Kernel | None  # None for the plain f32 kernel
     gate_up: tuple[Kernel, ...]  # one if they are fused, else two
     down: Kernel
     reason: str
-    rejected: Mapping[str, str]  # variant → the condition that failed
+    rejected: Mapping[str, str]  # variant → why not
 
     @property
     def variant(self) -> str:
         return self.down.variant.name
+
+    @property
+    def router(self) -> str:
+        return self.routing.name
 
     @property
     def tolerance(self) -> float:
@@ -75,19 +78,6 @@ class Plan:
     @property
     def lanes(self) -> Lanes:
         return self.down.product.lanes
-
-    @property
-    def routed_by(self) -> str:
-        """The stage that does the top-k: "top_k" itself or, to save a dispatch, "gate_up" or "gather"."""
-        product = self.down.product
-        if self.router != "fused" or len(self.gate_up) > 1:
-            return "top_k"
-        if product.sums_slots:
-            return "gate_up"
-        one_workgroup = next_power_of_two(self.tokens) * self.lanes.size <= product.capabilities.max_invocations
-        little = product.pairs <= ROUTED_PAIRS and product.pairs * product.experts <= _ROUTED_COMPARISONS
-        sorts = self.down.variant.gather == "sorted" and product.capabilities.kind != "cpu"
-        return "gather" if sorts and one_workgroup and little else "top_k"
 
     @property
     def kernels(self) -> dict[str, Kernel]:
@@ -104,7 +94,7 @@ class Plan:
             ("device", self.down.product.capabilities.label),
             ("subgroup", f"{lanes.size}, {lanes.mode}{caveat}"),
             ("logits", f"{self.logits.variant.name}, on high and low f16 parts" if self.logits else "f32 dot products"),
-            ("router", f"{self.router}. {_ROUTED_BY.get(self.routed_by, ROUTERS[self.router])}"),
+            ("router", f"{self.router}. {_ROUTED_BY.get(self.routed_by, self.routing.technique)}"),
             ("experts", f"{self.variant}. {self.down.variant.technique}"),
             ("because", self.reason),
             ("GLU", glu),
@@ -130,113 +120,101 @@ def describe_tunables(tunables: Tunables) -> str:
     return " ".join(f"{name}={value}" for name, value in tunables.items())
 
 
-def _tiles_pay(product: Product, name: str) -> bool:
-    """Whether sorting into tiles beats a mat-vec, which works through the weights once for every token."""
-    limits, sharing = product.capabilities, product.pairs / product.active_experts
-    if limits.kind == "cpu":
-        return sharing >= _SHARING_ON_CPU or product.multiply_adds >= _WORK_ON_CPU
-    weights = 3 * product.rows * product.cols / limits.compute_units
-
-    def time_us(passes: float, byte_rate: float, weight_rate: float, overhead_us: float) -> float:
-        expert_bytes = weights * FORMATS[product.format].block_bytes / FORMATS[product.format].block
-        return overhead_us + passes * max(expert_bytes / byte_rate, weights / weight_rate)
-
-    tiles_us = time_us(product.active_experts, *_TILE_PACES[name])
-    return product.tokens > 1 and tiles_us < time_us(product.pairs, *_MATVEC_PACE)
+def contenders() -> list[ProductVariant]:
+    return [variant for variant in VARIANTS.values() if variant.is_contender]
 
 
-def _objection(name: str, product: Product) -> str:
-    """What speaks against a variant that could run."""
-    if VARIANTS[name].operands == "f16" and product.format == "f32":
-        return "f32 weights keep f32 operands unless this is asked for by name"
-    if VARIANTS[name].operands == "f16" and product.capabilities.kind == "cpu":
-        return "a CPU only emulates matrix units, and is faster in plain f32"
-    if _tiles_pay(product, name):
-        return ""
-    if product.capabilities.kind == "cpu":
-        return "a CPU takes a second or more to compile it, which so little work does not repay"
-    return "too few tokens share an expert to pay for sorting them into tiles"
+def choose_kernels(
+    work: Mapping[ProductVariant, Sequence[tuple[str, Product]]], policy: Policy
+) -> tuple[list[Kernel], str, dict[str, str]]:
+    """A kernel for each product, the reason for their variant, and the reason against each other variant.
 
-
-def contenders(capabilities: Capabilities) -> list[str]:
-    """The variants that the plan may pick, in order of preference. On a CPU, barriers cost more than dispatches."""
-    return [*_TILE_PACES, *(("matvec", "matvec_fused") if capabilities.kind == "cpu" else ("matvec_fused", "matvec"))]
-
-
-def choose_variant(product: Product, policy: Policy) -> tuple[str, str, dict[str, str]]:
-    """The variant's name, the reason for it, and the reasons against each of the others."""
-    if policy.variant is not None:
-        check_choice("variant", policy.variant, VARIANTS)
-        return policy.variant, policy.reason, {}
-    ranking = contenders(product.capabilities)
-    against = {name: obstacle(name, product) for name in VARIANTS}
-    against |= {name: against[name] or _objection(name, product) for name in _TILE_PACES}
-    chosen = next((name for name in ranking if not against[name]), "")
-    if not chosen:
-        raise Unsupported(f"no variant can run: {against[ranking[-1]]}")
-    rejected = {
-        name: reason or (f"{chosen} is expected to be faster" if name in ranking else "it runs only when asked for")
-        for name, reason in against.items()
-        if name != chosen
-    }
-    benefit = "a tile reads its weights once for all" if VARIANTS[chosen].gather else "a mat-vec has the least overhead"
-    sharing = product.pairs / product.active_experts
-    if product.capabilities.kind == "cpu" and sharing < _SHARING_ON_CPU:
-        benefit = "a CPU is faster on tiles even so" if VARIANTS[chosen].gather else "a mat-vec is quickest to compile"
-    return chosen, f"an active expert gets about {sharing:.1f} tokens, and {benefit}", rejected
-
-
-def obstacle(name: str, product: Product) -> str:
-    """Why this variant cannot run this product; empty if it can."""
-    try:
-        configure(VARIANTS[name], product)
-    except Unsupported as error:
-        return str(error)
-    return ""
-
-
-def configure_named(name: str, product: Product, tunables: Tunables | None) -> Kernel:
-    try:
-        return configure(VARIANTS[name], product, tunables)
-    except Unsupported as error:
-        raise Unsupported(f"{name} cannot run on {product.capabilities.name}: {error}") from None
-
-
-def choose_router(name: str | None, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> str:
-    name = "fused" if name is None else name
-    check_choice("router", name, ROUTERS)
-    if original_of(name) == "fused":
-        require_router_loops(capabilities, lanes, spec.experts, spec.top_k)
-    return name
-
-
-def gate_product(spec: MoESpec, tokens: int, capabilities: Capabilities, subgroup_size: int | None = None) -> Product:
-    lanes = choose_lanes(capabilities, subgroup_size)
-    return Product(capabilities, lanes, spec.weights, spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k)
-
-
-def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy) -> Plan:
-    if not isinstance(spec, MoESpec):
-        raise TypeError(f"spec must be a MoESpec, such as vklab.preset('granite-3b'), not {spec!r}")
-    tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
+    `work` gives each of `candidates(policy)` the products that it would do, with their stages.
+    """
     for stage in policy.tunables:
         check_choice("a stage of tunables", stage, STAGES)
-    gate_format, up_format, down_format = spec.formats
-    gate = gate_product(spec, tokens, capabilities, policy.subgroup_size)
-    router = choose_router(policy.router, spec, capabilities, gate.lanes)
-    fused = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
-    products = [replace(gate, matrices=2)] if fused else [gate, replace(gate, format=up_format)]
-    name, reason, rejected = choose_variant(products[0], policy)
-    variant = VARIANTS[name]
-    down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, sums_slots=bool(variant.sum_shader))
+    able: dict[ProductVariant, list[Kernel]] = {}
+    against: dict[str, str] = {}
+    for variant, products in work.items():
+        try:
+            for name, value in (item for stage, _ in products for item in policy.tunables.get(stage, {}).items()):
+                require(value in variant.tunables.get(name, ()), f"it does not take the tunable {name}={value}")
+            able[variant] = [variant.configure(product, policy.tunables.get(stage)) for stage, product in products]
+        except Unsupported as error:
+            if policy.variant:
+                raise Unsupported(f"{variant.name} cannot run on {products[0][1].capabilities.name}: {error}") from None
+            against[variant.name] = str(error)
+    if policy.variant:
+        return able[policy.variant], policy.reason, {}
 
-    logits = None
-    worthwhile = math.inf if capabilities.kind == "cpu" else _MATRIX_LOGITS_FROM.get(original_of(name), math.inf)
-    if "logits" in policy.tunables or tokens * spec.experts * spec.d_model >= worthwhile:
-        if variant.operands != "f16":
-            raise ValueError(f"with {name}, the logits have no tunables")
-        split = replace(gate, format="f16", experts=1, rows=2 * spec.experts, tokens=2 * tokens, top_k=1)
-        logits = configure_named(name, split, policy.tunables.get("logits"))
-    gate_up = tuple(configure_named(name, product, policy.tunables.get("gate_up")) for product in products)
-    down_kernel = configure_named(name, down, policy.tunables.get("down"))
-    return Plan(spec, tokens, router, logits, gate_up, down_kernel, reason, rejected)
+    costs = {}
+    for variant in able:
+        shapes = [product for _, product in work[variant]]
+        objection = next(filter(None, map(variant.objection, shapes)), "")
+        if objection or not variant.is_contender:
+            against[variant.name] = objection if variant.is_contender else "it runs only when asked for"
+        else:
+            costs[variant] = variant.cost_us(shapes)
+    if not costs:
+        raise Unsupported("no variant suits this: " + "; ".join(f"{v.name}: {against[v.name]}" for v in contenders()))
+    chosen = min(costs, key=lambda variant: costs[variant])
+    slower = f"{chosen.name} is expected to be faster"
+    rejected = {variant.name: against.get(variant.name, slower) for variant in work if variant is not chosen}
+    first = able[chosen][0].product
+    return (
+        able[chosen],
+        f"an active expert gets about {first.sharing:.1f} tokens, and {chosen.benefit(first)}",
+        rejected,
+    )
+
+
+def candidates(policy: Policy) -> list[ProductVariant]:
+    return [policy.variant] if policy.variant else list(VARIANTS.values())
+
+
+def choose_router(policy: Policy, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> Router:
+    router = policy.router or next(iter(ROUTERS.values()))
+    router.require(spec, capabilities, lanes)
+    return router
+
+
+def gate_product(
+    spec: MoESpec, tokens: int, capabilities: Capabilities, subgroup_size: int | None = None, shared_input: bool = True
+) -> Product:
+    shape = spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k, spec.top_k if shared_input else 1
+    return Product(capabilities, choose_lanes(capabilities, subgroup_size), spec.weights, *shape)
+
+
+def check_spec(spec: Any) -> MoESpec:
+    if not isinstance(spec, MoESpec):
+        raise TypeError(f"spec must be a MoESpec, such as vklab.preset('granite-3b'), not {spec!r}")
+    return spec
+
+
+def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy, given_repeats: int = 0) -> Plan:
+    """With `given_repeats`, the caller gives the ids, and a token names one expert at most that often."""
+    gate_format, up_format, down_format = check_spec(spec).formats
+    tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
+    gate = replace(gate_product(spec, tokens, capabilities, policy.subgroup_size), repeats=given_repeats or 1)
+    down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, slots_per_input=1)
+    router = choose_router(policy, spec, capabilities, gate.lanes)
+    may_fuse = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
+
+    def products(variant: ProductVariant) -> list[tuple[str, Product]]:
+        first = (
+            [replace(gate, matrices=2)] if may_fuse and variant.fuses_glu else [gate, replace(gate, format=up_format)]
+        )
+        return [*(("gate_up", each) for each in first), ("down", replace(down, sums_slots=variant.sums_slots))]
+
+    (*gate_up, last), reason, rejected = choose_kernels({each: products(each) for each in candidates(policy)}, policy)
+    variant, logits = last.variant, None
+    if "logits" in policy.tunables and not variant.stores_halves:
+        raise ValueError(f"with {variant.name}, the logits have no tunables")
+    large = not capabilities.on_cpu and tokens * spec.experts * spec.d_model >= variant.matrix_logits_from
+    if ("logits" in policy.tunables or large) and router.reads_split_logits and not given_repeats:
+        # Token and router row are each split into a high and a low f16 part, so that the choice is that of f32.
+        split = Product(capabilities, gate.lanes, "f16", 1, 2 * spec.experts, spec.d_model, 2 * tokens, 1)
+        logits = variant.configure(split, policy.tunables.get("logits"))
+    folded = variant.routing_stage(gate) if router.folds and len(gate_up) == 1 else "top_k"
+    routed_by = "caller" if given_repeats else folded
+    return Plan(spec, tokens, router, routed_by, logits, tuple(gate_up), last, reason, rejected)

@@ -6,11 +6,15 @@ import numpy as np
 
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
-from vklab.gpu.program import Copy, Program
-from vklab.kernels.layout import device_bytes, gain_for, pad_last, repack
+from vklab.gpu.program import Program
+from vklab.gpu.steps import Copy
+from vklab.kernels.layout import ceil_div, device_bytes, gain_for, pad_last, repack
+from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
+
+LAYOUTS = ("gguf", "f32", "planes")
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,25 @@ class DeviceExperts:
     down_bias: Buffer | None = None
 
 
-def expert_sizes(spec: MoESpec) -> dict[str, int]:
+def matrix_bytes(layout: str, format: str, experts: int, rows: int, cols: int) -> int:
+    if layout == "planes":
+        return device_bytes(format, experts, rows, cols)
+    return 4 * ceil_div(FORMATS["f32" if layout == "f32" else format].bytes_for(experts * rows * cols), 4)
+
+
+def expert_sizes(spec: MoESpec, layout: str = "planes") -> dict[str, int]:
     """The bytes of gate, up and down on the device."""
     shapes = {"gate": (spec.d_ff, spec.d_model), "up": (spec.d_ff, spec.d_model), "down": (spec.d_model, spec.d_ff)}
     return {
-        f"the {name} weights": device_bytes(format, spec.experts, *shape)
+        f"the {name} weights": matrix_bytes(layout, format, spec.experts, *shape)
         for format, (name, shape) in zip(spec.formats, shapes.items(), strict=True)
     }
+
+
+def upload_matrices(device: Device, weights: Quantized, layout: str) -> Buffer:
+    if layout == "gguf":  # in whole words, so that a shader may read it as uint
+        return device.upload(np.pad(weights.raw.reshape(-1), (0, -weights.raw.size % 4)))
+    return device.upload(repack(weights) if layout == "planes" else weights.dequantize())
 
 
 def upload_optional(device: Device, array: np.ndarray | None) -> Buffer | None:
@@ -59,8 +75,8 @@ def upload_router(device: Device, weights: LayerWeights, router: np.ndarray) -> 
     )
 
 
-def upload_experts(device: Device, weights: LayerWeights) -> DeviceExperts:
-    matrices = [device.upload(repack(each)) for each in (weights.gate, weights.up, weights.down)]
+def upload_experts(device: Device, weights: LayerWeights, layout: str) -> DeviceExperts:
+    matrices = [upload_matrices(device, each, layout) for each in (weights.gate, weights.up, weights.down)]
     biases = [upload_optional(device, each) for each in (weights.gate_bias, weights.up_bias, weights.down_bias)]
     return DeviceExperts(*matrices, *biases)
 

@@ -1,115 +1,97 @@
-"""The tuner's winners on disk, and the plan that uses them."""
+"""The plan, with the tuner's winner where there is one."""
 
-import hashlib
-import json
-import os
 import warnings
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+import numpy as np
 
-from vklab.arguments import check_choice, check_int
-from vklab.files import check_writable, replace_file
-from vklab.gpu.capabilities import Capabilities
-from vklab.gpu.compiler import shader_hash
-from vklab.kernels.drafts import DRAFTS
-from vklab.kernels.plan import STAGES, Plan, Policy, make_plan
-from vklab.kernels.variants import VARIANTS, check_tunables
-from vklab.moe.spec import MAX_TOKENS, MoESpec
-from vklab.paths import user_folder
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.device import Device
+from vklab.kernels.layer_steps import check_plan_fits
+from vklab.kernels.names import VARIANTS
+from vklab.kernels.plan import Plan, Policy, make_plan
+from vklab.kernels.product import require
+from vklab.kernels.recording import Recording
+from vklab.kernels.resident import upload_experts, upload_router
+from vklab.kernels.tuning_file import DAMAGE, earlier_tunings, read_tuning, shape_key, tuning_path, write_tuning
+from vklab.kernels.variant import ProductVariant
+from vklab.moe import reference
+from vklab.moe.accuracy import judge
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import random_weights
 
-FORMAT_VERSION = 1
-
-
-def tuning_path(capabilities: Capabilities) -> Path:
-    """One file for each device, driver and state of the shaders: a change in any starts afresh, and loses nothing."""
-    folder = user_folder("XDG_DATA_HOME", ".local/share") / "tuning"
-    identity = hashlib.sha256(f"{capabilities.name}\n{capabilities.driver}".encode()).hexdigest()[:12]
-    return folder / f"{identity}-{shader_hash()}.json"
+_CHECKED_TOKENS = 160  # more than the widest tile
 
 
-def shape_key(spec: MoESpec, tokens: int, variant: str | None) -> str:
-    """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
-    shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
-    batches = f"tokens<={1 << (tokens - 1).bit_length()}"
-    source = f"+{DRAFTS[variant].digest}" if variant in DRAFTS else ""  # an edit outdates its trials
-    return f"{shape} weights={'/'.join(spec.formats)} {batches} variant={variant or 'any'}{source}"
-
-
-def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
-    """The file's "shapes": for each key its "winner", if there is one yet, and the "trials" so far."""
-    path = tuning_path(capabilities)
-    if not os.path.exists(path):
-        return {}
-    try:
-        return _parse(path.read_bytes())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"The tuning file {path} cannot be used: {error}. Mend it, or move it away.") from None
-
-
-def _check_candidate(candidate: dict[str, Any]) -> None:
-    check_choice("a variant", candidate["variant"], VARIANTS)
-    for stage, tunables in candidate["tunables"].items():
-        check_choice("a stage", stage, STAGES)
-        check_tunables(VARIANTS[candidate["variant"]], tunables)
-
-
-@lru_cache(maxsize=4)
-def _parse(data: bytes) -> dict[str, Any]:
-    stored = json.loads(data)
-    if stored["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"it has format version {stored['format_version']}, and this vklab reads {FORMAT_VERSION}")
-    for key, entry in stored["shapes"].items():
-        asked = key.rpartition("variant=")[2]
-        if asked != "any" and (asked not in VARIANTS or asked in DRAFTS):
-            continue  # a user's shader, whose name may mean another by now
-        for trial in entry["trials"]:
-            _check_candidate(trial["candidate"])
-            check_choice("a trial's status", trial["status"], ("ok", "wrong", "failed", "unsupported"))
-        if "winner" in entry:
-            _check_candidate(entry["winner"])
-            check_int("a winner's tokens", entry["winner"]["tokens"], 1, MAX_TOKENS)
-    return stored["shapes"]
-
-
-def stored_winners(capabilities: Capabilities) -> dict[str, Any]:
-    """By key. A file that cannot be used costs only speed, so it gets a warning."""
-    try:
-        return {key: entry["winner"] for key, entry in read_tuning(capabilities).items() if "winner" in entry}
-    except ValueError as error:
-        warnings.warn(f"{error} Until then the default tiles run.", stacklevel=4)
-        return {}
-
-
-def writable_tuning_path(capabilities: Capabilities) -> Path:
-    try:
-        (path := tuning_path(capabilities)).parent.mkdir(parents=True, exist_ok=True)
-        return check_writable(path)
-    except OSError as error:
-        raise type(error)(f"The tuning cannot be stored; set XDG_DATA_HOME to a folder of yours ({error})") from None
-
-
-def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) -> None:
-    path = writable_tuning_path(capabilities)
-    header = {"device": capabilities.name, "driver": capabilities.driver, "shader_hash": shader_hash()}
-    with FileLock(path.with_suffix(".lock")):  # another notebook may be tuning another shape
-        stored = {"format_version": FORMAT_VERSION, **header, "shapes": read_tuning(capabilities) | {key: entry}}
-        replace_file(path, json.dumps(stored, indent=1))
-
-
-def tuned_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy) -> Plan:
-    """The plan, with this device's stored winner wherever the policy leaves room for it."""
-    plan = make_plan(spec, tokens, capabilities, policy)
-    if policy.tunables or not policy.fuse_glu or plan.lanes.size != capabilities.subgroup_size:
+def tuned_plan(spec: MoESpec, tokens: int, device: Device, policy: Policy, given_repeats: int = 0) -> Plan:
+    """The stored winner is used wherever the policy leaves room for it."""
+    plan = make_plan(spec, tokens, device.capabilities, policy, given_repeats)
+    if policy.tunables or not policy.fuse_glu or plan.lanes.size != device.capabilities.subgroup_size:
         return plan
-    winners = stored_winners(capabilities)
-    for asked in (policy.variant, None):
-        winner = winners.get(shape_key(spec, plan.tokens, asked))
-        if winner and policy.variant in (None, winner["variant"]):
-            reason = f"tuned on this device at {winner['tokens']} tokens; see {tuning_path(capabilities)}"
-            tuned = replace(policy, variant=winner["variant"], tunables=winner["tunables"], reason=reason)
-            return make_plan(spec, tokens, capabilities, tuned)
+    for asked in dict.fromkeys([policy.variant, None]):
+        try:
+            winner, path = find_winner(spec, plan.tokens, device, asked)
+        except ValueError as error:  # a file that cannot be used costs only speed
+            warnings.warn(f"{error} Until then the default tiles run.", stacklevel=3)
+            break
+        if winner and (not policy.variant or policy.variant.name == winner["variant"]):
+            with suppress(Unsupported):  # such as for a batch of the same key that it cannot hold
+                reason = f"tuned on this device at {winner['tokens']} tokens; see {path}"
+                tuned = replace(policy_of(winner, spec, policy), reason=reason)
+                return make_plan(spec, tokens, device.capabilities, tuned, given_repeats)
     return plan
+
+
+def policy_of(candidate: dict[str, Any], spec: MoESpec, policy: Policy) -> Policy:
+    """`policy`, with a candidate's "variant" and "tunables"."""
+    variant = policy.variant or VARIANTS[candidate["variant"]]
+    require(policy.variant or variant.operands == "f32" or "f32" not in spec.formats, "f32 weights keep f32 operands")
+    return replace(policy, variant=variant, tunables=candidate.get("tunables", {}))
+
+
+def find_winner(spec: MoESpec, tokens: int, device: Device, asked: ProductVariant | None) -> tuple[Any, Path]:
+    """The winner, or None, and its file.
+
+    One that was found with other shaders is first checked on today's. The outcome is stored, so this happens once.
+    """
+    key, limits = shape_key(spec, tokens, asked), device.capabilities
+    if key in (shapes := read_tuning(limits)):
+        return shapes[key].get("winner"), tuning_path(limits)
+    checked = device.cache.setdefault("earlier winners", {})  # for when the outcome cannot be stored
+    for path, shapes in earlier_tunings(limits):
+        if not isinstance(shapes.get(key), dict) or not (winner := shapes[key].get("winner")):
+            continue
+        if (memo := (key, repr(winner), tuning_path(limits))) not in checked:
+            checked[memo] = fault = _fault(spec, device, asked, winner)
+            if fault:
+                warnings.warn(f"The winner in {path} for {key} is no longer used: {fault}", stacklevel=4)
+        with suppress(OSError):
+            write_tuning(limits, key, {"trials": []} | ({} if checked[memo] else {"winner": winner}))
+        return None if checked[memo] else winner, path
+    return None, tuning_path(limits)
+
+
+def _fault(spec: MoESpec, device: Device, asked: ProductVariant | None, winner: dict[str, Any]) -> str:
+    """Run the winner's very pipelines against float64, on few experts, which are no constant of theirs."""
+    try:
+        policy = policy_of(winner, spec, Policy(asked))
+        make_plan(spec, winner["tokens"], device.capabilities, policy)
+        if policy.user_shaders:
+            return "your own shader is checked only by tuning it again"
+        few = replace(spec, experts=min(spec.experts, 3), top_k=min(spec.top_k, 2), groups=1, groups_kept=1)
+        plan = make_plan(few, min(winner["tokens"], _CHECKED_TOKENS), device.capabilities, policy)
+        check_plan_fits(plan, device)
+        weights = random_weights(few)
+        x = np.random.default_rng(0).standard_normal((plan.tokens, spec.d_model), np.float32)
+        resident = (
+            upload_router(device, weights, weights.router),
+            upload_experts(device, weights, plan.down.variant.layout),
+        )
+        with device.queue:
+            y = Recording(device, plan, *resident, residual=False).on_host(x)
+        return judge(y, reference.layer(weights, x), plan.tolerance).fault
+    except (*DAMAGE, Unsupported, DeviceError) as error:
+        return f"{type(error).__name__}: {error}"

@@ -13,6 +13,18 @@ NEAR_TIE = 2e-5  # of a token's largest ranking score: what f32 logits cannot te
 
 
 @dataclass(frozen=True)
+class Standard:
+    """What an engine is held to. An `exact` one gives its ids best first, and the same bits every time."""
+
+    tolerance: float = TOLERANCES["f32"]
+    near_tie: float = NEAR_TIE
+    exact: bool = True
+
+
+STRICT = Standard()
+
+
+@dataclass(frozen=True)
 class Verdict:
     error: float
     tolerance: float
@@ -42,6 +54,10 @@ def judge(result: np.ndarray, expected: np.ndarray, tolerance: float) -> Verdict
     return Verdict(error, tolerance)
 
 
+def _nudge(ranking: np.ndarray, near_tie: float) -> np.ndarray:
+    return near_tie * np.abs(np.where(np.isfinite(ranking), ranking, 0)).max(axis=1, keepdims=True)
+
+
 def routing_fault(
     spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, ids: np.ndarray, near_tie: float = NEAR_TIE
 ) -> str:
@@ -49,8 +65,7 @@ def routing_fault(
     if (bad := np.argwhere((ids < 0) | (ids >= spec.experts))).size:
         return f"token {bad[0, 0]} has the id {ids[tuple(bad[0])]}, which is out of range"
     ranking = reference.ranking_scores(spec, logits, bias)
-    nudge = near_tie * np.abs(np.where(np.isfinite(ranking), ranking, 0)).max(axis=1, keepdims=True)
-    nudged = ranking.copy()
+    nudge, nudged = _nudge(ranking, near_tie), ranking.copy()
     np.put_along_axis(nudged, ids, np.take_along_axis(ranking, ids, axis=1) + nudge, axis=1)
     exact, chosen = np.sort(reference.choose(spec, ranking)), np.sort(ids)
     wrong = (chosen != exact).any(axis=1) & (chosen != np.sort(reference.choose(spec, nudged))).any(axis=1)
@@ -60,9 +75,31 @@ def routing_fault(
     return f"token {token} went to experts {chosen[token].tolist()}, not {exact[token].tolist()}"
 
 
+def order_fault(spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, ids: np.ndarray) -> str:
+    """Empty if each token's ids stand best first, but for near-ties."""
+    ranking = reference.ranking_scores(spec, logits, bias)
+    chosen = np.take_along_axis(np.where(np.isnan(ranking), -np.inf, ranking), ids, axis=1)
+    wrong = (chosen[:, 1:] > chosen[:, :-1] + _nudge(ranking, NEAR_TIE)).any(axis=1)
+    return f"token {wrong.argmax()} has the ids {ids[wrong.argmax()].tolist()}, which are not best first" * bool(
+        wrong.any()
+    )
+
+
+def choice_fault(
+    spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, ids: np.ndarray, standard: Standard
+) -> str:
+    fault = routing_fault(spec, logits, bias, ids, standard.near_tie)
+    return fault or (order_fault(spec, logits, bias, ids) if standard.exact else "")
+
+
 def judge_routing(
-    spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, ids: np.ndarray, weights: np.ndarray
+    spec: MoESpec,
+    logits: np.ndarray,
+    bias: np.ndarray | None,
+    ids: np.ndarray,
+    weights: np.ndarray,
+    standard: Standard = STRICT,
 ) -> Verdict:
-    if fault := routing_fault(spec, logits, bias, ids):
-        return Verdict(np.inf, TOLERANCES["f32"], fault)
-    return judge(weights, reference.weigh(spec, logits, ids), TOLERANCES["f32"])
+    if fault := choice_fault(spec, logits, bias, ids, standard):
+        return Verdict(np.inf, standard.tolerance, fault)
+    return judge(weights, reference.weigh(spec, logits, ids), standard.tolerance)

@@ -108,15 +108,17 @@ def mul_mat_id(matrices: Quantized, x: np.ndarray, ids: np.ndarray) -> np.ndarra
     return _by_expert(ids, matrices.shape[1], lambda expert, *at: _project(matrices, expert, per_slot[at]))
 
 
-def layer(weights: LayerWeights, x: np.ndarray, ids: np.ndarray | None = None) -> np.ndarray:
-    """The layer without its residual. `ids` replaces the reference's own choice, to follow a kernel in a near-tie."""
+def layer(
+    weights: LayerWeights, x: np.ndarray, ids: np.ndarray | None = None, shares: np.ndarray | None = None
+) -> np.ndarray:
+    """The layer without its residual. `ids` replaces its own choice of experts, and `shares` their weights."""
     spec, logits = weights.spec, router_logits(weights, x)
     if ids is None:
         ids = choose(spec, ranking_scores(spec, logits, weights.selection_bias))
-    shares = weigh(spec, logits, ids)
+    routing_weights = weigh(spec, logits, ids) if shares is None else shares
 
     def expert_output(expert: int, tokens: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        share = shares[tokens, slots, None]
+        share = routing_weights[tokens, slots, None]
         inputs = x[tokens] * share if spec.weight_on_input else x[tokens]
         gate = _project(weights.gate, expert, inputs, weights.gate_bias)
         up = _project(weights.up, expert, inputs, weights.up_bias)

@@ -4,10 +4,11 @@ The pattern is built into the numbers, not into the kernels, so every engine run
 """
 
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
-from vklab.arguments import check_array, check_choice
+from vklab.arguments import check_array, check_choice, to_float32
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_router
 
@@ -31,6 +32,32 @@ def check_routing(spec: MoESpec, routing: Routing) -> Routing:
     if spec.experts > spec.d_model // 2:
         raise ValueError(f"replaying routing over {spec.experts} experts needs a d_model of {2 * spec.experts} or more")
     return ids
+
+
+def most_repeats(ids: np.ndarray, experts: int) -> int:
+    """How often one token may name the same expert. Refuses an id that names none."""
+    if (bad := np.argwhere((ids < -1) | (ids >= experts))).size:
+        place = bad[0].tolist()
+        raise ValueError(f"ids{place} is {ids[*place]}; it must be from 0 to {experts - 1}, or -1 for none")
+    return 1 + int((np.diff(np.sort(ids)) == 0).sum(axis=-1).max(initial=0))
+
+
+def check_given_routing(
+    spec: MoESpec, batch: tuple[int, ...], ids: Any, weights: Any, dtype: type = np.float32
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """A caller's ids and weights as [tokens, top_k], and `most_repeats`. An id of −1 becomes 0, with the weight 0."""
+    if ids is None or weights is None:
+        raise TypeError("ids and weights go together; layer.route(x) gives both")
+    ids, weights = check_array("ids", ids, integer=True), check_array("weights", weights)
+    for name, array in (("ids", ids), ("weights", weights)):
+        if array.shape != (*batch, spec.top_k):
+            raise ValueError(f"{name} must have shape {[*batch, spec.top_k]} for this x, not {list(array.shape)}")
+    most_repeats(ids, spec.experts)
+    if spec.weight_on_input and spec.expert_bias and (ids < 0).any():
+        raise ValueError("ids cannot hold -1 in a layer with both weight_on_input and expert_bias")
+    weights = np.where(ids < 0, 0, to_float32("weights", weights) if dtype is np.float32 else weights).astype(dtype)
+    ids = np.maximum(ids, 0).astype(np.int32).reshape(-1, spec.top_k)
+    return ids, weights.reshape(ids.shape), most_repeats(ids, spec.experts)
 
 
 def _logit_offsets(spec: MoESpec, pattern: str) -> np.ndarray:
@@ -58,13 +85,28 @@ def make_routers(spec: MoESpec, routing: Routing, count: int, seed: int) -> list
     return routers
 
 
+def _replayed_logits(spec: MoESpec, ids: np.ndarray, tokens: int) -> np.ndarray:
+    logits = np.full((tokens, spec.experts), -1.0, np.float32)
+    np.put_along_axis(logits, np.resize(ids, (tokens, spec.top_k)), np.linspace(2.5, 2, spec.top_k), axis=1)
+    return logits
+
+
+def make_logits(spec: MoESpec, routing: Routing, tokens: int, seed: int, layer: int = 0) -> np.ndarray:
+    """float32 [tokens, experts] in the pattern, for an op that runs without a router's matrix."""
+    if not isinstance(routing, str):
+        return np.roll(_replayed_logits(spec, routing, tokens), layer, axis=1)
+    logits = np.random.default_rng([seed, 3, layer]).standard_normal((tokens, spec.experts), np.float32)
+    if routing != "uniform":
+        logits[:, 0] *= routing != "hot"
+        logits += _logit_offsets(spec, routing)
+    return logits
+
+
 def make_inputs(spec: MoESpec, routing: Routing, router: np.ndarray, tokens: int, seed: int) -> np.ndarray:
     """float32 [tokens, d_model]. Fewer tokens give the first rows of more; a recording repeats when it runs out."""
     x = np.random.default_rng([seed, 2]).standard_normal((tokens, spec.d_model), np.float32)
     if not isinstance(routing, str):
-        logits = np.full((tokens, spec.experts), -1.0)
-        np.put_along_axis(logits, np.resize(routing, (tokens, spec.top_k)), np.linspace(2.5, 2, spec.top_k), axis=1)
-        x += (logits - x @ router.T) @ np.linalg.pinv(router.astype(np.float64)).T
+        x += (_replayed_logits(spec, routing, tokens) - x @ router.T) @ np.linalg.pinv(router.astype(np.float64)).T
     elif routing != "uniform":
         x[:, 0] = _CONSTANT_FEATURE
     return x

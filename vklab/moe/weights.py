@@ -1,11 +1,28 @@
 """All the parameters of one layer, on the host."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
-from vklab.moe.quantized import Quantized, random_quantized
+from vklab.arguments import check_array, to_float32
+from vklab.moe.quantized import Quantized, decode_expert, encode_array, random_quantized
 from vklab.moe.spec import MoESpec
+from vklab.parallel import parallel_map
+
+_AXES = {
+    "router": ("experts", "d_model"),
+    "gate": ("experts", "d_ff", "d_model"),
+    "up": ("experts", "d_ff", "d_model"),
+    "down": ("experts", "d_model", "d_ff"),
+    "router_bias": ("experts",),
+    "selection_bias": ("experts",),
+    "gate_bias": ("experts", "d_ff"),
+    "up_bias": ("experts", "d_ff"),
+    "down_bias": ("experts", "d_model"),
+}
+_FORMAT_FIELDS = {"gate": "weights", "up": "up_weights", "down": "down_weights"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +39,74 @@ class LayerWeights:
     gate_bias: np.ndarray | None = None  # [experts, d_ff]
     up_bias: np.ndarray | None = None  # [experts, d_ff]
     down_bias: np.ndarray | None = None  # [experts, d_model]
+
+    def read_only(self) -> "LayerWeights":
+        """The device has its own copy, which an edit here would not reach."""
+
+        def lock(part: Any) -> Any:
+            if isinstance(part, Quantized):
+                return replace(part, raw=lock(part.raw))
+            return np.asarray(memoryview(part).toreadonly()) if isinstance(part, np.ndarray) else part
+
+        return LayerWeights(**{name: lock(part) for name, part in vars(self).items()})
+
+
+def weights_from_arrays(
+    router: Any, matrices: Mapping[str, Any], top_k: int, options: Mapping[str, Any], admit: Callable[[MoESpec], None]
+) -> LayerWeights:
+    """Check and copy a user's arrays. `admit` may refuse the spec before anything is copied."""
+    known = dict.fromkeys([*list(_AXES)[4:], *(entry.name for entry in fields(MoESpec))])
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"unexpected argument {unknown[0]!r}; the options are {', '.join(known)}")
+    settings = {name: value for name, value in options.items() if name not in _AXES}
+    biases = {
+        name: value for name, value in options.items() if name in _AXES and value is not None and value is not False
+    }
+    parts = {
+        name: part if name in matrices and isinstance(part, Quantized) else check_array(name, part, _AXES[name])
+        for name, part in {"router": router, **matrices, **biases}.items()
+    }
+    sizes: dict[str, int] = {}
+    for name, part in parts.items():
+        wanted = [sizes.setdefault(axis, size) for axis, size in zip(_AXES[name], part.shape, strict=True)]
+        if wanted != list(part.shape):
+            raise ValueError(f"{name} must have shape [{', '.join(_AXES[name])}] = {wanted}, not {list(part.shape)}")
+
+    formats: dict[str, Any] = {}
+    for name, field in _FORMAT_FIELDS.items():
+        part, asked = parts[name], settings.pop(field, None)
+        if isinstance(part, Quantized) and asked not in (None, part.format):
+            raise ValueError(f"{field} is {asked!r}, but {name} is already quantized to {part.format}")
+        natural = "f16" if getattr(part, "dtype", None) == np.float16 else "f32"
+        formats[field] = part.format if isinstance(part, Quantized) else asked or options.get("weights") or natural
+    formats |= {field: None for field in ("up_weights", "down_weights") if formats[field] == formats["weights"]}
+    has_bias = any(f"{name}_bias" in parts for name in matrices)
+    implied: dict[str, Any] = (
+        sizes | {"expert_bias": has_bias} | {name: name in parts for name in ("router_bias", "selection_bias")}
+    )
+    if clash := [name for name in implied if settings.pop(name, implied[name]) != implied[name]]:
+        raise ValueError(f"{clash[0]} is {options[clash[0]]!r}, but the arrays make it {implied[clash[0]]}")
+    spec = MoESpec(top_k=top_k, **implied, **formats, **settings)
+    admit(spec)
+
+    if has_bias:
+        parts = {f"{name}_bias": np.zeros(parts[name].shape[:2]) for name in matrices} | parts
+    format_of = dict(zip(_FORMAT_FIELDS, spec.formats, strict=True))
+    return LayerWeights(spec, **{name: _finite_copy(name, part, format_of.get(name)) for name, part in parts.items()})
+
+
+def _finite_copy(name: str, part: Any, format: str | None) -> Any:
+    if isinstance(part, Quantized):
+        with np.errstate(all="ignore"):
+            finite = parallel_map(lambda expert: np.isfinite(decode_expert(part, expert)).all(), range(part.shape[0]))
+        if not all(finite):
+            raise ValueError(f"{name} holds NaN or infinity in expert {finite.index(np.False_)}")
+        return replace(part, raw=part.raw.copy())
+    if format:
+        return encode_array(name, part, format)
+    if (bad := np.argwhere(~np.isfinite(part))).size:
+        raise ValueError(f"{name}{bad[0].tolist()} is {part[*bad[0]]}; it must be finite")
+    return to_float32(name, part).copy()
 
 
 def random_router(rng: np.random.Generator, spec: MoESpec) -> np.ndarray:

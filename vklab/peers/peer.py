@@ -1,91 +1,92 @@
-"""The caller's side of a peer. The engine itself lives in a child process, which a failed assertion may end."""
+"""What ggml and torch share as engines. Each runs in a child process, which a failed assertion may end."""
 
-from pathlib import Path
+import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from vklab.bench.child import Child
-from vklab.bench.points import Point
-from vklab.bench.stock import Stock
-from vklab.bench.subjects import Subject, mean_active
-from vklab.errors import Unsupported
+from vklab.bench.engine import Description, Engine, Prepared, Runner
+from vklab.bench.point import Point
+from vklab.bench.sizes import Method
+from vklab.bench.workload import Workload
+from vklab.gpu.device import Device
+from vklab.kernels.product import require
 from vklab.kernels.resident import expert_sizes
-from vklab.moe import reference
-from vklab.moe.accuracy import judge
-from vklab.peers.engine import Engine
-from vklab.peers.ggml.engine import GgmlEngine
-from vklab.peers.ggml.library import find_libraries
+from vklab.moe.accuracy import Standard
+from vklab.moe.quantized import Quantized
+from vklab.moe.weights import LayerWeights
 
 # The peers round more coarsely by design: ggml to int8 activations and f16 sums, torch to bf16.
-TOLERANCE = 3e-2
-NEAR_TIE = 1e-2
-_MAX_DEVICES = 16
+STANDARD = Standard(tolerance=3e-2, near_tie=1e-2, exact=False)
+TIME_LIMIT_S = 300.0  # for each call; on a CPU, ggml can take minutes to compile its shaders
 
 
-class Peer:
-    """Another implementation. It starts when first needed, and keeps its weights from one point to the next."""
+def clock(submit: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    submit()
+    return time.perf_counter() - start
 
-    def __init__(self) -> None:
-        self._child: Child | None = None
-        self._loaded: object = None
 
-    def close(self) -> None:
-        if self._child:
-            self._child.close()
+class Peer(Engine):
+    ops: tuple[str, ...] = ("layer",)
 
-    def subject(self, stock: Stock, point: Point) -> Subject:
-        """The point, checked and ready to be timed, on the very weights, inputs and routing that ours get."""
-        if point.op == "topk_moe" or (point.op, point.engine) == ("mul_mat_id", "torch"):
-            raise Unsupported(f"{point.engine} does not run {point.op} alone here")
-        if stock.method.clock != "wall":
-            raise Unsupported(f'{point.engine} can only be timed with clock="wall"')
-        stock.device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec))
-        if not (self._child and self._child.alive):
-            self._child, self._loaded = start_engine(point.engine, stock.device.name, point.ggml_dir), None
-        child, workload, layers = self._child, stock.workload, stock.method.layers
+    def check(self, point: Point, device: Device, method: Method) -> None:
+        require(point.op in self.ops, f"{self.name} does not run {point.op} alone here")
+        require(method.clock == "wall", f'{self.name} can only be timed with clock="wall"')
+        device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec, "gguf"))
 
-        def load(method: str, weights: object, *arguments: object) -> None:
-            if self._loaded is not weights:
-                self._loaded = None  # until all has gone well
-                child.call(method, weights, *arguments)
-                self._loaded = weights
 
+class PeerRunner(Runner, Prepared):
+    """It holds one point at a time, and so is its own prepared point. `copies(bytes)` counts those of the weights."""
+
+    submit: Callable[[], None] | None = None  # computes the prepared batch, and waits for it
+
+    def __init__(self, copies: Callable[[int], int]) -> None:
+        self._copies = copies
+        self._loaded_op, self._layers = "", 1
+        self._workload: Any = None
+
+    def describe(self) -> str:
+        """The build, for a row's `build` column."""
+        raise NotImplementedError
+
+    def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
+        """Layer i gets `routers[i]` and copy `i % copies` of the weights."""
+        raise NotImplementedError
+
+    def prepare_layer(self, x: np.ndarray, chained: bool = True) -> str:
+        """Build x += moe(x) for each layer or, unless `chained`, moe(x) on the same x. Returns what will run."""
+        raise NotImplementedError
+
+    def load_mul_mat_id(self, matrices: Quantized, copies: int) -> None:
+        raise NotImplementedError
+
+    def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> str:
+        """A step for each table of `ids`. They run one after another, and the first table's last."""
+        raise NotImplementedError
+
+    def load(self, workload: Workload) -> None:
+        workload.inherit(self._workload)
+        self._workload, self._loaded_op = workload, ""
+
+    def prepare(self, point: Point) -> Prepared:
+        workload, is_loaded = self._workload, self._loaded_op == point.op
+        inputs: Any = workload.inputs(point)
+        self._loaded_op = ""  # until all has gone well
         if point.op == "layer":
-            routers = [workload.routers[stock.layer_index(layer)] for layer in range(layers)]
-            load("load_layer", workload.weights, routers, stock.layer_copies)
-            y, first_ids, variant = child.call("prepare_layer", x := workload.inputs(point.tokens))
-            verdict = workload.judge_layer(y, first_ids, TOLERANCE, NEAR_TIE)
-            ids = [first_ids, *(reference.choose(point.spec, x @ router.T) for router in routers[1:])]
+            if not is_loaded:
+                copies = self._copies(sum(expert_sizes(point.spec, "gguf").values()))
+                self.load_layer(workload.weights, workload.routers, copies)
+            variant = self.prepare_layer(inputs[0], workload.chained)
         else:
-            load("load_mul_mat_id", workload.matrices, stock.copies(workload.matrices.raw.size))
-            x, ids, expected = stock.product_case(point)
-            y, variant = child.call("prepare_mul_mat_id", x, np.array(ids))
-            verdict = judge(y, expected, TOLERANCE)
-        columns = {"variant": variant, "build": child.call("describe"), "active_experts": mean_active(ids)}
-        return Subject(verdict, columns, ids[0], layers, lambda: 1e6 * child.call("run") / layers)
+            if not is_loaded:
+                self.load_mul_mat_id(workload.matrices, self._copies(workload.matrices.raw.size))
+            variant = self.prepare_mul_mat_id(*inputs)
+        self._loaded_op, self._layers = point.op, workload.method.layers
+        self.description = Description({"variant": variant, "build": self.describe()}, self._layers, STANDARD)
+        return self
 
-
-def start_engine(engine: str, device_name: str, folder: Path | None = None) -> Child:
-    """An `Engine`, "ggml" or "torch", on the first device with this Vulkan `deviceName`."""
-    if engine == "torch":
-        return Child(_torch_engine, device_name)
-    # ggml picks its devices once a process, by index, and passes over lavapipe unless told: offer each in turn.
-    libraries, others = find_libraries(folder), []
-    for index in range(_MAX_DEVICES):
-        child = Child(GgmlEngine, libraries, env={"GGML_VK_VISIBLE_DEVICES": str(index), "GGML_NO_BACKTRACE": "1"})
-        if (name := child.call("device_name")) == device_name:
-            return child
-        child.close()
-        if name is None:
-            break
-        others.append(repr(name))
-    raise Unsupported(f"ggml has no Vulkan device named {device_name!r}; it found {', '.join(others) or 'none'}")
-
-
-def _torch_engine(device_name: str) -> Engine:
-    """Runs in the child, so that only the child imports torch."""
-    try:
-        from vklab.peers.torch_engine import TorchEngine
-    except (ImportError, OSError) as error:
-        raise Unsupported(f"The torch peer needs PyTorch with CUDA: `pip install torch` ({error})") from None
-    return TorchEngine(device_name)
+    def run(self, evict: bool = False) -> float:
+        assert self.submit
+        return 1e6 * clock(self.submit) / self._layers

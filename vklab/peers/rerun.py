@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from vklab.arguments import check_choice
-from vklab.bench.bench import Bench
-from vklab.bench.points import Point
+from vklab.bench.measure import Bench
+from vklab.bench.point import Point
 from vklab.bench.results import COLUMNS
-from vklab.bench.sweeps import collect, open_bench
+from vklab.bench.sweep import collect, open_bench
 from vklab.gpu.device import DeviceChoice
 from vklab.kernels.plan import Policy
 from vklab.moe.formats import FORMATS
@@ -51,7 +51,7 @@ def rerun(
     check_choice("engine", engine, ("vklab", "ggml"))
     if variant is not None and engine != "vklab":
         raise ValueError("variant is for the vklab engine only")
-    template = Point(MoESpec(1, 1, 1, 1), op="mul_mat_id", engine=engine, policy=Policy(variant))
+    template = Point(MoESpec(1, 1, 1, 1), op="mul_mat_id", engine=engine, policy=Policy.of(variant))
     pasted = [{name: value for name, value in row.items() if pd.notna(value)} for row in rows.to_dict("records")]
     if not (products := [row for row in pasted if row.get("op") == "mul_mat_id"]):
         raise ValueError(

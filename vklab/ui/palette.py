@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable
 
 from vklab.bench.results import STAGE_COLUMNS
-from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.kernels.names import ROUTERS, VARIANTS
 
 INK, GREY, GRID, PASS, FAIL = "#222222", "#888888", "#88888826", "#117733", "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
@@ -16,8 +16,8 @@ SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "�
 _DASH = "M-1,-.2H1V.2H-1Z"
 _COLOURS = {
     "vklab": INK,
-    **dict(zip(VARIANTS, _MUTED, strict=False)),
-    **dict(zip(ROUTERS, ("#004488", "#DDAA33"), strict=False)),
+    **dict(zip([*list(VARIANTS)[1:], "plain"], (*_MUTED, "#666633"), strict=False)),
+    **dict(zip(ROUTERS, ("#004488", "#DDAA33", "#BB5566"), strict=False)),
     "ggml": "#EE7733",
     "torch": "#0077BB",
     "floor": GREY,

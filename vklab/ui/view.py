@@ -12,7 +12,8 @@ import ipywidgets
 import traitlets
 import vl_convert
 
-from vklab.cache import cache_folder, cached
+from vklab.cache import cached
+from vklab.paths import cache_folder
 
 _VEGA = "export default vegaEmbed;"  # vl_convert puts the libraries in front of this
 _SCRIPT = """

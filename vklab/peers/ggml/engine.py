@@ -1,184 +1,58 @@
-"""llama.cpp's Vulkan backend as a peer. This runs in the child process."""
+"""A build of ggml, and how to start it on the device that vklab uses."""
 
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import cached_property
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-
+from vklab.bench.engine import ChildRunner
+from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
-from vklab.moe.quantized import Quantized
-from vklab.moe.weights import LayerWeights
-from vklab.peers.engine import Engine, clock
-from vklab.peers.ggml.layer import Projection, Router, add_layer, max_tensors
-from vklab.peers.ggml.library import Context, Library, Tensor, shape_of
+from vklab.gpu.device import Device
+from vklab.peers.ggml.library import find_libraries
+from vklab.peers.ggml.runner import GgmlRunner
+from vklab.peers.peer import TIME_LIMIT_S, Peer
 
-_TRIAL_S = 0.3  # the two layouts of gate and up take turns for this long
-_TRIAL_ROUNDS = 2  # and at least this often
+_MAX_DEVICES = 16
 
 
-class _Chain(NamedTuple):
-    graph: Context
-    y: Tensor  # of the first layer
-    ids: Tensor
-    memory: ExitStack
+@dataclass(frozen=True)
+class Ggml(Peer):
+    """`folder` holds its libraries, if they are not the usual ones."""
 
+    folder: Path | None = None
+    name = "ggml"
+    ops = ("layer", "mul_mat_id")
 
-class GgmlEngine(Engine):
-    """Works on the one device that GGML_VK_VISIBLE_DEVICES names."""
+    @classmethod
+    def built_in(cls, folder: Path) -> "Ggml":
+        find_libraries(folder)  # a wrong folder is a mistake to report now, not a result
+        return cls(folder.absolute())
 
-    def __init__(self, libraries: Sequence[Path]) -> None:
-        self._ggml = ggml = Library(libraries)
-        registry = ggml.backend_vk_reg()
-        found = registry and ggml.backend_reg_dev_count(registry)
-        self._device = ggml.backend_reg_dev_get(registry, 0) if found else None
-        self._weights_memory, self._batch_memory = ExitStack(), ExitStack()
-
-    def device_name(self) -> str | None:
-        return self._ggml.backend_dev_description(self._device).decode() if self._device else None
-
-    def describe(self) -> str:
-        return f"ggml {self._ggml.describe()} on {self.device_name()}"
-
-    def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
-        self._unload()
-        self._spec = weights.spec
-        store = self._context(self._weights_memory, len(routers) + 2)
-        biases = [_optional(store, bias) for bias in (weights.router_bias, weights.selection_bias)]
-        self._routers = [Router(store.constant(router), *biases) for router in routers]
-        store.upload()
-        self._down = self._upload(weights.down, weights.down_bias, copies)
-        gate, up = (
-            self._upload(weights.gate, weights.gate_bias, copies),
-            self._upload(weights.up, weights.up_bias, copies),
+    def open(self, device: Device, method: Method) -> ChildRunner:
+        """ggml picks its devices once a process, by index, and passes over lavapipe unless told: offer each in turn."""
+        libraries, copies, others = (
+            find_libraries(self.folder),
+            partial(method.copies, capabilities=device.capabilities),
+            [],
         )
-        self._layouts, self._obstacles = {"separate": [gate, up]}, {}
-        try:
-            self._layouts["merged"] = [self._upload(*_merge(weights), copies)]
-        except Unsupported as error:
-            self._obstacles["merged"] = str(error)
+        for index in range(_MAX_DEVICES):
+            env = {"GGML_VK_VISIBLE_DEVICES": str(index), "GGML_NO_BACKTRACE": "1"}
+            runner = ChildRunner(GgmlRunner, libraries, copies, env=env, call_limit_s=TIME_LIMIT_S)
+            if (name := runner.ask("device_name")) == device.name:
+                return runner
+            runner.close()
+            if name is None:
+                break
+            others.append(repr(name))
+        raise Unsupported(f"ggml has no Vulkan device named {device.name!r}; it found {', '.join(others) or 'none'}")
 
-    def prepare_layer(
-        self, x: np.ndarray, layouts: Sequence[str] = ("separate", "merged")
-    ) -> tuple[np.ndarray, np.ndarray, str]:
-        self._drop_batch()
-        (inputs,), chains, obstacles = self._upload_batch(x), {}, dict(self._obstacles)
-        for layout in layouts:
-            if layout not in obstacles:
-                try:
-                    chains[layout] = self._build_chain(layout, inputs)
-                except Unsupported as error:
-                    obstacles[layout] = str(error)
-        if not chains:
-            raise Unsupported(obstacles[layouts[0]])
-        best = _fastest(chains)
-        chain = chains.pop(best)
-        for loser in chains.values():
-            loser.memory.close()
-        chain.graph.compute()
-        self.submit = chain.graph.compute
-        variant = f"{best} gate and up" + "".join(f" (not {name}: {why})" for name, why in obstacles.items())
-        return chain.graph.read(chain.y, np.float32)[0, 0], chain.graph.read(chain.ids, np.int32)[0, 0], variant
-
-    def load_mul_mat_id(self, matrices: Quantized, copies: int) -> None:
-        self._unload()
-        self._matrices = [projection.matrices for projection in self._upload(matrices, None, copies)]
-
-    def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, str]:
-        """Steps that run one after another, each with its own ids. Returns the first one's result."""
-        self._drop_batch()
-        inputs, *choices = self._upload_batch(x.reshape(len(x), -1, x.shape[-1]), *ids)
-
-        def build(steps: int) -> tuple[Context, Tensor]:
-            graph, products = self._context(self._batch_memory, 4 * steps + 1), []
-            for step in range(steps):
-                # Given the very same tensor, ggml would convert the input for the first step only.
-                alias = graph.reshape(inputs, *shape_of(inputs))
-                matrices = self._matrices[step % len(self._matrices)]
-                products.append(graph.append(graph.mul_mat_id(matrices, alias, choices[step])))
-            graph.overlay(products)
-            graph.allocate()
-            graph.compute()
-            return graph, products[-1]
-
-        first, product = build(1)  # apart, because each step overwrites the result of the one before
-        self.submit = build(len(ids))[0].compute
-        return first.read(product, np.float32)[0], "mul_mat_id"
-
-    @cached_property
-    def _backend(self) -> int:
-        if not (backend := self._ggml.backend_dev_init(self._device, None)):
-            raise Unsupported(f"ggml cannot start its Vulkan backend on {self.device_name()}")
-        return backend
-
-    def _context(self, owner: ExitStack, tensors: int) -> Context:
-        return Context(self._ggml, self._backend, owner, tensors)
-
-    def _drop_batch(self) -> None:
-        self.submit = None
-        self._batch_memory.close()
-
-    def _unload(self) -> None:
-        self._drop_batch()
-        self._weights_memory.close()
-
-    def _upload(self, matrices: Quantized, bias: np.ndarray | None, copies: int) -> list[Projection]:
-        store = self._context(self._weights_memory, 2 * copies)
-        projections = [Projection(store.constant(matrices), _optional(store, bias)) for _ in range(copies)]
-        store.upload()
-        return projections
-
-    def _upload_batch(self, *arrays: np.ndarray) -> list[Tensor]:
-        """Outside the scratch memory, so that no run overwrites them."""
-        store = self._context(self._batch_memory, len(arrays))
-        tensors = [store.constant(array) for array in arrays]
-        store.upload()
-        return tensors
-
-    def _build_chain(self, layout: str, x: Tensor) -> _Chain:
-        memory = self._batch_memory.enter_context(ExitStack())
-        graph = self._context(memory, len(self._routers) * max_tensors(self._spec))
-        results = []
-        for index, router in enumerate(self._routers):
-            copy = index % len(self._down)
-            gate_up = [projections[copy] for projections in self._layouts[layout]]
-            x, ids = add_layer(graph, self._spec, router, gate_up, self._down[copy], x)
-            results.append((x, ids))
-        y, ids = results[0]
-        graph.keep(y)
-        # The ids are a view of a sort, and to keep the sort would stop its fusion. A view that nothing reads pins it.
-        graph.append(graph.view_2d(ids, 1, 1, 4, 0))
-        graph.allocate()
-        return _Chain(graph, y, ids, memory)
-
-
-def _optional(store: Context, array: np.ndarray | None) -> Tensor | None:
-    return None if array is None else store.constant(array)
-
-
-def _merge(weights: LayerWeights) -> tuple[Quantized, np.ndarray | None]:
-    """Each expert's gate above its up, as one matrix and one bias."""
-    (experts, d_ff, d_model), format = weights.gate.shape, weights.gate.format
-    if weights.up.format != format:
-        raise Unsupported("their formats differ")
-    if d_ff % 16:
-        raise Unsupported("up would start at a misaligned address")
-    raw = np.concatenate([weights.gate.raw, weights.up.raw], axis=1)
-    biases = [bias for bias in (weights.gate_bias, weights.up_bias) if bias is not None]
-    return Quantized(raw, format, (experts, 2 * d_ff, d_model)), np.hstack(biases) if biases else None
-
-
-def _fastest(chains: dict[str, _Chain]) -> str:
-    """By best time. The chains take turns, so that a device that is still speeding up favours neither."""
-    if len(chains) == 1:
-        return next(iter(chains))
-    for chain in chains.values():
-        chain.graph.compute()  # compiles the pipelines
-    rounds: list[dict[str, float]] = []
-    end = time.perf_counter() + _TRIAL_S
-    while len(rounds) < _TRIAL_ROUNDS or time.perf_counter() < end:
-        rounds.append({name: clock(chain.graph.compute) for name, chain in chains.items()})
-    return min(chains, key=lambda name: min(seconds[name] for seconds in rounds))
+    def identity(self, device: Device) -> Any:
+        files = []
+        with suppress(Unsupported):  # its rows say so
+            files = sorted(find_libraries(self.folder))
+        settings = {name: value for name, value in os.environ.items() if name.startswith("GGML_")}
+        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], settings

@@ -30,9 +30,15 @@ def max_tensors(spec: MoESpec) -> int:
 
 
 def add_layer(
-    graph: Context, spec: MoESpec, router: Router, gate_up: list[Projection], down: Projection, x: Tensor
+    graph: Context,
+    spec: MoESpec,
+    router: Router,
+    gate_up: list[Projection],
+    down: Projection,
+    x: Tensor,
+    residual: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Append x + moe(x), and return it and the ids. `gate_up` is gate and up, or one projection with both."""
+    """Append moe(x) or x + moe(x), and return it and the ids. `gate_up` is gate and up, or one projection with both."""
     tokens = shape_of(x)[2]
     ids, shares = _route(graph, spec, router, x)
 
@@ -60,7 +66,7 @@ def add_layer(
         graph.append(graph.view_2d(outputs, spec.d_model, tokens, token_bytes, slot * slot_bytes))
         for slot in range(spec.top_k)
     )
-    for term in (*terms, x):
+    for term in (*terms, x) if residual else terms:
         total = graph.add(total, term)
     return graph.append(total), ids
 

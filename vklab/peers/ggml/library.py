@@ -119,6 +119,12 @@ class Library:
     def describe(self) -> str:
         return f"{self.version().decode()} ({self.commit().decode()})"
 
+    def write(self, tensor: Tensor, data: np.ndarray) -> None:
+        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        for start in range(0, raw.size, _UPLOAD_BYTES):
+            piece = raw[start : start + _UPLOAD_BYTES]
+            self.backend_tensor_set(tensor, piece.ctypes.data, start, piece.size)
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"ggml_{name} has no declared signature")
 
@@ -170,11 +176,7 @@ class Context:
         buffer = self._own(self._ggml.backend_alloc_ctx_tensors(self._handle, self._backend))
         self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
         while self._contents:
-            tensor, data = self._contents.pop()
-            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            for start in range(0, raw.size, _UPLOAD_BYTES):
-                piece = raw[start : start + _UPLOAD_BYTES]
-                self._ggml.backend_tensor_set(tensor, piece.ctypes.data, start, piece.size)
+            self._ggml.write(*self._contents.pop())
 
     def append(self, tensor: Tensor) -> Tensor:
         """Add to the graph whatever `tensor` still needs. The order decides what the backend can fuse."""

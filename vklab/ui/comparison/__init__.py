@@ -1,4 +1,4 @@
-"""Two sides compared, and pasted benchmark output. `import vklab` imports this, so charts and widgets load late."""
+"""Two sides compared, and pasted benchmark output. Charts and widgets load only when they are used."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,8 @@ from vklab.arguments import check_int
 from vklab.bench.compare import ROLES, compare_live, compare_saved, make_cases, read_side
 from vklab.files import FilePath
 from vklab.gpu.device import DeviceChoice, open_device
+from vklab.kernels.layer import MoELayer
+from vklab.kernels.variant import BaseVariant
 from vklab.moe.spec import MoESpec
 from vklab.ui.comparison.outcome import Comparison
 
@@ -24,9 +26,9 @@ def __getattr__(name: str) -> Any:
 
 
 def compare(
-    before: FilePath | pd.DataFrame,
-    after: FilePath | pd.DataFrame,
-    presets: str | MoESpec | Iterable[str | MoESpec] | None = None,
+    before: FilePath | pd.DataFrame | BaseVariant,
+    after: FilePath | pd.DataFrame | BaseVariant,
+    presets: str | MoESpec | MoELayer | Iterable[str | MoESpec | MoELayer] | None = None,
     tokens: int | Iterable[int] | None = None,
     *,
     rounds: int | None = None,
@@ -35,10 +37,10 @@ def compare(
 ) -> Comparison:
     """Is `after` faster than `before`? Returns an outcome with `table`, `markdown` and `chart()`.
 
-    A side is a folder of ggml's libraries, "ggml" for the installed ones, the name of a variant or a router, or "vklab"
+    A side is a folder of ggml's libraries, "ggml" for the installed ones, a variant or a router or its name, or "vklab"
     for the plan's choice. Such sides are checked and timed in turns, `rounds` times, on a layer of each of `presets`
-    (names or specs) at each of `tokens`. The defaults suit the device. A side that crashes or is wrong becomes a row
-    that says so.
+    (names, specs or layers) at each of `tokens`. The defaults suit the device. A side that crashes or is wrong becomes
+    a row that says so.
 
     Or both sides are files or tables of results. Then nothing runs, and no device is needed.
     """

@@ -1,6 +1,7 @@
 """Lesson 03: mat-vec or mat-mat."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from statistics import geometric_mean
 from typing import Any
 
@@ -9,17 +10,63 @@ import numpy as np
 import pandas as pd
 from ipywidgets import Checkbox, Dropdown, ToggleButtons
 
-from vklab.bench.experiments.crossover import FAMILIES, crossover_map, ggml_cliff
-from vklab.bench.experiments.first_run import PHASES, first_run_costs
-from vklab.bench.experiments.registry import on_cpu
+import vklab
 from vklab.errors import Unsupported
+from vklab.gpu.device import Device
+from vklab.moe.presets import preset
+from vklab.moe.spec import MAX_EXPERTS, MoESpec
 from vklab.policies import MATVEC_RULES, MatvecRule, find_crossover, rule_losses
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment, quickly
+from vklab.ui.lessons.first_run import PHASES, first_run_costs
 from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Part, Source
 from vklab.ui.palette import GRID, INK, colour
 
+FAMILIES = ("like llama.cpp", "tuned")
 _NOISE = 1.1  # with so few samples, a smaller ratio is a tie
 _PHASES = dict(zip(PHASES, ("#997700", "#33BBEE", "#EE3377", "#225555"), strict=True))
+
+
+def _spec(device: Device) -> MoESpec:
+    """The model of the proposal, or one as narrow as can be."""
+    return MoESpec(256, 2, 64, 64, "q8_0", name="small") if device.capabilities.on_cpu else preset("qwen3.6-35b")
+
+
+def _families(device: Device) -> dict[str, dict[str, Any]]:
+    """The axes for a mat-vec and a mat-mat of each family. The tuned two are what the plan takes at the extremes."""
+    extremes = (replace(_spec(device), experts=MAX_EXPERTS), 1), (preset("granite-1b"), 4096)
+    tuned = [vklab.explain(spec, tokens, device=device.capabilities).variant for spec, tokens in extremes]
+    one_tile = (
+        {"tunables": {"tile_tokens": 8}} if device.capabilities.on_cpu else {}
+    )  # a CPU takes seconds to compile each
+    axes: list[dict[str, Any]] = [{"variant": ["matvec", "tiled_counted"], "fuse_glu": False}, {"variant": tuned}]
+    return {family: each | one_tile | quickly(device) for family, each in zip(FAMILIES, axes, strict=True)}
+
+
+@experiment
+def crossover_map(device: Device) -> pd.DataFrame:
+    """Both families' mat-vec and mat-mat, over experts and batch."""
+    experts = (16, 64, 256) if device.capabilities.on_cpu else (16, 32, 64, 128, 256)
+    batches = (256, 64, 32, 16, 8, 1) if device.capabilities.on_cpu else (512, 256, 128, 64, 32, 16, 8, 4, 2, 1)
+    cache = "warm" if device.capabilities.on_cpu else "cold"
+    return pd.concat(
+        vklab.sweep(_spec(device), batches, experts=experts, cache=cache, **axes).assign(family=family)
+        for family, axes in _families(device).items()
+    )
+
+
+@experiment
+def ggml_cliff(device: Device) -> pd.DataFrame:
+    """llama.cpp's own backend on either side of 8 tokens, beside both families, all by the host's clock."""
+    families: dict[str, dict[str, Any]] = {"llama.cpp": {"engine": "ggml", **quickly(device)}} | _families(device)
+    timing: dict[str, Any] = {
+        "clock": "wall",
+        "quick": device.capabilities.on_cpu,
+    }  # a GPU needs many layers to spread a submission's cost
+    return pd.concat(
+        vklab.sweep(_spec(device), [256, 64, 32, 16, 9, 8, 4, 1], **axes | timing).assign(family=family)
+        for family, axes in families.items()
+    )
 
 
 def _shape(table: pd.DataFrame) -> str:
@@ -122,7 +169,7 @@ def proposal(source: Source) -> Panel:
 
 def cliff(source: Source) -> Panel:
     def draw(origin: str, family: str, patient: bool) -> Iterator[Part]:
-        if origin == LIVE and on_cpu(source.device) and not patient:
+        if origin == LIVE and source.device.capabilities.on_cpu and not patient:
             origin = RECORDED
             yield "llama.cpp can take minutes to start on a CPU, so **this is the recording** until you tick the box."
         table = source.table(ggml_cliff, origin)
@@ -146,7 +193,7 @@ def cliff(source: Source) -> Panel:
         yield estimate.assign(**{"mat-vec ÷ mat-mat": (matvec / tiled).map("{:.2f}×".format)}).reset_index()
 
     patient = Checkbox(description="run llama.cpp on this CPU", indent=False)
-    patient.layout.display = None if on_cpu(source.device) else "none"
+    patient.layout.display = None if source.device.capabilities.on_cpu else "none"
     return Panel(draw, origin=source, family=ToggleButtons(options=FAMILIES), patient=patient)
 
 

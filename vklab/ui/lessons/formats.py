@@ -2,22 +2,76 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
 
-from vklab.bench.experiments.formats import quantization_errors
-from vklab.kernels.variants import VARIANTS
+import vklab
+from vklab.arguments import check_choice
+from vklab.bench.sizes import SMALL, default_cases
+from vklab.gpu.device import Device
+from vklab.kernels.names import VARIANTS
+from vklab.moe import reference
+from vklab.moe.accuracy import relative_error
 from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import quantize
+from vklab.moe.weights import random_weights
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment
 from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY, GRID, colour_scale, shape_scale
 
-_errors = functools.cache(quantization_errors)
+LESSON_FORMATS = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "mxfp4")
+BESIDE_GGML = ("bf16", "q6_k", "q5_k", "q5_0", "q4_0")  # `vklab bench` has models in the other formats
+DISTRIBUTIONS = ("normal", "heavy tails", "outliers")
 _LOSS = "quantization error of the layer's output"
+
+
+@experiment
+def formats(device: Device) -> pd.DataFrame:
+    """The plan's choice in every weight format; on a GPU, by the wall clock and with ggml beside it in five."""
+    (spec,), batches = default_cases(device.capabilities, "lesson")
+    if device.capabilities.on_cpu:  # ggml would take minutes to build its pipelines there
+        return vklab.sweep(spec, batches[::-1], weights=LESSON_FORMATS, progress=False, device=device)
+    engines = {name: ["vklab", "ggml"] if name in BESIDE_GGML else ["vklab"] for name in LESSON_FORMATS}
+    return pd.concat(
+        vklab.sweep(spec, batches[::-1], weights=name, engine=engine, clock="wall", progress=False, device=device)
+        for name, engine in engines.items()
+    )
+
+
+def draw_weights(distribution: str, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """Heavy tails are Student's t with 4 degrees of freedom. Outliers are one weight in 200, twenty times as large."""
+    check_choice("distribution", distribution, DISTRIBUTIONS)
+    rng = np.random.default_rng(seed)
+    values = rng.standard_t(4, shape) if distribution == "heavy tails" else rng.standard_normal(shape)
+    if distribution == "outliers":
+        values *= np.where(rng.random(shape) < 1 / 200, 20, 1)
+    return values / values.std() / np.sqrt(shape[-1])
+
+
+def quantization_errors(distribution: str = "normal") -> pd.DataFrame:
+    """How far each format moves a small layer's output from that of the f32 weights. All in float64, with no kernel."""
+    spec = replace(SMALL, experts=2, weights="f32")
+    layer, x = random_weights(spec), np.random.default_rng(0).standard_normal((32, spec.d_model))
+    originals = [draw_weights(distribution, layer.gate.shape, seed) for seed in range(3)]  # the matrices are square
+    outputs = {}
+    for name in LESSON_FORMATS:
+        gate, up, down = (quantize(matrices, name) for matrices in originals)
+        outputs[name] = reference.layer(replace(layer, gate=gate, up=up, down=down), x)
+    return pd.DataFrame(
+        {
+            "weights": name,
+            "bits": 8 * format.block_bytes / format.block,
+            "quantization_error": relative_error(outputs[name], outputs["f32"]),
+        }
+        for name, format in FORMATS.items()
+        if name in LESSON_FORMATS
+    )
 
 
 def _error_axis(field: str, title: str, **scale: Any) -> alt.X:
@@ -35,6 +89,9 @@ def _dots(rows: pd.DataFrame, by: str, tips: list[str], x: alt.X, y: alt.Y) -> a
     shapes = alt.Shape(f"{by}:N", title=None, scale=shape_scale(rows[by]))
     dots = charts.plot(rows).mark_point(filled=True, size=80, opacity=1)
     return dots.encode(x, y, colours, shapes, tooltip=charts.tooltips(rows, rows.columns))
+
+
+_errors = functools.cache(quantization_errors)
 
 
 def quantization(distribution: str) -> Iterator[Part]:

@@ -1,20 +1,35 @@
 """Lesson 02: subgroups and gathering."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from ipywidgets import Dropdown, SelectionSlider, ToggleButtons
+from numpy.typing import ArrayLike
 
-from vklab.bench.experiments.gathering import ballot_traces, gather_race, trace_ballot
+import vklab
+from vklab.arguments import check_array, check_int
 from vklab.errors import Unsupported
-from vklab.kernels.lanes import SUBGROUP_SIZES
+from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.gpu.program import Program
+from vklab.gpu.shader import Shader
+from vklab.gpu.steps import Dispatch, Fill
+from vklab.kernels.lanes import SUBGROUP_SIZES, choose_lanes
+from vklab.kernels.names import VARIANTS
+from vklab.kernels.product import require
+from vklab.moe.presets import preset
+from vklab.moe.spec import MAX_EXPERTS
 from vklab.paths import DATA
 from vklab.policies import BALLOT_RULES, PROFILES
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.lanes import lane_grid
 from vklab.ui.lessons.source import Panel, Part, Source
 
+GATHERERS = [name for name in VARIANTS if name.startswith("tiled_")]
+_NOTES = ["round", "subgroup", "lane", "vote", "earlier_rounds", "earlier_subgroups", "place"]  # as in trace.comp
+_MOST_PAIRS = 1024
 __all__ = ["ballot_steps", "conditions", "race", "trace_ballot", "vulkan_and_rocm"]
 
 # A step's name, the column that it shows, and what that is.
@@ -26,6 +41,61 @@ _STEPS = {
     "5. row list": ("pair", "Each match writes its pair's number to its place"),
 }
 _MATCH, _OTHER, _WRAP = "#EE8866", "#EEEEEE", 32
+
+
+def trace_ballot(ids: ArrayLike, expert: int, subgroup_size: int, device: DeviceChoice = None) -> pd.DataFrame:
+    """What the gather shader saw for each pair of `ids` [tokens, top_k], in a workgroup of two subgroups or more.
+
+    `listed_at` is where the pair stands in the row list that the shader made, or −1.
+    """
+    ids = check_array("ids", ids, ("tokens", "top_k"), integer=True)
+    pairs, expert = check_int("the size of ids", ids.size, 1, _MOST_PAIRS), check_int("expert", expert, 0, MAX_EXPERTS)
+    for extreme in (ids.min(), ids.max()):
+        check_int("each of ids", extreme, -1, MAX_EXPERTS - 1)
+    device = open_device(device)
+    require(device.capabilities.subgroup_ballot, f"{device.name} has no subgroup ballots")
+    lanes = choose_lanes(device.capabilities, subgroup_size)
+    notes, row_list = device.allocate(4 * len(_NOTES) * pairs), device.allocate(4 * pairs)
+    values = {"Ids": device.upload(ids.astype(np.int32)), "Notes": notes, "RowList": row_list}
+    constants = lanes.constants(2 * lanes.size) | {"TILE_TOKENS": _MOST_PAIRS, "pairs": pairs, "wanted": expert}
+    trace = Dispatch("gather", Shader("gather/trace.comp", (lanes.define,)), 1, values | constants, lanes.hardware)
+    Program(device, [Fill(notes), Fill(row_list), trace]).run()
+    listed = [pair for pair in device.read(row_list, np.int32).tolist() if pair != -1]
+    return pd.DataFrame(device.read(notes, np.int32).reshape(pairs, -1), columns=_NOTES).assign(
+        pair=range(pairs),
+        token=np.arange(pairs) // ids.shape[1],
+        id=ids.ravel(),
+        listed_at=[listed.index(pair) if pair in listed else -1 for pair in range(pairs)],
+        expert=expert,
+        subgroup_size=lanes.size,
+        subgroup_mode=lanes.mode,
+        status="ok" if listed == np.flatnonzero(ids == expert).tolist() else "wrong",
+        device=device.capabilities.label,
+    )
+
+
+@experiment
+def ballot_traces(device: Device) -> pd.DataFrame:
+    """At each subgroup size, a table of ids that takes a workgroup two rounds: 6 experts, top 2."""
+    ids = np.random.default_rng(3).random((256, 6)).argsort()[:, :2]
+    tokens = {size: 7 * choose_lanes(device.capabilities, size).workgroup(2 * size) // 8 for size in SUBGROUP_SIZES}
+    return pd.concat(trace_ballot(ids[:count], 2, size, device) for size, count in tokens.items())
+
+
+@experiment
+def gather_race(device: Device) -> pd.DataFrame:
+    """The four gathers in one tile shape, over experts, batch and subgroup size."""
+    experts: tuple[int, ...]
+    if device.capabilities.on_cpu:
+        spec, op, cache = preset("granite-1b", d_model=64, d_ff=64, top_k=2), "mul_mat_id", "warm"
+        experts, batches, sizes = (8, 64), (128, 32, 8), (4, 8, 16)
+    else:
+        spec, op, cache = preset("granite-1b"), "layer", "cold"
+        experts, batches, sizes = (16, 64, 256), (1024, 128, 16), (16, 32, 64)
+        if device.capabilities.compute_units < 100:  # the serial scan could run so long that the driver resets the GPU
+            batches = (128, 32, 8)
+    rivals: dict[str, Any] = {"variant": GATHERERS, "subgroup_size": sizes, "tunables": {"tile_tokens": 16}}
+    return vklab.sweep(spec, batches, experts=experts, op=op, cache=cache, **rivals, **quickly(device))
 
 
 def ballot_steps(source: Source) -> Panel:

@@ -1,7 +1,10 @@
 """Lesson 04: the rungs of the ladder, tile fill, caches and tuning."""
 
+import itertools
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import altair as alt
@@ -10,18 +13,112 @@ import numpy as np
 import pandas as pd
 from IPython.display import Code
 
+import vklab
 from vklab.arguments import check_choice
-from vklab.bench.experiments.ladder import count_tiles, ladder, predict
-from vklab.bench.limits import MIB, Limits
-from vklab.gpu.compiler import read_shader
-from vklab.kernels.variants import VARIANTS
+from vklab.bench.limits import MIB, Limits, device_limits
+from vklab.bench.sizes import default_cases
+from vklab.errors import Unsupported
+from vklab.gpu.device import Device
+from vklab.gpu.shader import read_shader
+from vklab.kernels.layout import ceil_div
+from vklab.kernels.names import VARIANTS
+from vklab.kernels.plan import Policy, make_plan
 from vklab.moe import reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
 from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Panel, Part, Source
 from vklab.ui.palette import FAIL, INK, colour
+
+TUNED_TOGETHER = 3  # the first so many of a variant's tunables make the grid
+
+
+def count_tiles(ids: np.ndarray, tile_tokens: int) -> int:
+    """Each expert's tokens are rounded up to whole tiles."""
+    return sum(ceil_div(int(load), tile_tokens) for load in np.bincount(ids.ravel()))
+
+
+@experiment
+def ladder(device: Device) -> pd.DataFrame:
+    """Every variant on one layer, with its stages, its tiles and the device's limits."""
+    (spec,), batches = default_cases(device.capabilities, "lesson")
+    # A CPU takes seconds to compile each, so it leaves the slower ways to gather to lesson 02.
+    rungs = {name: each for name, each in VARIANTS.items() if each.layout == "planes"}
+    names = [name for name, each in rungs.items() if each.gather in ("", "sorted") or not device.capabilities.on_cpu]
+    table = vklab.sweep(spec, batches[::-1], variant=names, progress=False, device=device)
+    ids = sweep_ids(spec, "uniform", max(batches))
+
+    def tiles(row: Any) -> dict[str, int]:
+        with suppress(Unsupported):  # a mat-vec is a tile of one token
+            plan = vklab.explain(spec, row.tokens, variant=row.variant, device=device)
+            tile_tokens = plan.gate_up[0].tunables.get("tile_tokens", 1)
+            return {"tile_tokens": tile_tokens, "tiles": count_tiles(ids[: row.tokens], tile_tokens)}
+        return {}
+
+    limits = device_limits(device)
+    return table.join(pd.DataFrame(map(tiles, table.itertuples()))).assign(
+        dispatch_us=limits.dispatch_us,
+        peak_gb_per_s=limits.gb_per_s,
+        float_tflop_per_s=limits.float_tflop_per_s,
+        matrix_tflop_per_s=limits.matrix_tflop_per_s,
+    )
+
+
+def predict(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add to right rows of `ladder` what counting foretells: no load hits a cache, and every unit runs at its peak."""
+    weights = 3 * rows["d_model"] * rows["d_ff"]
+    expert_bytes = [FORMATS[format].bytes_for(count) for format, count in zip(rows["weights"], weights, strict=True)]
+    waste = np.where(rows["variant"] == "naive", 2, 1)  # it loads and multiplies two rows to keep one
+    passes, places = waste * rows["tiles"], rows["tiles"] * rows["tile_tokens"]
+    on_matrix_units = [VARIANTS[name].operands == "f16" for name in rows["variant"]]
+    tflop_per_s = np.where(on_matrix_units, rows["matrix_tflop_per_s"], rows["float_tflop_per_s"])
+    rows = rows.assign(
+        tile_fill=rows["tokens"] * rows["top_k"] / places,
+        memory_us=passes * np.array(expert_bytes) / rows["peak_gb_per_s"] / 1e3,
+        arithmetic_us=2 * waste * places * weights / tflop_per_s / 1e6,
+        launch_us=rows["dispatches"].astype(float) * rows["dispatch_us"],
+    )
+    return rows.assign(predicted_us=np.maximum(rows["memory_us"], rows["arithmetic_us"]) + rows["launch_us"])
+
+
+@experiment
+def caches(device: Device) -> pd.DataFrame:
+    """The plan's choice with weights that come from memory, and with weights that stay in the cache."""
+    (spec,), _ = default_cases(device.capabilities, "lesson")
+    batches = (16, 4, 1) if device.capabilities.on_cpu else (512, 32, 8, 4, 2, 1)
+    # The two cannot take turns, and a waking GPU would count against one. So each keeps its best of two rounds.
+    tables = [
+        vklab.sweep(spec, batches * 2, cache=cache, **quickly(device)).assign(cache=cache) for cache in ("cold", "warm")
+    ]
+    rows = pd.concat(tables, ignore_index=True).sort_values("time_us", na_position="first")  # a failure is kept
+    return rows.drop_duplicates(["cache", "tokens"]).sort_values(["cache", "tokens"])
+
+
+@experiment
+def tile_grid(device: Device) -> pd.DataFrame:
+    """A tiled variant with its own tunables, and with the nearest others in both products."""
+    (spec,), _ = default_cases(device.capabilities, "lesson")
+    tokens, variant, count = (16, "tiled_sorted", 3) if device.capabilities.on_cpu else (512, None, 35)
+    default = vklab.explain(spec, tokens, variant=variant, device=device).gate_up[0]
+    choices = dict(itertools.islice(default.variant.tunables.items(), TUNED_TOGETHER))
+    own = {name: default.tunables[name] for name in choices}
+
+    def distance(tile: dict[str, int]) -> float:
+        return sum(math.log2(tile[name] / own[name]) ** 2 for name in own)
+
+    tiles = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+    def fits(tile: dict[str, int]) -> bool:
+        with suppress(Unsupported):
+            policy = Policy(default.variant, tunables={"gate_up": tile, "down": tile})
+            return bool(make_plan(spec, tokens, device.capabilities, policy))
+        return False
+
+    others = list(itertools.islice(filter(fits, sorted(tiles, key=distance)[1:]), count))
+    table = vklab.sweep(spec, tokens, variant=default.variant, tunables=[{}, *others], **quickly(device))
+    return table.join(pd.DataFrame([own, *others])).assign(default=table.index == 0)
 
 
 class _Listing(Code):
@@ -34,7 +131,7 @@ class _Listing(Code):
 def excerpt(variant: str, *functions: str) -> Code:
     """These functions of the variant's shader, as the file has them now."""
     check_choice("variant", variant, VARIANTS)
-    path = VARIANTS[variant].shader.path
+    path = VARIANTS[variant].main_file
     text = read_shader(path)
     definitions = re.finditer(r"^(?://.*\n)*\w+ (\w+)\(.*\{(?:.*\}$|(?s:.*?)^\})", text, re.MULTILINE)
     found = {definition[1]: definition[0] for definition in definitions}

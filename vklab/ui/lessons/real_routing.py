@@ -1,29 +1,98 @@
 """Lesson 06: how uneven a real model's routing is, and what that does to the time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
 
-from vklab.bench.experiments.real_routing import evenness, imbalance
-from vklab.bench.workload import Workload
-from vklab.moe import reference
+import vklab
+from vklab.files import FilePath, check_path
+from vklab.gpu.device import Device
+from vklab.kernels.layout import padded
+from vklab.moe.presets import preset
+from vklab.moe.routing import Routing, check_routing
 from vklab.moe.spec import MoESpec
+from vklab.paths import DATA
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
 from vklab.ui.lessons.ladder import tile_picture
 from vklab.ui.lessons.rows import against, layer_of, right_rows, rows_by
 from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY
 
+TRACE = DATA / "routing-granite-1b.npy"  # scripts/record_routing.py says how it was made
+MODEL = preset("granite-1b")
+MAX_IDS = 1 << 26
 _COLOURS = [GREY, "#997700", "#EE3377", "#33BBEE"]
+
+
+def load_routing(path: FilePath = TRACE, spec: MoESpec = MODEL) -> np.ndarray:
+    """Ids [layers, tokens, top_k] that suit `spec`, from a .npy file. One of [tokens, top_k] is a single layer."""
+    path = check_path("path", path)
+    try:
+        stored = np.lib.format.open_memmap(path, mode="r")  # never unpickles, and reads nothing yet
+    except ValueError as error:
+        raise ValueError(f"{path} is not a whole array of numbers, as numpy.save writes: {error}") from None
+    if stored.dtype.kind not in "iu":
+        raise ValueError(f"{path} must hold integers, not {stored.dtype}: save the ids, not the logits or weights")
+    if stored.ndim not in (2, 3) or not stored.size:
+        raise ValueError(f"{path} must have shape [layers, tokens, top_k] or [tokens, top_k], not {list(stored.shape)}")
+    if stored.size > MAX_IDS:
+        raise ValueError(f"{path} holds {stored.size:,} ids, and the limit is {MAX_IDS:,}: save fewer tokens")
+    layers = stored.reshape(-1, *stored.shape[-2:])
+    for index, ids in enumerate(layers):
+        try:
+            check_routing(spec, ids)
+        except ValueError as error:
+            raise ValueError(f"layer {index} of {path} does not suit the spec {spec.name}: {error}") from None
+    return np.array(layers, np.int32)
+
+
+def imbalance(ids: np.ndarray, experts: int) -> float:
+    """The busiest expert's load over the mean: 1 is even, and experts ÷ top_k is the most that can be."""
+    return float(np.bincount(ids.ravel()).max() * experts / ids.size)
+
+
+def evenness(ids: np.ndarray) -> float:
+    """How many equally busy experts would give the entropy of these loads."""
+    shares = np.unique(ids, return_counts=True)[1] / ids.size
+    return float(np.exp(-shares @ np.log(shares)))
+
+
+def replay(device: Device, trace: np.ndarray, spec: MoESpec = MODEL) -> pd.DataFrame:
+    """The plan's choice under uniform and Zipf routing, and under the trace's most and least even layers."""
+    order = np.argsort([evenness(ids) for ids in trace])
+    routings: Mapping[str, Routing] = {"uniform": "uniform", "zipf": "zipf"} | {
+        f"real layer {layer}": trace[layer] for layer in (order[-1], order[0])
+    }
+    batches = [512, 128, 32, 8, 4, 1]
+    if device.capabilities.on_cpu:
+        width = padded(2 * spec.experts)  # the least that a replay needs
+        spec = MoESpec(spec.experts, spec.top_k, width, 128, "q8_0", name=f"{spec.name}, narrowed")
+        batches = [32, 8, 4, 1]
+    spec = replace(spec, selection_bias=False, groups=1, groups_kept=1)  # nothing may overrule the recorded choice
+    return pd.concat(
+        [
+            vklab.sweep(spec, batches, routing=routing, **quickly(device)).assign(routing=name)
+            for name, routing in routings.items()
+        ],
+        ignore_index=True,
+    )
+
+
+@experiment
+def real_routing(device: Device) -> pd.DataFrame:
+    """granite-1b's layer under its own recorded routing, and under uniform and Zipf routing."""
+    return replay(device, load_routing())
 
 
 def _patterns(spec: MoESpec, tokens: int) -> dict[str, np.ndarray]:
     """The ids that the lab's synthetic patterns give."""
     plain = MoESpec(spec.experts, spec.top_k, spec.d_model, spec.d_ff)
-    return {name: reference.choose(plain, Workload(plain, name, 0, 1).logits(tokens)) for name in ("uniform", "zipf")}
+    return {name: sweep_ids(plain, name, tokens) for name in ("uniform", "zipf")}
 
 
 def _curves(rows: pd.DataFrame, x: str, y: str, title: str, width: int, height: int = 240, **options: Any) -> Part:

@@ -1,24 +1,30 @@
 """Lesson 01: the router."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
 from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButtons
 
-from vklab.bench.experiments.router import GRANITE, GRANITE_LAYERS, router_times
+import vklab
 from vklab.bench.intervals import student_quantile
 from vklab.errors import Unsupported
-from vklab.kernels.defaults import next_power_of_two
+from vklab.gpu.device import Device
 from vklab.kernels.ops import topk_moe
+from vklab.kernels.product import next_power_of_two
+from vklab.moe.presets import preset
 from vklab.paths import DATA
 from vklab.policies import ROUTER_RULES
 from vklab.ui import charts
+from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.lanes import lane_grid
 from vklab.ui.lessons.source import Panel, Part, Source
 from vklab.ui.palette import GREY, GRID, INK, colour
 
+GRANITE, GRANITE_LAYERS = preset("granite-3b"), 32
+_EXPERTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 64, 96, 128, 160, 256, 384, 512, 768, 1024)
 _STATES = {
     "padding": "#EEEEEE",
     "in the running": "#CCE4F4",
@@ -26,6 +32,16 @@ _STATES = {
     "wins this round": "#EE8866",
     "chosen earlier": "#EEDD88",
 }
+
+
+@experiment
+def router_times(device: Device) -> pd.DataFrame:
+    """Both routers over experts and top_k for one token, and at Granite's shape for a prompt."""
+    both: dict[str, Any] = {"op": "topk_moe", "router": ["fused", "chain"], "cache": "warm", **quickly(device)}
+    one_token = vklab.sweep(
+        GRANITE, 1, experts=_EXPERTS, top_k=[1, 4, 8] + [32] * (not device.capabilities.on_cpu), **both
+    )
+    return pd.concat([one_token, vklab.sweep(GRANITE, 512, **both)]).query("top_k <= experts")
 
 
 def selection_rounds(source: Source) -> Panel:

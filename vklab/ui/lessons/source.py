@@ -9,9 +9,9 @@ import altair as alt
 import ipywidgets
 import pandas as pd
 
-from vklab.bench.experiments.registry import Experiment, load_recording, recording_path, run_experiment
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.ui.lessons.experiments import Experiment, load_recording, recording_path, run_experiment
 from vklab.ui.view import ChartView
 
 LIVE, RECORDED = "this device", "recorded on an H100"

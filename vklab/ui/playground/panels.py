@@ -4,7 +4,7 @@ from html import escape
 
 import pandas as pd
 
-from vklab.kernels.variants import ROUTERS, VARIANTS
+from vklab.kernels.names import named
 from vklab.moe.presets import PRESETS
 from vklab.ui.palette import colour, glyph
 from vklab.ui.playground.settings import PEER
@@ -86,9 +86,7 @@ def kernels(survey: Survey) -> str:
     rows = []
     for name in survey.kernels:
         outcome, reason = _outcome(survey, name)
-        technique = (
-            VARIANTS[name].technique if name in VARIANTS else ROUTERS.get(name, "llama.cpp's own Vulkan backend.")
-        )
+        technique = named()[name].technique if name in named() else "llama.cpp's own Vulkan backend."
         label, why = name + " (llama.cpp)" * (name == PEER), reason or technique
         hint = why + (f"\nNot the plan's pick: {plan.rejected[name]}." if name in plan.rejected and not reason else "")
         cells = (

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vklab.bench.bench import Bench, Result
-from vklab.bench.child import POLL_S, Child
+from vklab.bench.child import Child
 from vklab.bench.limits import Limits, device_limits
-from vklab.bench.points import Method, Point
+from vklab.bench.measure import Bench, Result
+from vklab.bench.point import Point
+from vklab.bench.sizes import method_for
 from vklab.gpu.device import Device, open_device
 
 _SETTLE_S = 1.0  # the limits are measured only once, so not while the browser is still drawing
@@ -20,9 +21,7 @@ class Superseded(Exception):
 
 def quick_bench(device: Device) -> Bench:
     """Few samples, on the one clock that llama.cpp shares. The floor is left out, so that no point waits for it."""
-    on_cpu = device.capabilities.kind == "cpu"
-    quick = {"samples": 5, "budget_s": 0.15} if on_cpu else {"samples": 6, "layers": 8, "budget_s": 0.3}
-    return Bench(device, Method.suited_to(device.capabilities, clock="wall", floor=False, **quick))
+    return Bench(device, method_for(device.capabilities, "live"))
 
 
 class _Station:
@@ -44,17 +43,17 @@ class Remote:
 
     def __init__(self, device: Device, superseded: Callable[[], bool]) -> None:
         self._device, self._superseded = device, superseded
-        self._child: Child | None = None
+        self._child = Child(_Station, device.index, device.validate)
 
     @property
     def ready(self) -> bool:
-        return bool(self._child and self._child.alive and self._child.is_ready())
+        return self._child.ready
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Raises `Superseded` soon after `superseded()` turns true, and ends the work in hand."""
-        if not (self._child and self._child.alive):
-            self._child = Child(_Station, self._device.index, self._device.validate)
-        while not self._child.is_ready(POLL_S):
+        self._child.start()
+        while self._child.alive and not self._child.ready:
+            time.sleep(0.01)
             if self._superseded():
                 raise Superseded  # it goes on starting, for the next call
         wanted_at = time.monotonic()
@@ -69,5 +68,4 @@ class Remote:
         return self._child.call(method, *arguments, watch=watch)
 
     def close(self) -> None:
-        if self._child:
-            self._child.close()
+        self._child.close()

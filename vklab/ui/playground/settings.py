@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from vklab.bench.points import Point
+from vklab.bench.point import Point
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
-from vklab.kernels.drafts import DRAFTS, Draft
+from vklab.kernels.names import USER_SHADERS, find
 from vklab.kernels.plan import Plan, Policy
 from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.variant import BaseVariant
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
@@ -65,7 +66,9 @@ class Settings:
     tokens: int
     subgroup_size: int
     with_peer: bool
-    drafts: tuple[Draft, ...] = field(default_factory=lambda: tuple(DRAFTS.values()))  # an edit outdates the curves
+    drafts: tuple[BaseVariant, ...] = field(
+        default_factory=lambda: tuple(USER_SHADERS.values())
+    )  # an edit outdates the curves
 
     @property
     def budget(self) -> Budget:
@@ -79,12 +82,12 @@ class Settings:
 
     @cached_property
     def plan(self) -> Plan:
-        return tuned_plan(self.spec, self.tokens, self.device.capabilities, Policy(subgroup_size=self.subgroup_size))
+        return tuned_plan(self.spec, self.tokens, self.device, Policy(subgroup_size=self.subgroup_size))
 
     @property
     def own_kernels(self) -> list[str]:
         """Those not edited or forgotten since. A user's router runs in front of the variant that the plan picks."""
-        return [draft.name for draft in self.drafts if DRAFTS.get(draft.name) == draft]
+        return [draft.name for draft in self.drafts if USER_SHADERS.get(draft.name) == draft]
 
     def same_curves(self, other: "Settings") -> bool:
         """The batch only picks a point on the curves, and the peer only adds one."""
@@ -93,7 +96,12 @@ class Settings:
     def point(self, kernel: str, tokens: int) -> Point:
         if kernel == PEER:
             return Point(self.spec, tokens, self.routing, engine=PEER)
-        return Point(self.spec, tokens, self.routing, policy=Policy(subgroup_size=self.subgroup_size).naming(kernel))
+        return Point(
+            self.spec,
+            tokens,
+            self.routing,
+            policy=Policy(subgroup_size=self.subgroup_size).using(find("kernel", kernel)),
+        )
 
     def describe(self) -> str:
         spec, lanes = self.spec, self.plan.lanes

@@ -5,12 +5,11 @@ from functools import cached_property
 
 import pandas as pd
 
-from vklab.bench.bench import Result
 from vklab.bench.limits import Limits
+from vklab.bench.measure import Result
 from vklab.bench.results import to_table
 from vklab.bench.timing import with_floor
-from vklab.kernels.drafts import DRAFTS
-from vklab.kernels.variants import VARIANTS
+from vklab.kernels.names import VARIANTS
 from vklab.ui.playground.settings import PEER, Settings
 
 Job = tuple[str, int]  # a kernel and a batch
@@ -34,7 +33,7 @@ class Survey:
 
     @property
     def kernels(self) -> list[str]:
-        ours = [name for name in list(VARIANTS) if name not in DRAFTS]
+        ours = [name for name, variant in VARIANTS.items() if variant.layout == "planes"]
         return [*ours, *self.settings.own_kernels, *[PEER] * self.settings.with_peer]
 
     @property

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
-from vklab.bench.bench import Result
 from vklab.bench.child import ChildError
+from vklab.bench.measure import Result
 from vklab.errors import DeviceError, Unsupported
 from vklab.ui.playground.remote import Remote, Superseded, quick_bench
 from vklab.ui.playground.settings import PEER, Settings

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from vklab.bench.workbench.sources import add_shader
+from vklab.workbench.check import check
+from vklab.workbench.edits import add_shader
 
-__all__ = ["add_shader"]
+__all__ = ["add_shader", "check"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,43 +1,38 @@
 """The notebook's commands."""
 
-import argparse
 import shlex
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
+from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 from vklab.arguments import check_choice
-from vklab.bench.workbench.exercises import EXERCISES
-from vklab.bench.workbench.review import review
-from vklab.bench.workbench.sources import add_shader, read_start
 from vklab.errors import Unsupported
-from vklab.gpu.compiler import read_shader
-from vklab.kernels.drafts import DRAFTS, TIME_LIMIT_S, forget
+from vklab.gpu.shader import read_shader
+from vklab.kernels.names import USER_SHADERS, check_own_name
 from vklab.moe.presets import preset
 from vklab.ui.workbench.page import render
+from vklab.workbench.edits import read_start
+from vklab.workbench.exercises import EXERCISES
+from vklab.workbench.options import add_shader_options, shader_from
+from vklab.workbench.review import review
 
 _MISTAKES = (ValueError, OSError, Unsupported)
 _EXERCISE_NAMES = {number: f"exercise_{number}" for number in EXERCISES}  # these join no sweep or playground
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}\n{self.format_help()}")
-
-
-_PARSER = _Parser(prog="%%shader", add_help=False)
+_PARSER = MagicArgumentParser(prog="%%shader")
 _PARSER.add_argument("name", help="yours, for sweeps and the playground")
-_PARSER.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="what it stands in for")
+add_shader_options(_PARSER)
 _PARSER.add_argument("--file", type=Path, help="with %%shader: work in this file, which is made if it is missing")
 _PARSER.add_argument("--case", action="append", default=[], help='also try this hard case, or "all"')
 _PARSER.add_argument("--preset", help="the model to time")
+_PARSER.add_argument("--weights", metavar="FORMAT", help="to check and time; with --grid, f32 unless given")
 _PARSER.add_argument("--tokens", type=int, metavar="N", help="the batch to time")
 _PARSER.add_argument("--subgroup-size", type=int, metavar="N")
 _PARSER.add_argument("--device", help="an index, or part of a name")
-_PARSER.add_argument("--time-limit", type=float, default=TIME_LIMIT_S, metavar="SECONDS", help="for each phase")
 _PARSER.add_argument("--forget", action="store_true", help="with %%shader: remove it from the variants")
 
 
@@ -49,7 +44,8 @@ class Workbench(Magics):
     def shader(self, line: str, cell: str | None = None) -> None:
         """`%shader NAME --from VARIANT[:FILE]` fills its cell with one of our shaders, as a `%%shader` cell.
 
-        Running that checks the shader, and times it beside the original. `%shader` alone lists the options.
+        Running that checks the shader, and times it beside the original. With `--grid` in place of `--from`, it is a
+        kernel from scratch. `%shader` alone lists the options.
         """
         try:
             self._shader(line, cell)
@@ -70,38 +66,34 @@ class Workbench(Magics):
         self.shell.set_next_input(f"%%shader {line}\n{source.rstrip()}", replace=True)
 
     def _shader(self, line: str, cell: str | None) -> None:
+        if not line.strip():
+            raise UsageError(f"a name is required\n{_PARSER.format_help()}")
         options = _PARSER.parse_args(shlex.split(line))
         if cell is not None and (options.file or options.forget):
             raise ValueError("--file and --forget go with %shader, on a line of its own")
         if options.forget:
-            check_choice("the shader to forget", options.name, DRAFTS)
-            return forget(options.name)
-        if not options.start:
-            _PARSER.error("--from is needed, such as --from naive")
-        ours = read_shader(read_start(options.start)[1])
+            check_choice("the shader to forget", options.name, USER_SHADERS)
+            del USER_SHADERS[options.name]
+            return
+        if options.tunable and not options.grid:
+            raise ValueError("--tunable goes with --grid")
+        ours = read_shader(read_start(options.start or "plain")[1])
         spec = preset(options.preset) if options.preset else None
         path = options.file and options.file.expanduser()
         # A cell's first line is the command: count it, so that errors name the lines that the editor shows.
         source = path if path and path.exists() else "\n" + (ours if cell is None else cell)
-        earlier = DRAFTS.get(options.name)
-        add_shader(options.name, options.start, source, time_limit_s=options.time_limit)
+        variant = check_own_name(shader_from(options, options.name, source))
         output = display({"text/plain": f"Compiling and checking {options.name} …"}, raw=True, display_id=True)
         shown = {"text/plain": ""}
         try:
             if path and not path.exists():
                 path.write_text(ours, encoding="utf-8")
                 print(f"Wrote {path}. Edit it, and run this cell again.")
-            shown = render(
-                review(options.name, options.case, spec, options.tokens, options.subgroup_size, options.device)
-            )
-        except _MISTAKES:  # a command that is refused changes nothing
-            forget(options.name)
-            if earlier:
-                earlier.register()
-            raise
+            where = options.subgroup_size, options.device, options.weights
+            shown = render(review(variant, options.case, spec, options.tokens, *where))
         finally:
             output.update(shown, raw=True)
-            if options.name in _EXERCISE_NAMES.values():
-                forget(options.name)
+        if options.name not in _EXERCISE_NAMES.values():  # only now, so that a command that is refused changes nothing
+            USER_SHADERS[options.name] = variant
         if cell is None and not path:
             self._fill_cell(line, ours)

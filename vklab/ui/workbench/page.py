@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vklab.bench.workbench.mismatch import Mismatch
-from vklab.bench.workbench.report import Report
-from vklab.bench.workbench.review import Review
 from vklab.ui.palette import FAIL, GREY, PASS
+from vklab.workbench.mismatch import Mismatch
+from vklab.workbench.review import Review
 
 _MOST_CELLS = 128  # along each side of the map
 _Block = tuple[str, str]  # as text and as HTML
@@ -43,8 +42,8 @@ def _map(mismatch: Mismatch) -> _Block:
     ) + _text(f"Red is wrong. Down: tokens. Across: {across}.", f"color:{GREY};margin-left:10px")[1]
 
 
-def _check(case: str, report: Report) -> list[_Block]:
-    row = report.value or {}
+def _check(case: str, row: dict[str, Any]) -> list[_Block]:
+    report = row["report"]
     if row.get("status") == "unavailable":
         return [_headline(f"– {case}: cannot run here", GREY), _code(row["reason"])]
     if not report.fault:
@@ -76,13 +75,13 @@ def _timings(names: tuple[str, str], rows: list[dict[str, Any]]) -> list[_Block]
     ]
     ratio = own["time_us"] / original["time_us"]
     noise = " (within the spread)" if abs(np.log(ratio)) <= original["spread"] + own["spread"] else ""
-    return [_headline(f"✓ {what}: right, in {ratio:.2f}× the original's time{noise}", PASS), _code("\n".join(lines))]
+    return [_headline(f"✓ {what}: right, in {ratio:.2f}× the time of {names[0]}{noise}", PASS), _code("\n".join(lines))]
 
 
 def render(review: Review) -> dict[str, str]:
-    blocks = [block for case, report in review.checks.items() for block in _check(case, report)]
+    blocks = [block for case, row in review.checks.items() for block in _check(case, row)]
     blocks += _timings(review.names, review.timings) if review.timings else []
-    validation = "off, as the layer is not installed" if [*review.checks.values()][-1].trace.messages is None else "on"
+    validation = "on" if [*review.checks.values()][-1]["report"].validated else "off, as the layer is not installed"
     blocks.append(_text(f"{review.place}; validation {validation}", f"color:{GREY}"))
     page = f'<div class="tex2jax_ignore mathjax_ignore">{"".join(html for _, html in blocks)}</div>'
     return {"text/plain": "\n".join(text for text, _ in blocks if text), "text/html": page}

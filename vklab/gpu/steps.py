@@ -1,0 +1,113 @@
+"""The steps that a program is made of, and the pipelines that its dispatches need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.logical import LogicalDevice
+from vklab.gpu.pipeline import PUSH_BYTES, Pipeline, pack
+from vklab.gpu.reflection import Interface, reflect
+from vklab.gpu.shader import Shader, compile_shader
+from vklab.parallel import parallel_map
+
+POISON = 0xFFFFFFFF  # NaN as f32 and as f16, −1 as an id
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Run a shader on a `grid` of workgroups: a count, or up to three.
+
+    `values` gives specialization constants, push constants and storage blocks by their names in the GLSL. The shader
+    must declare every one of them; from `offered` it takes only those that it declares. A block may be None if the
+    shader will not touch it. A buffer given to a push constant is passed by address, for reading.
+
+    A shader with the push constant `first_workgroup` may have more workgroups along x than the device allows. It is
+    then dispatched in pieces.
+    """
+
+    stage: str
+    shader: Shader
+    grid: int | tuple[int, ...]
+    values: Mapping[str, Any]
+    subgroup_size: int | None = None
+    offered: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (*(self.grid if isinstance(self.grid, tuple) else [self.grid]), 1, 1)[:3]
+
+    def arguments(self, interface: Interface) -> dict[str, Any]:
+        """The values for a shader with this interface. A constant that has none keeps its default."""
+        declared = interface.names
+        if unknown := sorted(self.values.keys() - declared):
+            raise ValueError(
+                f"{self.shader.title} does not declare {', '.join(unknown)}; "
+                f"it declares {', '.join(sorted(declared)) or 'nothing'}"
+            )
+        given = {name: value for name, value in {**self.offered, **self.values}.items() if name in declared}
+        if missing := sorted(declared - {*interface.constants, *given, "first_workgroup"}):
+            raise ValueError(f"{self.shader.title} declares {', '.join(missing)}, for which there is no value")
+        return given
+
+
+@dataclass(frozen=True)
+class Fill:
+    target: Buffer
+    word: int = POISON
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Buffer
+    target: Buffer
+
+
+@dataclass(frozen=True)
+class Timestamp:
+    """Note the time at which every earlier step has finished."""
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Make the next step wait for all earlier ones, even if it shares no buffer with them."""
+
+
+Step = Dispatch | Fill | Copy | Timestamp | Barrier
+
+
+def push_constants(interface: Interface, arguments: Mapping[str, Any]) -> bytes:
+    data = bytearray(PUSH_BYTES)
+    for name, (offset, code) in interface.pushed.items():
+        value = arguments[name]
+        packed = pack(name, code, value.address if isinstance(value, Buffer) and code == "Q" else value)
+        if offset + len(packed) > PUSH_BYTES:
+            raise ValueError(f"the push constant {name} lies past the limit of {PUSH_BYTES} bytes")
+        data[offset : offset + len(packed)] = packed
+    return bytes(data)
+
+
+def recipe(step: Dispatch, spirv: bytes) -> tuple[Any, ...]:
+    """All that the driver is given to compile: the arguments of `Pipeline`."""
+    interface = reflect(spirv)
+    given = step.arguments(interface)
+    constants = [
+        (name, pack(name, code, given[name])) for name, (_, code) in interface.constants.items() if name in given
+    ]
+    return spirv, tuple(constants), step.subgroup_size
+
+
+def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
+    """The pipeline of each dispatch. New ones are compiled side by side, and the device keeps the latest."""
+    if not dispatches:
+        return []
+    pipeline = device.cache.setdefault("pipelines", lru_cache(256)(lambda each: Pipeline(device, *each)))
+    shaders = list({step.shader for step in dispatches})
+    with device.phase("compile"):
+        spirv = dict(zip(shaders, parallel_map(compile_shader, shaders), strict=True))
+    recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
+    distinct = list(set(recipes))
+    with device.phase("pipeline creation"):
+        built = dict(zip(distinct, parallel_map(pipeline, distinct), strict=True))
+    return [built[each] for each in recipes]

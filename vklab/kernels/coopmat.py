@@ -1,0 +1,200 @@
+"""Sorted tiles on cooperative matrices, with f16 operands. The defaults were fitted on an H100."""
+
+from typing import Any
+
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.shader import Shader
+from vklab.gpu.steps import Dispatch
+from vklab.kernels.jobs import Activations, ProductJob, Scratch
+from vklab.kernels.layout import STRIP, ceil_div, padded
+from vklab.kernels.planes import product_step
+from vklab.kernels.product import Launch, Pace, Product, Tunables, next_power_of_two, require
+from vklab.kernels.tiled import OnTiles, tile_tokens_for
+from vklab.kernels.variant import Kernel
+from vklab.moe.formats import FORMATS
+
+
+def matrix_shape(capabilities: Capabilities) -> tuple[int, int, int]:
+    """The device's largest cooperative matrix that divides a strip and a step."""
+    require(capabilities.matrix_shapes, "the device has no f16 cooperative matrices")
+    usable = [
+        (m, n, k) for m, n, k in capabilities.matrix_shapes if m in (8, 16) and n in (8, 16, 32) and k in (8, 16, 32)
+    ]
+    require(usable, f"none of the device's matrix shapes {capabilities.matrix_shapes} divides a strip of 16 rows")
+    return max(usable)
+
+
+class _OnMatrixUnits(OnTiles):
+    """The Python side of shaders/matmul/half_tile.glsl."""
+
+    operands, gather, stores_halves, is_contender = "f16", "sorted", True, True
+    plugs: tuple[tuple[str, str], ...] = ()
+
+    def objection(self, product: Product) -> str:
+        if product.format == "f32":
+            return "f32 weights keep f32 operands unless this is asked for by name"
+        if product.capabilities.on_cpu:
+            return "a CPU only emulates matrix units, and is faster in plain f32"
+        return super().objection(product)
+
+    def operand(
+        self, name: str, product: Product, floats: Any, scratch: Scratch, split: bool = False
+    ) -> tuple[list[Dispatch], Activations]:
+        """With `split`, the rows are followed by as many that hold what f16 has rounded away."""
+        limits, quads, rows = product.capabilities, padded(product.cols) // 4, product.input_rows
+        halves = scratch.words(f"{name} in f16", (1 + split) * rows * quads * 2)
+        peaks = scratch.words(f"{name} peaks", (1 + split) * rows)
+        workgroup = next_power_of_two(quads / 8 if limits.on_cpu else max(quads / 4, 64))
+        values = {"WORKGROUP": product.lanes.workgroup(min(workgroup, limits.max_invocations)), "QUADS": quads}
+        values |= {"SPLIT": split, "rows": rows, "Input": floats, "Output": halves, "OutputPeaks": peaks}
+        step = Dispatch("to_f16", Shader("matmul/to_halves.comp"), rows, values, product.lanes.hardware)
+        return [step], Activations(halves, peaks=peaks)
+
+    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
+        values = {
+            "Tiles": None,
+            "SortedPairs": None,
+            **job.gathered,
+            "DENSE": not job.gathered,
+            "FUSED_HALVES": not kernel.product.capabilities.on_cpu,
+            "INPUT_IN_BLOCKS": job.input.in_blocks,
+            "InputUnits": job.input.units,
+            "InputPeaks": job.input.peaks,
+            "HALF_OUTPUT": job.output.in_blocks,
+            "OUTPUT_PEAKS": kernel.product.matrices == 2,
+            "OutputUnits": job.output.units,
+            "OutputPeaks": job.output.peaks,
+        }
+        shader = Shader(self.main_file, plugs=self.plugs)
+        return [product_step(shader, kernel.launch.grid * self.tiles(kernel), kernel, job, values)]
+
+
+def _half_tile(
+    product: Product, workgroup: int, tunables: Tunables, strips: int, staging_vectors: int, least_round: int
+) -> dict[str, int]:
+    """The constants of half_tile.glsl. Results leave in the largest rounds that cost no further shared memory."""
+    slices, tile_tokens = strips * product.matrices, tunables["tile_tokens"]
+    require(slices <= workgroup, f"{slices} strips need as many invocations")
+    stride = tunables.get("k_split", 1) * slices * 5 | 1
+    fitting = max(staging_vectors, 1400) // stride // least_round * least_round
+    round_tokens = min(max(fitting, least_round), tile_tokens)
+    vectors = max(staging_vectors, round_tokens * stride)
+    product.require_room(workgroup, 16 * vectors + 12 * tile_tokens + 4 * slices + 16)
+    return {"WORKGROUP": workgroup, "TILE_TOKENS": tile_tokens, "ROUND_TOKENS": round_tokens}
+
+
+def _require_own_subgroups(product: Product) -> None:
+    own = product.capabilities.subgroup_size
+    require(product.lanes.size == own, f"cooperative matrices run only at the device's own subgroup size, {own}")
+
+
+class CoopMat(_OnMatrixUnits):
+    name, main_file = "coopmat", "matmul/coopmat.comp"
+    technique = "Sorted tiles on cooperative matrices of the device's shape, staged through shared memory."
+    tunables = {"tile_tokens": (8, 16, 32, 64, 128), "tile_rows": (32, 64, 128, 256), "subgroups": (1, 2, 4, 8)}
+    pace, overhead_us, matrix_logits_from = Pace(20e3, 28e3, 430e3), 15.0, 1 << 29
+
+    def defaults(self, product: Product) -> Tunables:
+        m, n, _ = matrix_shape(product.capabilities)
+        if product.capabilities.on_cpu:  # as fast as larger tiles, and compiled in a quarter of the time
+            return {"tile_tokens": tile_tokens_for(product, n, 32), "tile_rows": 64, "subgroups": 64 // m}
+        tile_tokens = tile_tokens_for(product, n, 64)
+        subgroups = 4 if tile_tokens > 16 else 2
+        return {"tile_tokens": tile_tokens, "tile_rows": 32 * subgroups, "subgroups": subgroups}
+
+    def launch(self, product: Product, tunables: Tunables) -> Launch:
+        m, n, k = matrix_shape(product.capabilities)
+        _require_own_subgroups(product)
+        tile_tokens, rows, subgroups = tunables["tile_tokens"], tunables["tile_rows"], tunables["subgroups"]
+        require(tile_tokens % n == 0, f"a tile of {tile_tokens} tokens is no multiple of the matrix's {n}")
+        require(
+            rows % (subgroups * m) == 0, f"{rows} rows do not divide among {subgroups} subgroups in matrices of {m}"
+        )
+        strips = rows // STRIP // product.matrices
+        constants = _half_tile(product, subgroups * product.lanes.size, tunables, strips, (rows + tile_tokens) * 9, n)
+        constants |= {"GROUP_STRIPS": strips, "SUBGROUPS": subgroups, "M": m, "N": n, "K": k}
+        return Launch(ceil_div(product.strips, strips), constants)
+
+
+def _tile(tile_tokens: int, slices: int, row_split: int, k_split: int = 1, stage: int = 1, levels: int = 1) -> Tunables:
+    tile = {"tile_tokens": tile_tokens, "slices": slices, "row_split": row_split, "token_split": 1, "k_split": k_split}
+    return tile | {"depth": 2, "stage": stage, "fill_levels": levels}
+
+
+def _k_split(product: Product, most: int) -> int:
+    return max(split for split in (1, 2, 3, 4, 5, 6, 8) if split <= most and product.steps % split == 0)
+
+
+class DirectCoopMat(_OnMatrixUnits):
+    name, main_file = "coopmat_direct", "matmul/coopmat_direct.comp"
+    technique = "Sorted tiles on cooperative matrices, with weights dequantized straight into their registers."
+    tunables = {
+        "tile_tokens": (8, 16, 24, 32, 48, 64, 80, 96, 128),
+        "slices": (1, 2, 3, 4),
+        "row_split": (1, 2, 4, 8, 12, 16),
+        "token_split": (1, 2),
+        "k_split": (1, 2, 3, 4, 5, 6, 8),
+        "depth": (2, 3, 4),
+        "stage": (1, 2, 3, 4),
+        "fill_levels": (1, 2, 3, 4),
+    }
+    plugs = (("fragments.glsl", "include/fragments.glsl"),)
+    pace, overhead_us, matrix_logits_from = Pace(25e3, 42e3, 560e3), 11.5, 1 << 24
+
+    def defaults(self, product: Product) -> Tunables:
+        """Narrow tiles stream weights at the speed of memory. Wide ones dequantize less often, but are few."""
+        if product.experts == 1 and product.matrices == 1 and product.format == "f16":
+            return self._dense_defaults(product)
+        rows, bits = product.slots / product.experts, FORMATS[product.format].code_bits
+        if rows <= 6.5:
+            k_split = _k_split(product, 3) if product.steps >= 16 else 1
+            k_split = 2 if k_split == 3 and product.steps % 2 == 0 else k_split
+            return _tile(8, 2, 2, k_split) if k_split > 1 else _tile(8, 2, 4, stage=2)
+        if rows <= 18:
+            return _tile(16 if rows <= 11 else 24, 2, 4, stage=2)
+        plenty = product.multiply_adds >= 6e7 * product.capabilities.compute_units
+        if bits <= 6 and 28 < rows <= 42:
+            return _tile(48, 2, 4, stage=2, levels=3)
+        if plenty and bits <= 6 and rows > 42:
+            return _tile(64, 4, 4, levels=4)
+        if plenty and bits <= 16 and rows >= 96:
+            return _tile(128, 2, 4, levels=4)
+        if rows > 42 and (plenty or bits > 8):
+            return _tile(64, 2, 4, stage=2, levels=2)
+        if product.steps <= 8:
+            return _tile(32, 2, 8, stage=2, levels=2)
+        return _tile(32, 2, 4, stage=2 if bits <= 6 else 1, levels=2)
+
+    @staticmethod
+    def _dense_defaults(product: Product) -> Tunables:
+        """The router's product has few outputs, so it finds its parallelism along K."""
+        per_unit = product.tokens * product.strips / product.capabilities.compute_units
+        if per_unit <= 32:
+            return _tile(16, 1, 1, _k_split(product, 8))
+        if per_unit <= 128:
+            return _tile(16, 1, 2, _k_split(product, 5))
+        if per_unit <= 1024:
+            return _tile(32, 1, 4, _k_split(product, 3 if per_unit <= 320 else 1))
+        return _tile(64, 2, 4)
+
+    def launch(self, product: Product, tunables: Tunables) -> Launch:
+        order = product.capabilities.fragment_order
+        require(order, "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs")
+        _require_own_subgroups(product)
+        tile_tokens, token_split, k_split = tunables["tile_tokens"], tunables["token_split"], tunables["k_split"]
+        slices, stage, row_split = tunables["slices"], tunables["stage"], tunables["row_split"]
+        require(slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")
+        require(tunables["depth"] % stage == 0, "stage must divide depth")
+        require(product.steps % k_split == 0, f"k_split={k_split} does not divide a row's {product.steps} steps of 64")
+        require(
+            tile_tokens % (8 * token_split * tunables["fill_levels"]) == 0,
+            "tile_tokens must be a multiple of 8 × token_split × fill_levels",
+        )
+        require(slices * tile_tokens // token_split <= 320, "the sums would not fit in registers")
+        own_strips, staging = slices // product.matrices, 2 * stage * k_split * tile_tokens * 9
+        workgroup, strips = 32 * row_split * token_split * k_split, own_strips * row_split
+        constants = {name.upper(): value for name, value in tunables.items() if name != "slices"}
+        constants |= _half_tile(product, workgroup, tunables, strips, staging, 8 * token_split)
+        constants["WEIGHT_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[:8]))
+        constants["SUM_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[8:]))
+        return Launch(ceil_div(product.strips, strips), constants | {"OWN_STRIPS": own_strips})

@@ -1,0 +1,109 @@
+"""The tuner's trials and winners on disk. docs/measuring.md describes the files."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from vklab.arguments import check_choice, check_int
+from vklab.files import check_writable, replace_file
+from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.shader import shader_hash
+from vklab.kernels.names import VARIANTS
+from vklab.kernels.plan import STAGES
+from vklab.kernels.variant import ProductVariant
+from vklab.moe.spec import MAX_TOKENS, MoESpec
+from vklab.paths import data_folders
+
+FORMAT_VERSION = 1
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+writes = [0]  # counted, so that a layer can tell in no time whether its recorded plans may be out of date
+
+
+def _identity(capabilities: Capabilities) -> str:
+    return hashlib.sha256(f"{capabilities.name}\n{capabilities.driver}".encode()).hexdigest()[:12]
+
+
+def tuning_path(capabilities: Capabilities) -> Path:
+    """One file for each device, driver and state of the shaders, since times hold only for those."""
+    return data_folders()[0] / "tuning" / f"{_identity(capabilities)}-{shader_hash()}.json"
+
+
+def shape_key(spec: MoESpec, tokens: int, variant: ProductVariant | None) -> str:
+    """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
+    shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
+    batches = f"tokens<={1 << (tokens - 1).bit_length()}"
+    asked = "+".join(filter(None, [variant.name, variant.digest])) if variant else "any"
+    return f"{shape} weights={'/'.join(spec.formats)} {batches} variant={asked}"
+
+
+def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
+    """The file's "shapes": for each key its "winner", if there is one yet, and the "trials" so far."""
+    path = tuning_path(capabilities)
+    if not os.path.exists(path):
+        return {}
+    try:
+        return _checked(path.read_bytes())
+    except DAMAGE as error:
+        raise ValueError(f"The tuning file {path} cannot be used: {error}. Mend it, or move it away.") from None
+
+
+def earlier_tunings(capabilities: Capabilities) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The files that were made on this device with other shaders, newest first, each with its "shapes"."""
+    pattern, current = f"tuning/{_identity(capabilities)}-*.json", tuning_path(capabilities)
+    paths = [path for folder in data_folders() for path in folder.glob(pattern) if path != current]
+    for path in sorted(paths, key=os.path.getmtime, reverse=True):
+        with suppress(*DAMAGE):
+            yield path, dict(_parse(path.read_bytes()))
+
+
+@lru_cache(maxsize=16)
+def _parse(data: bytes) -> dict[str, Any]:
+    stored = json.loads(data)
+    if stored["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"it has format version {stored['format_version']}, and this vklab reads {FORMAT_VERSION}")
+    return stored["shapes"]
+
+
+def _check_candidate(candidate: dict[str, Any]) -> None:
+    check_choice("a variant", candidate["variant"], VARIANTS)
+    for stage, tunables in candidate["tunables"].items():
+        check_choice("a stage", stage, STAGES)
+        VARIANTS[candidate["variant"]].check_tunables(tunables)
+
+
+@lru_cache(maxsize=4)
+def _checked(data: bytes) -> dict[str, Any]:
+    for key, entry in _parse(data).items():
+        if key.rpartition("variant=")[2] not in ("any", *VARIANTS):
+            continue  # a user's shader, which is not at hand
+        for trial in entry["trials"]:
+            _check_candidate(trial["candidate"])
+            check_choice("a trial's status", trial["status"], ("ok", "wrong", "failed", "unsupported"))
+        if "winner" in entry:
+            _check_candidate(entry["winner"])
+            check_int("a winner's tokens", entry["winner"]["tokens"], 1, MAX_TOKENS)
+    return _parse(data)
+
+
+def writable_tuning_path(capabilities: Capabilities) -> Path:
+    try:
+        (path := tuning_path(capabilities)).parent.mkdir(parents=True, exist_ok=True)
+        return check_writable(path)
+    except OSError as error:
+        raise type(error)(f"The tuning cannot be stored; set XDG_DATA_HOME to a folder of yours ({error})") from None
+
+
+def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) -> None:
+    path = writable_tuning_path(capabilities)
+    header = {"device": capabilities.name, "driver": capabilities.driver, "shader_hash": shader_hash()}
+    with FileLock(path.with_suffix(".lock")):  # another notebook may be tuning another shape
+        stored = {"format_version": FORMAT_VERSION, **header, "shapes": read_tuning(capabilities) | {key: entry}}
+        replace_file(path, json.dumps(stored, indent=1))
+    writes[0] += 1

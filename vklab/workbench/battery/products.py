@@ -1,0 +1,165 @@
+"""Hard cases for mul_mat_id, alone and inside a layer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vklab.errors import Unsupported
+from vklab.kernels.lanes import choose_lanes, possible_sizes
+from vklab.kernels.layer import MoELayer
+from vklab.kernels.ops import mul_mat_id
+from vklab.kernels.resident import matrix_bytes
+from vklab.moe import reference
+from vklab.moe.accuracy import judge
+from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import Quantized, quantize
+from vklab.moe.spec import MoESpec
+from vklab.workbench.battery.trial import Trial, WrongResult, case, expect
+
+product_case = case("mul_mat_id")
+
+
+def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
+    trial.compared.update(value=(result, expected))
+    fault = judge(result, expected, trial.tolerance).fault
+    expect(not fault, fault)
+
+
+def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
+    y = mul_mat_id(w, x, ids, device=trial.device, **trial.choice)
+    _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
+    return y
+
+
+def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
+    layer, x = MoELayer.random(spec, device=trial.device), trial.normal(tokens, spec.d_model)
+    variant, router = ("matvec", trial.variant) if trial.variant.op == "topk_moe" else (trial.variant, None)
+    y = layer(x, variant=variant, router=router, subgroup_size=trial.subgroup_size)
+    _expect_close(trial, y, reference.layer(layer.weights, x))
+
+
+def _small(trial: Trial, experts: int = 4) -> Quantized:
+    return quantize(trial.inputs(experts, 33), trial.spec.weights)
+
+
+@product_case
+def every_token_to_one_expert(trial: Trial) -> None:
+    check_product(trial, _small(trial), trial.inputs(2100), np.full((2100, 2), 3))
+
+
+@product_case
+def ragged_rows_and_columns(trial: Trial) -> None:
+    for wanted, width in [("f16", 1), ("f16", 33), ("q8_0", 96), ("mxfp4", 2880)]:
+        cols = width + -width % FORMATS[format := trial.format(wanted)].block
+        ids = trial.rng.integers(3, size=(3, 1))
+        check_product(trial, quantize(trial.normal(3, 33, cols), format), trial.normal(3, cols), ids)
+
+
+@product_case
+def tiles_one_short_full_and_one_over(trial: Trial) -> None:
+    counts = [0] + [tile + offset for tile in (8, 16, 32, 64, 128) for offset in (-1, 0, 1)]
+    ids = trial.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(-1, 2)
+    check_product(trial, _small(trial, len(counts)), trial.inputs(len(ids), 2), ids)
+
+
+@product_case
+def one_expert_twice_in_a_token(trial: Trial) -> None:
+    check_product(trial, _small(trial), trial.inputs(9, 2), np.full((9, 2), 3))
+
+
+@product_case
+def ids_out_of_range(trial: Trial) -> None:
+    w, x = _small(trial), trial.inputs(3)
+    y = check_product(trial, w, x, [[0, -1], [-1, -1], [3, 1]])
+    expect(not y[1].any() and not y[0, 1].any(), "an id of -1 did not give zeros")
+    check_product(trial, w, x, np.full((3, 2), -1))
+    try:
+        check_product(trial, w, x, [[0, 1], [2, 3], [4, 0]])
+    except ValueError as error:
+        expect("[2, 0]" in str(error), f"the error does not name the position: {error}")
+    else:
+        raise WrongResult("an id past the last expert was accepted")
+
+
+@product_case
+def sums_beyond_f16(trial: Trial) -> None:
+    w = quantize(np.full((1, 33, 256), 16), trial.format("f16"))
+    y = check_product(trial, w, np.full((3, 256), 16), np.zeros((3, 1), int))
+    expect((y == 65536).all() or (w.dequantize() != 16).any(), f"256 · 16 · 16 gave {y.flat[0]}")
+
+
+@product_case
+def values_beyond_f16(trial: Trial) -> None:
+    ids = [[0], [1], [2]]
+    spike = trial.inputs(3)
+    spike[1, 5] = 1e5
+    for x in (spike, 1e-9 * trial.inputs(3), 1e20 * trial.inputs(3)):
+        check_product(trial, _small(trial), x, ids)
+    for size in (1e-5, {"f16": 1e4, "q8_0": 1e6}.get(trial.spec.weights, 5e4)):  # what the format can still hold
+        check_product(trial, quantize(size * trial.inputs(3, 33), trial.spec.weights), trial.inputs(3), ids)
+
+
+@product_case
+def values_beyond_f16_after_the_glu(trial: Trial) -> None:
+    layer = MoELayer.random(trial.spec, device=trial.device)
+    x = trial.inputs(4) * np.array([[1], [1], [1e3], [1e-6]], np.float32)
+    x[1, 5] = 1e5
+    for row, expected in zip(layer(x, **trial.choice), reference.layer(layer.weights, x), strict=True):
+        _expect_close(trial, row[None], expected[None])
+
+
+@product_case
+def a_token_of_nan_stays_alone(trial: Trial) -> None:
+    layer = MoELayer.random(trial.spec, device=trial.device)
+    x = trial.inputs(4)
+    expected = reference.layer(layer.weights, x)
+    x[1, 5] = np.nan
+    y = layer(x, **trial.choice)
+    expect(np.isnan(y[1]).all(), "a token with a NaN came out as numbers")
+    _expect_close(trial, y[[0, 2, 3]], expected[[0, 2, 3]])
+
+
+@product_case
+def biases_and_a_weight_on_the_input(trial: Trial) -> None:
+    check_layer(trial, replace(trial.spec, expert_bias=True, weight_on_input=True), 4)
+
+
+@product_case
+def a_layer_with_k_above_the_subgroup_size(trial: Trial) -> None:
+    top_k = choose_lanes(trial.device.capabilities, trial.subgroup_size).size + 1
+    check_layer(trial, replace(trial.spec, experts=top_k + 2, top_k=top_k), 2)
+
+
+@product_case
+def weights_past_a_limit(trial: Trial) -> None:
+    w, x, ids = _small(trial, 64), trial.inputs(3), np.full((3, 1), 63)
+    size = matrix_bytes(trial.variant.layout, w.format, *w.shape)
+    binding = size if trial.variant.binds_weights else size // 8
+    check_product(trial.claiming(max_binding_bytes=binding), w, x, ids)
+    try:
+        check_product(trial.claiming(max_allocation_bytes=size - 1), w, x, ids)
+    except Unsupported:
+        return
+    raise WrongResult("weights larger than one allocation were not refused")
+
+
+@product_case
+def too_many_workgroups(trial: Trial) -> None:
+    check_product(
+        trial.claiming(max_workgroups=7, max_workgroups_yz=7),
+        _small(trial, 16),
+        trial.inputs(20),
+        trial.rng.integers(16, size=(20, 2)),
+    )
+
+
+@product_case
+def narrow_and_wide_subgroups(trial: Trial) -> None:
+    sizes = possible_sizes(trial.device.capabilities)
+    if trial.variant.binds_weights:  # a kernel from scratch has no emulated subgroups
+        sizes = list(trial.device.capabilities.native_subgroup_sizes)
+    is_fixed = trial.subgroup_size or trial.variant.stores_halves
+    for size in [trial.subgroup_size] if is_fixed else [sizes[0], sizes[-1]]:
+        ids = trial.rng.integers(4, size=(70, 2))
+        check_product(replace(trial, subgroup_size=size), _small(trial), trial.inputs(70), ids)

@@ -1,0 +1,99 @@
+"""What a hard case works with: one variant on one device, checks and canaries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.device import Device
+from vklab.gpu.program import Program
+from vklab.gpu.steps import POISON, Fill
+from vklab.kernels.names import find
+from vklab.moe.accuracy import TOLERANCES
+from vklab.moe.spec import MoESpec
+
+SMALL = MoESpec(4, 2, 96, 96, "q8_0")
+_CANARY_BYTES = 4096
+
+
+class WrongResult(Exception):
+    """A case has failed."""
+
+
+def expect(condition: object, fault: str) -> None:
+    if not condition:
+        raise WrongResult(fault)
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: Device
+    variant: Any  # a router or a variant of mul_mat_id, or its name
+    subgroup_size: int | None = None
+    spec: MoESpec = SMALL  # most cases share this shape, and so their pipelines
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    compared: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # last result and reference
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "variant", find("variant", self.variant))
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        return {"variant": self.variant, "subgroup_size": self.subgroup_size}
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[getattr(self.variant, "operands", "f32")]
+
+    def claiming(self, **capabilities: Any) -> "Trial":
+        return replace(self, device=self.device.claiming(**capabilities))
+
+    def format(self, wanted: str) -> str:
+        """A kernel that reads GGUF's blocks knows only the trial's own format."""
+        return self.spec.weights if self.variant.layout == "gguf" else wanted
+
+    def inputs(self, *shape: int) -> np.ndarray:
+        return self.normal(*shape, self.spec.d_model)
+
+    def normal(self, *shape: int) -> np.ndarray:
+        return self.rng.standard_normal(shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    name: str
+    run: Callable[[Trial], None]
+
+
+CASES: list[Case] = []
+
+
+def case(op: str) -> Callable[[Callable[[Trial], None]], None]:
+    return lambda function: CASES.append(Case(op, function.__name__.replace("_", " "), function))
+
+
+class WithCanaries(Device):
+    """A view of a device that surrounds every new buffer with NaN. Stray reads spoil the result; writes are found.
+
+    The far canary is bound along with its buffer, since a driver may drop a write that lies outside a binding.
+    """
+
+    def __init__(self, device: Device) -> None:
+        vars(self).update(vars(device))
+        self._made: list[Buffer] = []
+
+    def allocate(self, size: int) -> Buffer:
+        self._made.append(whole := Buffer(self, size + 2 * _CANARY_BYTES))
+        Program(self, [Fill(whole)]).run()
+        buffer = whole.view(_CANARY_BYTES, size)
+        buffer.slack = _CANARY_BYTES
+        return buffer
+
+    def check_canaries(self) -> None:
+        for buffer in self._made:
+            for start in (0, buffer.size - _CANARY_BYTES):
+                words = self.read(buffer.view(start, _CANARY_BYTES), np.uint32)
+                expect((words == POISON).all(), f"a kernel wrote {'past' if start else 'before'} a buffer")

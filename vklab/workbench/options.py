@@ -1,0 +1,64 @@
+"""The options with which the command line and the `%%shader` cell describe a user's shader."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from vklab.arguments import check_float
+from vklab.files import FilePath
+from vklab.kernels.resident import LAYOUTS
+from vklab.kernels.standalone import Variant
+from vklab.kernels.variant import TIME_LIMIT_S, BaseVariant
+from vklab.moe.accuracy import TOLERANCES
+from vklab.workbench.edits import edited_variant
+
+
+def add_shader_options(parser: Any) -> None:
+    parser.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="the file of ours that it replaces")
+    grid = 'or, from scratch: its workgroup counts, which are rounded up, such as "rows / 64, tokens * top_k"'
+    parser.add_argument("--grid", metavar="X[,Y[,Z]]", help=grid)
+    tunable = "values for a specialization constant, the default first; may be repeated"
+    parser.add_argument("--tunable", metavar="NAME=A[,B…]", type=_tunable, action="append", help=tunable)
+    parser.add_argument("--layout", choices=LAYOUTS, help="with --grid: what Weights holds (default: gguf)")
+    parser.add_argument("--operands", choices=TOLERANCES, help="with --grid: what it multiplies (default: f32)")
+    limit = f"for each phase in the child process (default: {TIME_LIMIT_S:g})"
+    parser.add_argument("--time-limit", metavar="SECONDS", type=float, help=limit)
+
+
+def _tunable(text: str) -> tuple[str, list[float]]:
+    name, _, values = text.partition("=")
+    try:
+        return name.strip(), [float(value) if "." in value else int(value) for value in values.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a name and numbers, as in WORKGROUP=64,128, not {text!r}") from None
+
+
+def _grid(formula: str) -> Callable[[Any], list[int]]:
+    def grid(shape: Any) -> list[int]:
+        functions = {"__builtins__": {"min": min, "max": max, "ceil": math.ceil}}
+        try:
+            counts = eval(formula.strip(), functions, vars(shape))  # the user's own arithmetic, as a lambda would be
+            return [math.ceil(count) for count in (counts if isinstance(counts, tuple) else [counts])]
+        except Exception as error:
+            raise ValueError(f"--grid {formula!r}: {error}. It may use {', '.join(vars(shape))}") from None
+
+    return grid
+
+
+def time_limit_s(options: argparse.Namespace) -> float:
+    return TIME_LIMIT_S if options.time_limit is None else check_float("--time-limit", options.time_limit, above=0)
+
+
+def shader_from(options: argparse.Namespace, name: str, glsl: FilePath) -> BaseVariant:
+    if bool(options.start) == bool(options.grid):
+        raise ValueError(
+            'give either --from, such as --from naive, or --grid, such as --grid "rows / 64, tokens * top_k"'
+        )
+    chosen = {option: value for option in ("layout", "operands") if (value := getattr(options, option))}
+    if options.grid:
+        tunables = dict(options.tunable or [])
+        return Variant(name, glsl, _grid(options.grid), tunables, time_limit_s=time_limit_s(options), **chosen)
+    if chosen:
+        raise ValueError(f"--{next(iter(chosen))} goes with --grid; with --from, the original decides")
+    return edited_variant(name, options.start, glsl, time_limit_s(options))
