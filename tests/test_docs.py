@@ -1,5 +1,6 @@
 """The examples of each page run in order, as a reader would type them, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
@@ -19,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"(?<!-->\n)^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 READERS_FILES = {
     "mine.comp": read_shader("matvec/naive.comp"),
+    "scratch.comp": read_shader("matvec/plain.comp"),
     "perf.txt": "MUL_MAT_ID(type_a=q8_0,type_b=f32,n_mats=8,n_used=2,b=1,m=64,n=2,k=64): 9 runs - 2.00 us/run",
 }
 
@@ -29,18 +31,27 @@ def commands(text):
     return [shlex.split(command, comments=True) for command in found]
 
 
+EXAMPLES = {page.name: found for page in PAGES if (found := EXAMPLE.findall(page.read_text("utf-8")))}
+RELEASED = {
+    f"{page} of {path.parent.name}": examples
+    for path in ROOT.glob("tests/release/*/examples.json")
+    for page, examples in json.loads(path.read_text("utf-8")).items()
+    if list(map(tuple, examples)) != EXAMPLES.get(page)
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=str)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("examples", (EXAMPLES | RELEASED).values(), ids=EXAMPLES | RELEASED)
+def test_the_examples_run(examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     for name, text in READERS_FILES.items():
         Path(name).write_text(text)
-    for language, example in EXAMPLE.findall(text := page.read_text("utf-8")):
+    for language, example in examples:
         for words in commands(example) if language == "sh" else []:
             done = subprocess.run([sys.executable, "-m", "vklab", *words], capture_output=True, text=True)
             assert done.returncode == 0, f"{words}\n{done.stdout}{done.stderr}"
-    script = "\n".join(example for language, example in EXAMPLE.findall(text) if language == "python")
+    script = "\n".join(example for language, example in examples if language == "python")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

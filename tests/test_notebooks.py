@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -62,6 +63,24 @@ def problems(cells, folder, **environment):
 def test_lesson_runs_on_both_settings_of_the_switch(path, tmp_path):
     folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
     assert problems([*nbformat.read(path, 4).cells, new_code_cell(SWITCH)], folder) == []
+
+
+def code_of(name):
+    return [cell.source for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+
+
+RELEASED = {
+    f"{name} of {path.parent.name}": cells
+    for path in Path(__file__).parent.glob("release/*/notebooks.json")
+    for name, cells in json.loads(path.read_text("utf-8")).items()
+    if cells != code_of(name)
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cells", RELEASED.values(), ids=RELEASED)
+def test_a_users_copy_of_a_released_notebook_runs(cells, tmp_path):
+    assert problems(map(new_code_cell, [*cells, SWITCH]), tmp_path) == []
 
 
 AT_ONCE = """

@@ -295,3 +295,10 @@ def test_a_sweep_leaves_a_file_that_it_cannot_read_alone(path, sweep, measured, 
     with pytest.raises(ValueError, match=r"results\.csv"):
         sweep()
     assert path.read_bytes() == data and not measured
+
+
+def test_a_point_that_could_not_run_is_tried_again(path, sweep, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Bench, "measure", lambda bench, points: [bench.failed(points[0], vklab.Unsupported("no memory"))])
+        assert [sweep(1).status[0] for _ in range(2)] == ["unsupported"] * 2
+    assert list(sweep(1).status) == ["ok"] and list(vklab.load_results(path).status) == ["unsupported", "ok"]

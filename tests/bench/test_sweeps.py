@@ -1,12 +1,16 @@
 from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import vklab
 from vklab import MoESpec
+from vklab.bench import workload
 from vklab.bench.limits import Limits
 from vklab.bench.measure import Bench
+from vklab.bench.timing import with_floor
 from vklab.gpu.shader import read_shader
 from vklab.ui.workbench import add_shader
 
@@ -92,3 +96,73 @@ def test_an_interrupt_keeps_the_rows_so_far(device, monkeypatch):
 def test_bad_axes_are_named(axes, kind, words):
     with pytest.raises(kind, match=words):
         vklab.sweep(SPEC, **axes)
+
+
+def test_every_axis_is_a_column_and_compare_keeps_its_values_apart(device, tmp_path):
+    axes = {"gating": ["softmax", "sigmoid"], "scale": [1, 2.5], "seed": [0, 1]}
+    table = vklab.sweep(SPEC, op="topk_moe", quick=True, device=device, **axes)
+    assert [tuple(row) for row in table[list(axes)].to_numpy()] == list(product(*axes.values()))
+    vklab.save_results(table, tmp_path / "table.csv")
+    compared = vklab.compare(tmp_path / "table.csv", table[::-1]).table
+    assert (compared.speedup == 1).all() and compared.setting.nunique() == 8
+    assert vklab.measure(replace(SPEC, renormalize=False), op="topk_moe", quick=True, device=device).renormalize == 0
+
+
+def test_recorded_routings_are_told_apart_and_checked_against_the_swept_top_k(device):
+    first, second = [[0, 1, 2], [3, 2, 1]], np.array([[1, 0, 3]])
+    table = vklab.sweep(SPEC, 2, top_k=3, routing=[first, second, "hot"], op="topk_moe", quick=True, device=device)
+    assert list(table.routing) == ["recorded 1", "recorded 2", "hot"] and set(table.status) == {"ok"}
+    alone = vklab.measure(SPEC, 2, top_k=3, routing=first, op="topk_moe", quick=True, device=device)
+    assert alone.routing == "recorded" and alone.trace == table.trace[0] != table.trace[1]
+    with pytest.raises(ValueError, match=r"routing must have shape \[tokens, 2\]"):
+        vklab.sweep(SPEC, routing=first)
+
+
+def test_a_changed_preset_is_not_called_by_its_name(device):
+    def models(spec, **axes):
+        return set(vklab.sweep(spec, op="topk_moe", quick=True, device=device, **axes).model)
+
+    granite = vklab.preset("granite-3b")
+    assert models(granite, experts=[40, 256]) == models(replace(granite, top_k=2)) == {"granite-3b (modified)"}
+    assert models(granite, weights="f16", experts=40) == {"granite-3b"}
+
+
+def test_no_row_names_a_kernel_that_never_ran(device):
+    table = vklab.sweep(
+        SPEC, op=["topk_moe", "mul_mat_id"], variant=["naive", "matvec"], router="chain", quick=True, device=device
+    )
+    assert list(zip(table.variant, table.router, strict=True)) == [("", "chain"), ("naive", ""), ("matvec", "")]
+    assert vklab.measure(SPEC, op="topk_moe", variant="chain", quick=True, device=device).router == "chain"
+
+
+@pytest.mark.parametrize("weights", ["f16", "q8_0"])
+@pytest.mark.parametrize("scale", [100, 1e-3])
+def test_extreme_routing_weights_make_neither_a_false_wrong_nor_an_empty_check(device, weights, scale):
+    spec = replace(SPEC, weights=weights, weight_on_input=True, scale=scale)
+    table = vklab.sweep(spec, [1, 3], routing=["hot", "uniform"], variant="matvec", quick=True, device=device)
+    assert set(table.status) == {"ok"} and (table.error > 0).all()
+
+
+def test_a_time_below_the_floor_is_flagged():
+    row = {"op": "layer", "time_us": 10.0, "gb_per_s": 6000.0, "tflop_per_s": 1.0, "reason": ""}
+    limits = Limits(0.0, {1000: 1000 * 2**20 / 3e6}, 50, 600)
+    assert "below the floor" in with_floor(row, limits)["reason"]
+    assert (
+        with_floor(row, limits, cold=False)["reason"] == with_floor(row | {"gb_per_s": 2900.0}, limits)["reason"] == ""
+    )
+
+
+def test_a_huge_batch_needs_only_what_its_op_reads_or_is_refused_before_anything_is_made(device, monkeypatch):
+    monkeypatch.setattr("vklab.bench.workload.make_inputs", None)
+    mixtral = vklab.preset("mixtral-8x7b")
+    assert vklab.measure(mixtral, 1 << 14, op="topk_moe", quick=True, device=device).status == "ok"
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 20))
+    with pytest.raises(vklab.Unsupported, match="host memory"):
+        vklab.measure(mixtral, 1 << 20, op="topk_moe", device=device)
+
+
+def test_weights_are_not_made_again_for_another_k_or_routing(device, monkeypatch):
+    made, real = [], workload.random_weights
+    monkeypatch.setattr(workload, "random_weights", lambda *arguments: made.append(1) or real(*arguments))
+    table = vklab.sweep(SPEC, top_k=[1, 2, 4], routing=["uniform", "zipf"], variant="matvec", quick=True, device=device)
+    assert set(table.status) == {"ok"} and len(made) == 1

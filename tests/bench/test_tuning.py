@@ -112,3 +112,15 @@ def test_without_a_home_everything_runs_and_tuning_is_refused_at_once(device, mo
     with pytest.raises(OSError, match="set XDG_DATA_HOME"):
         vklab.tune(SPEC, device=device)
     assert not raced
+
+
+def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
+    def measure(bench, points):
+        return [
+            Result({"status": "ok", "time_us": 100.0 - 0.5 * bool(index), "reason": ""}) for index in range(len(points))
+        ]
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
+    assert (table.winner[0], table.time_us[0], table.reason[0]) == (True, 100, "")
+    assert table.time_us[1] < 100 and "by 2% twice" in table.reason[1]

@@ -1,8 +1,12 @@
 import pytest
 
 import vklab
+from vklab.bench.journal import Journal
+from vklab.bench.measure import Bench, Result
 from vklab.cli import main
 from vklab.gpu.shader import read_shader
+from vklab.kernels.names import VARIANTS
+from vklab.kernels.product import require
 
 SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-model", "96", "--d-ff", "96"]
 
@@ -58,3 +62,48 @@ def test_an_interrupt_ends_the_tuning_of_all_presets(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="resumes"):
         assert main(["tune", *SMALL, "--preset", "granite-1b"]) == 130
     assert rounds == [1]
+
+
+QUICK = ["bench", *SMALL, "--op", "topk_moe", "--tokens", "1", "2"]
+
+
+def test_an_output_never_replaces_an_input_and_an_earlier_file_is_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (shader := tmp_path / "mine.comp").write_text(source := read_shader("matvec/naive.comp"))
+    assert main([*QUICK, "--shader", "~/mine.comp", "--from", "naive", "--output", str(shader)]) == 2
+    assert "named twice" in capsys.readouterr().err and shader.read_text() == source
+    (tmp_path / "out.csv").write_text("first")
+    assert main([*QUICK, "--output", "~/out.csv"]) == main([*QUICK, "3", "--output", "~/out.csv"]) == 0
+    assert (tmp_path / "out.old.csv").read_text() == "first" and "out.old2.csv" in capsys.readouterr().err
+    assert [len(vklab.load_results(tmp_path / name)) for name in ("out.old2.csv", "out.csv")] == [2, 3]
+
+
+def test_rows_are_saved_as_they_come_and_shown_even_on_a_full_disk(tmp_path, monkeypatch, capsys):
+    def fill_the_disk(journal, row):
+        if row["tokens"] == 2:
+            raise OSError("No space left on device")
+        append(journal, row)
+
+    append = Journal.append
+    monkeypatch.setattr(Journal, "append", fill_the_disk)
+    assert main([*QUICK, "--output", str(tmp_path / "out.csv")]) == 1
+    printed = capsys.readouterr()
+    assert printed.out.count(" ok ") == 2 and "[2/2]" in printed.err and "No space left" in printed.err
+    assert list(vklab.load_results(tmp_path / "out.csv").tokens) == [1]
+
+
+@pytest.mark.parametrize("command", ["tune", "doctor"])
+def test_a_variant_that_cannot_run_gives_the_exit_code_1(command, capsys, monkeypatch):
+    monkeypatch.setattr(type(VARIANTS["naive"]), "launch", lambda *_: require(False, "not here"))
+    assert main([command, *SMALL[2:], "--variant", "naive"]) == 1 and "not here" in capsys.readouterr().out
+
+
+def test_tune_fails_if_a_trial_was_wrong(tmp_path, monkeypatch):
+    def measure(bench, points):
+        return [
+            Result({"status": "wrong" if index else "ok", "time_us": 1.0, "reason": ""}) for index in range(len(points))
+        ]
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(Bench, "measure", measure)
+    assert main(["tune", *SMALL, "--tokens", "2", "--variant", "matvec", "--budget", "0.01"]) == 1

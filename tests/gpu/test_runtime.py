@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -192,3 +193,48 @@ def test_an_interrupt_returns_while_the_device_works_on(device):
     del program, values
     gc.collect()
     assert vklab.topk_moe([[0.0, 1.0]], 1, device=device)[0].tolist() == [[1]]
+
+
+def test_what_editors_leave_among_the_shaders_does_not_count(tmp_path, monkeypatch):
+    before = compiler.shader_hash()
+    monkeypatch.setattr(compiler, "SHADERS", shutil.copytree(compiler.SHADERS, tmp_path / "shaders"))
+    for name in (".ipynb_checkpoints/a.comp", "matvec/.ipynb_checkpoints/a.comp", "matvec/a.comp~", "matvec/b.comp/c"):
+        (path := compiler.SHADERS / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(b"\xff")
+    assert compiler.shader_hash() == before
+
+
+def test_a_forked_worker_says_to_use_spawn():
+    code = """if True:
+        import multiprocessing, vklab
+        layer = vklab.MoELayer.random(vklab.MoESpec(4, 2, 64, 64))
+        def old(_): return layer([[1.0] * 64])
+        def new(_): return vklab.topk_moe([[0.0, 1.0]], 1)
+        old(0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            for work in (old, new):
+                try:
+                    pool.map_async(work, [0]).get(60)
+                except vklab.Unsupported as error:
+                    print("spawn" in str(error))
+        print(old(0).shape)"""
+    assert python(code).stdout.split("\n") == ["True", "True", "(1, 64)", ""]
+
+
+def test_a_ctrl_c_in_a_finalizer_is_not_lost():
+    code = """if True:
+        import signal, time, weakref, vklab
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        array = vklab.open_device().empty(1)
+        weakref.finalize(array, signal.raise_signal, signal.SIGINT)
+        try:
+            del array
+            for _ in range(3000): time.sleep(0.01)
+        except KeyboardInterrupt:
+            print("interrupted")"""
+    assert python(code).stdout == "interrupted\n"
+
+
+def test_importing_loads_only_the_core():
+    code = "import sys, vklab; print(*sorted({m.split('.')[1] for m in sys.modules if m.startswith('vklab.')}))"
+    assert not {"models", "peers", "workbench", "ui", "cli"} & set(loaded := python(code).stdout.split()) and loaded

@@ -113,3 +113,14 @@ def test_a_cpu_takes_tiles_unless_the_layer_is_too_small_to_repay_them():
 
 def test_the_portable_matrix_kernel_takes_only_a_large_routers_logits():
     assert [bool(vklab.explain(preset("qwen3.6-35b"), n, device=RDNA3).logits) for n in (512, 4096)] == [False, True]
+
+
+@pytest.mark.parametrize("field", ["weights", "up_weights", "down_weights"])
+def test_f32_in_any_matrix_keeps_f32_operands(field):
+    assert vklab.explain(preset("granite-3b", **{field: "f32"}), 512, device=HOPPER).tolerance == 1e-5
+
+
+def test_a_variant_that_fits_gate_and_up_but_not_down_is_passed_over():
+    old = Capabilities("old lavapipe", kind="cpu", subgroup_size=8, max_loop_turns=65_535)
+    plan = vklab.explain(MoESpec(4, 2, 64, 65_536), 64, device=old)
+    assert plan.variant == "matvec" and "may loop" in plan.rejected["tiled_sorted"]

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import vklab
 from vklab.bench.child import Child
 from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
@@ -250,3 +251,22 @@ def test_torch_arithmetic_on_the_cpu(name, tokens):
     assert_right(weights, x, y, ids)
     assert not accuracy.judge(last - y, reference.layer(replace(weights, router=routers[1]), y), TOLERANCE).fault
     np.testing.assert_array_equal(inputs.numpy(), x)
+
+
+@pytest.mark.parametrize("op", ["layer", "mul_mat_id"])
+def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
+    layer = vklab.MoELayer.random(PLAIN, device=device)
+    assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
+    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    row = vklab.measure(PLAIN, 2, engine="ggml", op=op, quick=True, device=device)
+    assert row.status == "wrong" and "on another input" in row.reason
+
+
+def test_a_ggml_that_hangs_is_stopped(device, libraries, monkeypatch):
+    def hang(*_):
+        __import__("time").sleep(600)
+
+    monkeypatch.setattr("vklab.peers.ggml.engine.GgmlRunner", hang)
+    monkeypatch.setattr("vklab.peers.ggml.engine.TIME_LIMIT_S", 0.5)
+    row = vklab.measure(PLAIN, engine="ggml", quick=True, device=device)
+    assert row.status == "failed" and "stopped after 0.5 s" in row.reason

@@ -110,3 +110,11 @@ def test_the_notebook_fills_its_cells_in_jupyterlab(lab):
     assert outputs.filter(has_text="the original's time").count() == 1
     assert outputs.filter(has_text="values are wrong").locator("svg[role=img]").count() == 4
     assert not lab.problems
+
+
+@pytest.mark.slow
+def test_a_cell_holds_a_kernel_from_scratch(shell):
+    shell.run('%shader mine --grid "rows / WORKGROUP, tokens * top_k" --tunable WORKGROUP=32,64')
+    assert "buffer Weights" in shell.rl_next_input and USER_SHADERS["mine"].tunables == {"WORKGROUP": (32, 64)}
+    assert "the time of plain" in shell.run(shell.rl_next_input)["text/plain"]
+    assert "values are wrong" in shell.run(shell.rl_next_input.replace("= sum;", "= -sum;"))["text/plain"]
