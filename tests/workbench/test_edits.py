@@ -189,7 +189,14 @@ def test_ours_never_runs_under_a_users_name(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "passes"), [("formats/q4_k.glsl", 13), ("formats/f16.glsl", 14), ("combine/glu.comp", 5)]
+    ("file", "passes"),
+    [
+        ("formats/q4_k.glsl", 13),
+        ("formats/q4_1.glsl", 13),
+        ("formats/codebook.glsl", 13),
+        ("formats/f16.glsl", 14),
+        ("combine/glu.comp", 5),
+    ],
 )
 def test_the_battery_runs_in_the_format_that_has_the_file(device, file, passes):
     add_shader("mine", file, read_shader(file))

@@ -35,7 +35,8 @@ def spec_using(file: str, spec: MoESpec) -> MoESpec:
     """`spec`, in the weight formats that bring this file into its layer, and in whole blocks of them."""
     if file == _GLU:  # it runs where gate and up differ
         return replace(spec, up_weights="bf16" if spec.weights == "f16" else "f16")
-    return _in_format(spec, Path(file).stem) if file.startswith("formats/") and Path(file).stem in FORMATS else spec
+    format = "iq3_s" if file == "formats/codebook.glsl" else Path(file).stem
+    return _in_format(spec, format) if file.startswith("formats/") and format in FORMATS else spec
 
 
 def spec_for(variant: BaseVariant | None, spec: MoESpec, weights: str | None = None) -> MoESpec:
@@ -63,9 +64,8 @@ def read_start(start: str) -> tuple[BaseVariant, str]:
     original, _, file = str(start).partition(":")
     if "/" in original and not file:  # a file alone belongs to the first variant or router that has it
         owners = {each: variant for variant in reversed(ours.values()) for each in files_of(variant)}
-        owners |= dict.fromkeys(
-            ["include/top_k.glsl", "include/gating.glsl"], ours["fused"]
-        )  # matvec_fused borrows them
+        routing = ("router/", "include/top_k.glsl", "include/gating.glsl")  # matvec_fused only borrows these
+        owners |= {each: ours["fused"] for each in files_of(ours["fused"]) if each.startswith(routing)}
         check_choice("the file to start from", original, sorted(owners))
         return owners[original], original
     check_choice("the variant to start from", original, ours)

@@ -8,7 +8,6 @@ import numpy as np
 
 from vklab.errors import DeviceError, Unsupported
 from vklab.kernels.variant import BaseVariant, UnusedEdit
-from vklab.moe.quantized import quantize
 from vklab.workbench.battery import products, routers
 from vklab.workbench.battery.trial import CASES, Case, Trial, WithCanaries, WrongResult
 
@@ -23,7 +22,7 @@ def _ordinary(trial: Trial) -> None:
             routers.check_router(trial, trial.normal(21, 32), 4)
             return
         ids = np.argsort(trial.normal(21, 6))[:, :2]
-        products.check_product(trial, quantize(trial.normal(6, 128, 512), spec.weights), trial.normal(21, 512), ids)
+        products.check_product(trial, trial.weights((6, 128, 512)), trial.normal(21, 512), ids)
     products.check_layer(trial, spec, 21)
 
 

@@ -39,8 +39,8 @@ def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
     _expect_close(trial, y, reference.layer(layer.weights, x))
 
 
-def _small(trial: Trial, experts: int = 4) -> Quantized:
-    return quantize(trial.inputs(experts, 33), trial.spec.weights)
+def _small(trial: Trial, experts: int = 4, spread: float = 1) -> Quantized:
+    return trial.weights((experts, 33, trial.spec.d_model), spread=spread)
 
 
 @product_case
@@ -53,7 +53,7 @@ def ragged_rows_and_columns(trial: Trial) -> None:
     for wanted, width in [("f16", 1), ("f16", 33), ("q8_0", 96), ("mxfp4", 2880)]:
         cols = width + -width % FORMATS[format := trial.format(wanted)].block
         ids = trial.rng.integers(3, size=(3, 1))
-        check_product(trial, quantize(trial.normal(3, 33, cols), format), trial.normal(3, cols), ids)
+        check_product(trial, trial.weights((3, 33, cols), format), trial.normal(3, cols), ids)
 
 
 @product_case
@@ -84,7 +84,8 @@ def ids_out_of_range(trial: Trial) -> None:
 
 @product_case
 def sums_beyond_f16(trial: Trial) -> None:
-    w = quantize(np.full((1, 33, 256), 16), trial.format("f16"))
+    shape, format = (1, 33, 256), trial.format("f16")
+    w = quantize(np.full(shape, 16), format) if FORMATS[format].can_encode else trial.weights(shape, format, 1000)
     y = check_product(trial, w, np.full((3, 256), 16), np.zeros((3, 1), int))
     expect((y == 65536).all() or (w.dequantize() != 16).any(), f"256 · 16 · 16 gave {y.flat[0]}")
 
@@ -96,8 +97,9 @@ def values_beyond_f16(trial: Trial) -> None:
     spike[1, 5] = 1e5
     for x in (spike, 1e-9 * trial.inputs(3), 1e20 * trial.inputs(3)):
         check_product(trial, _small(trial), x, ids)
-    for size in (1e-5, {"f16": 1e4, "q8_0": 1e6}.get(trial.spec.weights, 5e4)):  # what the format can still hold
-        check_product(trial, quantize(size * trial.inputs(3, 33), trial.spec.weights), trial.inputs(3), ids)
+    largest = {"f16": 1e4, "q4_1": 1e4, "q5_1": 1e4, "q8_0": 1e6}.get(trial.spec.weights, 5e4)  # that the format holds
+    for spread in (1e-5, largest):
+        check_product(trial, _small(trial, 3, spread), trial.inputs(3), ids)
 
 
 @product_case

@@ -12,6 +12,8 @@ from vklab.gpu.program import Program
 from vklab.gpu.steps import POISON, Fill
 from vklab.kernels.names import find
 from vklab.moe.accuracy import TOLERANCES
+from vklab.moe.formats import FORMATS
+from vklab.moe.quantized import Quantized, quantize, random_quantized
 from vklab.moe.spec import MoESpec
 
 SMALL = MoESpec(4, 2, 96, 96, "q8_0")
@@ -53,6 +55,13 @@ class Trial:
     def format(self, wanted: str) -> str:
         """A kernel that reads GGUF's blocks knows only the trial's own format."""
         return self.spec.weights if self.variant.layout == "gguf" else wanted
+
+    def weights(self, shape: tuple[int, int, int], format: str | None = None, spread: float = 1) -> Quantized:
+        """Normal weights, by default in the trial's format. A format that has no encoder gets random blocks."""
+        format = format or self.spec.weights
+        if FORMATS[format].can_encode:
+            return quantize(spread * self.normal(*shape), format)
+        return random_quantized(self.rng, shape, format, spread)
 
     def inputs(self, *shape: int) -> np.ndarray:
         return self.normal(*shape, self.spec.d_model)
