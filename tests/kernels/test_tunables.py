@@ -1,5 +1,6 @@
 """Whole layers with tunables that the default plan would not pick on this device."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pytest
 
 import vklab
 from vklab import MoESpec
+from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.names import VARIANTS
 from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
+from vklab.moe.formats import FORMATS
 
 SPEC = MoESpec(3, 2, 320, 192, "mxfp4", expert_bias=True, router_bias=True, activation="swiglu_oai")
 
@@ -47,6 +50,55 @@ PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, dep
 )
 def test_direct_fragments(direct, tokens, changes):
     check(direct, SPEC, tokens, "coopmat_direct", PLAIN | changes)
+
+
+LARGE_GPU = Capabilities(
+    "any",
+    kind="discrete",
+    compute_units=132,
+    shared_bytes=48 << 10,
+    matrix_shapes=((16, 8, 16),),
+    fragment_order=PLAIN_ORDER,
+)
+
+
+def default_tiles(format):
+    """What coopmat_direct starts from, narrowest first, for shapes and batches that reach each of its rules."""
+    plans = [
+        vklab.explain(MoESpec(64, 8, d_model, 512, format), tokens, variant="coopmat_direct", device=LARGE_GPU)
+        for d_model in (2048, 2880 if FORMATS[format].block <= 32 else 2304)
+        for tokens in (8, 64, 128, 192, 256, 512, 4096)
+    ]
+    return [dict(plan.kernels[stage].tunables) for plan in plans for stage in ("gate_up", "down")]
+
+
+def needs_48_kib(tile):
+    return tile["tile_tokens"] * tile["stage"] > 96
+
+
+def formats_with_default_tiles():
+    """Every format and every default tile at least once. All their combinations would take a quarter of an hour."""
+    tiles, cases = {format: default_tiles(format) for format in FORMATS}, []
+
+    def unused(format):
+        return [tile for tile in tiles[format] if tile not in [used for _, used in cases]]
+
+    for format in FORMATS:
+        cases.append((format, next(tile for tile in [*unused(format), *tiles[format]] if not needs_48_kib(tile))))
+    for format in FORMATS:
+        while unused(format):
+            cases.append((format, unused(format)[0]))
+    return [pytest.param(format, tile, id="-".join(map(str, [format, *tile.values()]))) for format, tile in cases]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "tile"), formats_with_default_tiles())
+def test_direct_defaults_in_every_format(direct, format, tile):
+    """Each of two experts gets a full tile and a part of another."""
+    if needs_48_kib(tile) and direct.capabilities.shared_bytes < 48 << 10:
+        pytest.skip("this tile needs more shared memory than the device has")
+    width = 64 * math.lcm(4, tile["k_split"])
+    check(direct, MoESpec(2, 2, width, width, format), tile["tile_tokens"] * 11 // 8, "coopmat_direct", tile)
 
 
 def test_direct_fragments_for_the_logits(direct):
