@@ -1,6 +1,7 @@
 """A layer's work for one batch size, recorded once and replayed at each call."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,9 +18,9 @@ from vklab.kernels.layer_steps import LayerSteps, layer_steps
 from vklab.kernels.layout import padded
 from vklab.kernels.plan import Plan
 from vklab.kernels.resident import DeviceExperts, DeviceRouter
-from vklab.parallel import parallel_map
 
 _BYTES_PER_THREAD = 2 << 20  # one core copies far slower than the bus
+_COPIERS = ThreadPoolExecutor(8)  # its threads start when first needed, and stay: starting them takes a millisecond
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -114,6 +115,5 @@ def _copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     if (threads := min(8, target.nbytes // _BYTES_PER_THREAD)) < 2:
         target[...] = source
     else:
-        pieces = zip(np.array_split(target, threads), np.array_split(source, threads), strict=True)
-        parallel_map(lambda piece: np.copyto(*piece), pieces)
+        list(_COPIERS.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
     return target
