@@ -124,3 +124,9 @@ def test_a_variant_that_fits_gate_and_up_but_not_down_is_passed_over():
     old = Capabilities("old lavapipe", kind="cpu", subgroup_size=8, max_loop_turns=65_535)
     plan = vklab.explain(MoESpec(4, 2, 64, 65_536), 64, device=old)
     assert plan.variant == "matvec" and "may loop" in plan.rejected["tiled_sorted"]
+
+
+def test_few_active_experts_are_spread_along_k_and_one_token_for_each_stays_on_the_mat_vec():
+    mixtral = vklab.explain(preset("mixtral-8x7b"), 2, device=HOPPER)
+    assert (mixtral.variant, mixtral.down.tunables["k_split"]) == ("coopmat_direct", 4)
+    assert vklab.explain(preset("llama-4-scout"), 2, device=HOPPER).variant == "matvec_fused"

@@ -5,7 +5,6 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.gpu.capabilities import Capabilities
-from vklab.kernels.layout import ceil_div
 from vklab.moe.presets import preset
 from vklab.moe.spec import MoESpec
 
@@ -40,9 +39,9 @@ class Method:
         check_choice("clock", self.clock, ("device", "wall"))
 
     def copies(self, weight_bytes: int, capabilities: Capabilities) -> int:
-        """Enough copies of the weights that a layer never finds them in the cache."""
-        wanted = ceil_div(6 * CACHE_BYTES["gpu"], weight_bytes) if self.cache == "cold" else 1
-        return max(1, min(wanted, self.layers, capabilities.memory_bytes // (4 * weight_bytes)))
+        """As in a model, each layer of a cold chain has its own weights, within a quarter of the memory."""
+        wanted = self.layers if self.cache == "cold" else 1
+        return max(1, min(wanted, capabilities.memory_bytes // (4 * weight_bytes)))
 
     def describe(self, layers: int) -> str:
         clock = "median of device timestamps" if self.clock == "device" else "best wall time"

@@ -139,22 +139,20 @@ class DirectCoopMat(_OnMatrixUnits):
         "fill_levels": (1, 2, 3, 4),
     }
     plugs = (("fragments.glsl", "include/fragments.glsl"),)
-    pace, overhead_us, matrix_logits_from = Pace(25e3, 42e3, 560e3), 11.5, 1 << 24
+    pace, overhead_us, matrix_logits_from = Pace(25e3, 38e3, 560e3), 10.5, 1 << 24
 
     def defaults(self, product: Product) -> Tunables:
         """Narrow tiles stream weights at the speed of memory. Wide ones dequantize less often, but are few."""
         if product.experts == 1 and product.matrices == 1 and product.format == "f16":
             return self._dense_defaults(product)
         rows, bits = product.slots / product.experts, FORMATS[product.format].code_bits
-        if rows <= 6.5:
-            k_split = _k_split(product, 3) if product.steps >= 16 else 1
-            k_split = 2 if k_split == 3 and product.steps % 2 == 0 else k_split
-            return _tile(8, 2, 2, k_split) if k_split > 1 else _tile(8, 2, 4, stage=2)
         if rows <= 18:
-            return _tile(16 if rows <= 11 else 24, 2, 4, stage=2)
+            return self._narrow_defaults(product, 8 if rows <= 6.5 else 16 if rows <= 11 else 24)
         plenty = product.multiply_adds >= 6e7 * product.capabilities.compute_units
         if bits <= 6 and 28 < rows <= 42:
             return _tile(48, 2, 4, stage=2, levels=3)
+        if plenty and rows > 42 and FORMATS[product.format].coarse_bytes and product.steps >= 16:
+            return _tile(128, 2, 4, levels=4)  # two levels of scales make dequantizing dear
         if plenty and bits <= 6 and rows > 42:
             return _tile(64, 4, 4, levels=4)
         if plenty and bits <= 16 and rows >= 96:
@@ -164,6 +162,23 @@ class DirectCoopMat(_OnMatrixUnits):
         if product.steps <= 8:
             return _tile(32, 2, 8, stage=2, levels=2)
         return _tile(32, 2, 4, stage=2 if bits <= 6 else 1, levels=2)
+
+    @staticmethod
+    def _narrow_defaults(product: Product, tile_tokens: int) -> Tunables:
+        """Memory is kept busy only if each compute unit has a dozen subgroups. Few active experts get there along K."""
+        subgroups = product.active_experts * product.strips * product.matrices / 2 / product.capabilities.compute_units
+        least = 2 if tile_tokens == 8 and product.steps >= 16 else 1
+        most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.capabilities.max_invocations // 64)
+        splits = [split for split in (1, 2, 3, 4, 5, 8) if least <= split <= most and product.steps % split == 0] or [1]
+        k_split = next((split for split in splits if subgroups * split >= 12), splits[-1])
+        tile = _tile(tile_tokens, 2, 2, k_split) if k_split > 1 else _tile(tile_tokens, 2, 4, stage=2)
+        # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
+        is_long = FORMATS[product.format].code_bits <= 4 and product.steps // k_split >= 32
+        return (
+            {**tile, "depth": 4, "stage": 2}
+            if is_long and tile_tokens * k_split <= (64 if tile_tokens == 8 else 16)
+            else tile
+        )
 
     @staticmethod
     def _dense_defaults(product: Product) -> Tunables:

@@ -9,8 +9,9 @@ from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, Tunables, require
 from vklab.kernels.variant import Kernel, ProductVariant
+from vklab.moe.formats import FORMATS
 
-_PACE = Pace(26e3, 34e3)
+_PACE = Pace(26e3, 36e3)
 
 
 class Naive(ProductVariant):
@@ -68,10 +69,19 @@ class FusedMatVec(MatVec):
         if limits.on_cpu:
             return {"workgroup": 32, "row_pairs": 8, "in_flight": 1}
         per_unit = self._vectors(product) * product.strips * 2 / limits.compute_units
-        if not product.sums_slots:
-            return {"workgroup": 256 if per_unit <= 6 else 128, "row_pairs": 4 if per_unit <= 12 else 8, "in_flight": 1}
-        workgroup = min(512 if per_unit <= 4 else 256, limits.max_invocations)
-        return {"workgroup": workgroup, "row_pairs": 4 if per_unit <= 6 else 8, "in_flight": 2 if per_unit <= 2 else 1}
+        # A 4-bit cell is one small load, so two are kept in flight where the row divides evenly among them.
+        steps = product.steps * (product.top_k if product.sums_slots else 1)
+        two = FORMATS[product.format].code_bits <= 4 and steps % 16 == 0
+        if product.sums_slots:
+            wide = per_unit <= (3 if two else 4)
+            choice = 512 if wide else 256, 4 if two or per_unit <= 12 else 8, 1 + (per_unit <= 2 or (two and not wide))
+        elif per_unit <= 6:
+            choice = 256, 4, 1
+        elif two:
+            choice = 256 if per_unit <= 12 or (steps >= 64 and per_unit <= 32) else 128, 8, 2
+        else:
+            choice = 128, 4 if per_unit <= 12 else 8, 1
+        return {"workgroup": min(choice[0], limits.max_invocations), "row_pairs": choice[1], "in_flight": choice[2]}
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         constants = product.lanes.constants(tunables["workgroup"])

@@ -66,7 +66,7 @@ _SIGNATURES = {
     "p:ps": "backend_dev_init",
     "p:pi": "graph_node",
     "-:pi": "backend_buffer_set_usage",
-    "-:pp": "build_forward_expand",
+    "-:pp": "backend_tensor_copy build_forward_expand",
     "b:pp": "backend_supports_op gallocr_reserve gallocr_alloc_graph",
     "i:pp": "backend_graph_compute",
     "i:ppp": "backend_tensor_alloc",
@@ -175,8 +175,13 @@ class Context:
         """Put the constants on the device."""
         buffer = self._own(self._ggml.backend_alloc_ctx_tensors(self._handle, self._backend))
         self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
-        while self._contents:
-            self._ggml.write(*self._contents.pop())
+        written: dict[int, Tensor] = {}  # by the id of the data: further copies of it are made on the device
+        for tensor, data in self._contents:
+            if (first := written.setdefault(id(data), tensor)) == tensor:
+                self._ggml.write(tensor, data)
+            else:
+                self._ggml.backend_tensor_copy(first, tensor)
+        self._contents.clear()
 
     def append(self, tensor: Tensor) -> Tensor:
         """Add to the graph whatever `tensor` still needs. The order decides what the backend can fuse."""
