@@ -166,3 +166,8 @@ def test_weights_are_not_made_again_for_another_k_or_routing(device, monkeypatch
     monkeypatch.setattr(workload, "random_weights", lambda *arguments: made.append(1) or real(*arguments))
     table = vklab.sweep(SPEC, top_k=[1, 2, 4], routing=["uniform", "zipf"], variant="matvec", quick=True, device=device)
     assert set(table.status) == {"ok"} and len(made) == 1
+
+
+def test_tunables_without_a_variant_pick_one_that_has_them(device):
+    row = vklab.measure(SPEC, tunables={"tile_tokens": 4}, quick=True, device=device)
+    assert (row.variant, row.status, row.tunables.count("tile_tokens=4")) == ("tiled_sorted", "ok", 2)

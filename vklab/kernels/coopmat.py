@@ -31,8 +31,6 @@ class _OnMatrixUnits(OnTiles):
     plugs: tuple[tuple[str, str], ...] = ()
 
     def objection(self, product: Product) -> str:
-        if product.format == "f32":
-            return "f32 weights keep f32 operands unless this is asked for by name"
         if product.capabilities.on_cpu:
             return "a CPU only emulates matrix units, and is faster in plain f32"
         return super().objection(product)

@@ -147,17 +147,20 @@ def choose_kernels(
     if policy.variant:
         return able[policy.variant], policy.reason, {}
 
-    costs = {}
+    ranks = {}
     for variant in able:
         shapes = [product for _, product in work[variant]]
-        objection = next(filter(None, map(variant.objection, shapes)), "")
-        if objection or not variant.is_contender:
-            against[variant.name] = objection if variant.is_contender else "it runs only when asked for"
+        if not variant.is_contender:
+            against[variant.name] = "it runs only when asked for"
+        elif variant.operands != "f32" and any(product.format == "f32" for product in shapes):
+            against[variant.name] = "f32 weights keep f32 operands unless this is asked for by name"
         else:
-            costs[variant] = variant.cost_us(shapes)
-    if not costs:
-        raise Unsupported("no variant suits this: " + "; ".join(f"{v.name}: {against[v.name]}" for v in contenders()))
-    chosen = min(costs, key=lambda variant: costs[variant])
+            if objection := next(filter(None, map(variant.objection, shapes)), ""):
+                against[variant.name] = objection
+            ranks[variant] = bool(objection), variant.cost_us(shapes)
+    if not ranks:
+        raise Unsupported("no variant can run: " + "; ".join(f"{v.name}: {against[v.name]}" for v in contenders()))
+    chosen = min(ranks, key=lambda variant: ranks[variant])
     slower = f"{chosen.name} is expected to be faster"
     rejected = {variant.name: against.get(variant.name, slower) for variant in work if variant is not chosen}
     first = able[chosen][0].product

@@ -138,7 +138,7 @@ class ProductVariant(BaseVariant):
         return Kernel(self, product, chosen, self.launch(product, chosen))
 
     def objection(self, product: Product) -> str:
-        """Why the plan should not pick it for this product, though it could run. Empty if nothing speaks against it."""
+        """Why the plan should pick it for this product only if nothing else can run. Empty if there is no reason."""
         return ""
 
     def cost_us(self, products: Sequence[Product]) -> float:
