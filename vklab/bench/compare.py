@@ -167,7 +167,7 @@ def compare_saved(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
         setting = [f"{name}={named[name]}" for name in keys[len(_SHAPE) :] if named[name] != ""]
         row = named | {"setting": " ".join(setting)} | _describe(pair)
         if "verdict" not in row:
-            methods = [", ".join(side["method"].split(", ")[:2]) for side in pair]  # the clock and the cache
+            methods = [f"{side['timed_clock']} clock, {side['timed_cache']} cache" for side in pair]
             if methods[0] == methods[1]:
                 row |= saved_estimate(pair[0], pair[1], len(shared))
             else:

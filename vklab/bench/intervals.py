@@ -47,7 +47,7 @@ def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:
     """A saved run is one draw, however many samples it had: its scatter is not divided by their number."""
     variance = 0.0
     for row in (before, after):
-        variance += DRIFT["cpu" if "on the CPU" in row["device"] else "gpu"] ** 2
+        variance += DRIFT["cpu" if row["device_kind"] == "cpu" else "gpu"] ** 2
         variance += np.nan_to_num(row["spread"] / 1.349) ** 2  # a normal's quartiles lie 1.349 deviations apart
     radius = NormalDist().inv_cdf((1 + _coverage(rows)) / 2) * math.sqrt(variance)
     return _estimate(before["time_us"], after["time_us"], min(radius, 100))

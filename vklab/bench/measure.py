@@ -105,7 +105,7 @@ class Bench:
     def blank_row(self, point: Point) -> dict[str, Any]:
         limits = self.device.capabilities
         shaders = "+".join([shader_hash(), *(each.digest for each in point.policy.user_shaders)])
-        place = {"device": limits.label, "driver": limits.driver, "shader_hash": shaders}
+        place = {"device": limits.label, "driver": limits.driver, "shader_hash": shaders, "device_kind": limits.kind}
         return point.columns() | point.asked() | place | {"reason": ""}
 
     def failed(self, point: Point, error: Exception) -> Result:
@@ -187,7 +187,12 @@ class Bench:
             attempt.row |= program.stages()
         method = self.method.describe(about.layers) + ", no residual" * (point.op == "layer" and not workload.chained)
         attempt.row |= figures(point, self.method, samples_us, attempt.row.get("active_experts", 0))
-        attempt.row |= {"status": "ok", "method": method}
+        attempt.row |= {
+            "status": "ok",
+            "method": method,
+            "timed_clock": self.method.clock,
+            "timed_cache": self.method.cache,
+        }
         if self.method.floor and limits.timestamp_ns:
             attempt.row = with_floor(attempt.row, device_limits(self.device), cold=self.method.cache == "cold")
 

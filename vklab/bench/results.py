@@ -19,6 +19,13 @@ COLUMNS: dict[str, Any] = {
     **dict.fromkeys(["samples", "dispatches", "barriers", "registers", "subgroup_size"], "Int64"),
     "fuse_glu": "boolean",
     **dict.fromkeys(["subgroup_mode", "tunables", "method", "device", "driver", "shader_hash", "build"], "string"),
+    **dict.fromkeys(["device_kind", "timed_clock", "timed_cache"], "string"),
+}
+# The first release had these only in words: column → the column with those, and what each phrase means.
+_IN_WORDS = {
+    "device_kind": ("device", {"on the CPU": "cpu"}),
+    "timed_clock": ("method", {"device timestamps": "device", "wall time": "wall"}),
+    "timed_cache": ("method", {"cold cache": "cold", "warm cache": "warm"}),
 }
 ESSENTIAL = ("model", "tokens", "time_us", "status")
 
@@ -35,6 +42,9 @@ def to_table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
         if dtype == "string":
             column = column.fillna("").astype(str)
         table[name] = column.astype("int64") if dtype == "int64" and not column.hasnans else column
+    for name, (source, meanings) in _IN_WORDS.items():
+        for phrase, value in meanings.items() if (lacking := table[name] == "").any() else ():
+            table.loc[lacking & table[source].str.contains(phrase, regex=False), name] = value
     return table
 
 

@@ -23,7 +23,7 @@ def pack(name: str, code: str, value: Any) -> bytes:
             f"<{code}", *(value if len(code) > 1 else [int(value) if type(value) is np.bool_ else value])
         )
     except (struct.error, TypeError, OverflowError):
-        kind = f"{len(code)} × {np.dtype(code[0])}".removeprefix("1 × ")
+        kind = f"{len(code)} × {np.dtype(code[0])}" if len(code) > 1 else np.dtype(code)
         raise ValueError(f"the shader declares {name} as {kind}, which {value!r} is not") from None
 
 

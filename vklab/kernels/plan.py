@@ -142,7 +142,9 @@ def choose_kernels(
             able[variant] = [variant.configure(product, policy.tunables.get(stage)) for stage, product in products]
         except Unsupported as error:
             if policy.variant:
-                raise Unsupported(f"{variant.name} cannot run on {products[0][1].capabilities.name}: {error}") from None
+                raise Unsupported(
+                    f"{variant.name} cannot run on {products[0][1].capabilities.name}: {error}"
+                ) from error
             against[variant.name] = str(error)
     if policy.variant:
         return able[policy.variant], policy.reason, {}

@@ -76,9 +76,7 @@ def obstacles(capabilities: Capabilities) -> dict[str, str]:
         except CompileError as error:
             return " ".join(str(error).splitlines()[:2]) + " A newer glslc may build it; ./run brings one."
         except Unsupported as error:
-            return str(error).removeprefix(
-                f"{policy.variant and policy.variant.name} cannot run on {capabilities.name}: "
-            )
+            return str(error.__cause__ or error)  # without the names of variant and device
         return ""
 
     policies = {name: Policy(VARIANTS["naive"]).using(each) for name, each in {**ROUTERS, **VARIANTS}.items()}

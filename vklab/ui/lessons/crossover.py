@@ -181,7 +181,7 @@ def cliff(source: Source) -> Panel:
         if not {4, 8, 9} <= set(times.index):
             raise Unsupported(f"llama.cpp's backend gave no figures: {ggml['reason'].max()}")
         yield (
-            f"On **{table['device'].iloc[0].removeprefix('recorded on ')}**, llama.cpp (`ggml`) goes from "
+            f"Here llama.cpp (`ggml`) goes from "
             f"{times[8]:,.0f} µs at 8 tokens to {times[9]:,.0f} µs at 9: **{times[9] / times[8]:.2f}×** the time for "
             f"{9 / 8:.2f}× the work."
         )

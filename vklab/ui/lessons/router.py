@@ -158,7 +158,7 @@ def against_published(source: Source) -> Panel:
             predicted_gain(before, _saving_us(table, tokens), GRANITE_LAYERS, tokens)
             for before, tokens in zip(gains["before"], gains["tokens"], strict=True)
         ]
-        on_cpu = table["device"].str.contains("on the CPU").any()
+        on_cpu = table["device_kind"].eq("cpu").any()
         kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
         y, x_title = alt.Y("case:N", title=None, sort=None), "gain in tokens/s (%)"
         colours = charts.legend("kind", kinds, legend={"labelLimit": 300})

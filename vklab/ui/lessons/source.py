@@ -103,8 +103,9 @@ class Source(ipywidgets.ToggleButtons):
 
         def labelled(source: str, **values: Any) -> Iterable[Part]:
             tables = [self.table(experiment) for experiment in experiments]
+            on_cpu = source == LIVE and self.device.capabilities.on_cpu
             for label in dict.fromkeys(label for table in tables for label in table["device"]):
-                caveat = ". A CPU runs small shapes, and its times say nothing about a GPU" * ("on the CPU" in label)
+                caveat = ". A CPU runs small shapes, and its times say nothing about a GPU" * on_cpu
                 yield f"Figures: **{label}**{caveat}."
             if (
                 spread := max((table["spread"].quantile(0.75) for table in tables if "spread" in table), default=0)
