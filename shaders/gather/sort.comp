@@ -16,6 +16,7 @@ layout(binding = 3) restrict writeonly buffer OutputPeaks { uint peaks[]; };  //
 
 #if ROUTED_PAIRS
 #include "include/lanes.glsl"
+#include "include/idle_teams.glsl"
 #include "include/top_k.glsl"
 layout(binding = 0) restrict writeonly buffer Ids { uint routed_ids[]; };
 layout(binding = 4) restrict writeonly buffer Shares { float shares[]; };
@@ -80,7 +81,7 @@ void lay_out_tiles() {
 
 void main() {
 #if ROUTED_PAIRS
-    if (LANES_MODE != NATIVE || team < tokens) route(min(team, tokens - 1), top_k);
+    if (takes_part(tokens)) route(min(team, tokens - 1), top_k);
 #endif
     uint start = workgroup_index * slice_pairs, end = min(start + slice_pairs, tokens * top_k);
     count(start);

@@ -3,6 +3,7 @@
 // A kernel that sees a whole row gives it one unit, its *peak*. A matrix kernel sees only a part of each output row,
 // so it gives every block of 16 its own unit and raises the row's peak with an atomic maximum. The next kernel
 // brings the blocks to the peak as it loads them.
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 
 // The unit that puts `largest` just below 2^15. It takes the bits of a magnitude, in which NaN is the largest.
 float unit_for(uint largest) { return uintBitsToFloat(max(largest >> 23, 15) - 14 << 23); }
@@ -14,5 +15,12 @@ uint largest_of(vec4 values) {
     return max(max(bits.x, bits.y), max(bits.z, bits.w));
 }
 
-uvec2 pack_quad(vec4 values) { return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw)); }
+// Round to the nearest f16. RADV's packHalf2x16 rounds towards zero, which triples the error, and its conversions do
+// not. Only a shader that calls this needs a device with f16 arithmetic.
+layout(constant_id = 36) const bool PACK_TRUNCATES = false;
+uvec2 pack_quad(vec4 values) {
+    if (PACK_TRUNCATES) return uvec2(packFloat2x16(f16vec2(values.xy)), packFloat2x16(f16vec2(values.zw)));
+    return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+}
+
 vec4 unpack_quad(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }

@@ -7,7 +7,7 @@ uint weight_halves(Cell cell, Scales scales, float gain, uint pair) {
 #if defined(UNSCALED)
     return code_halves(cell, pair);
 #elif defined(WIDE_CODES)
-    return packHalf2x16(code_floats(cell, pair) * scale);
+    return pack_quad(vec4(code_floats(cell, pair) * scale, 0, 0)).x;
 #elif defined(HAS_OFFSET)
     precise f16vec2 codes = unpackFloat2x16(biased_halves(cell, pair)) - float16_t(code_bias(pair));  // exact
     return packFloat2x16(fma(codes, f16vec2(scale), f16vec2(scales.offset[pair % 2] * gain)));

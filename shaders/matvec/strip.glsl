@@ -1,5 +1,7 @@
 // The part of a strip that one workgroup multiplies: ROW_PAIRS of its eight pairs of rows, over all columns.
 // An invocation keeps its position in the step, so a subgroup's load is contiguous and its rows share their inputs.
+#include "include/idle_teams.glsl"
+
 layout(constant_id = 40) const uint ROW_PAIRS = 8;
 layout(constant_id = 41) const uint IN_FLIGHT = 2;  // cells that an invocation loads before it uses any
 const uint POSITIONS = 4 * ROW_PAIRS, STEP_STRIDE = WORKGROUP / POSITIONS, PARTS_PER_MATRIX = ROWS / (2 * ROW_PAIRS);
@@ -25,7 +27,7 @@ void reduce_rows(vec4 sums) {
         vec4 totals = vec4(0);
         if (row_pair < ROW_PAIRS)
             for (uint i = lane; i < PER_ROW_PAIR; i += LANES) totals += partials[row_pair * PER_ROW_PAIR + i];
-        if (LANES_MODE == EMULATED || row_pair < ROW_PAIRS) totals = team_sum(totals);
+        if (takes_part(ROW_PAIRS - first)) totals = team_sum(totals);
         if (row_pair < ROW_PAIRS && lane == 0) emit_rows(own_strip * 16 + first_row_pair % 8 + row_pair, totals);
     }
 }

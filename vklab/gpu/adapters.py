@@ -14,6 +14,9 @@ VULKAN_1_3 = 1 << 22 | 3 << 12
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
 STATISTICS_EXTENSION = "VK_KHR_pipeline_executable_properties"
+RECONVERGENCE_EXTENSION = "VK_KHR_shader_subgroup_uniform_control_flow"
+_PORTABILITY_EXTENSION = "VK_KHR_portability_enumeration"
+_VENDORS = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia", 0x106B: "apple"}
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
 _LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
 
@@ -42,11 +45,19 @@ def _on_message(severity: int, kind: int, data: Any, user_data: Any) -> int:
     return 0
 
 
+def _instance_extensions(layer: str | None) -> set[str]:
+    return {entry.extensionName for entry in vk.vkEnumerateInstanceExtensionProperties(layer)}
+
+
 @cache
 def _instance(validate: bool) -> Any:
     application = vk.VkApplicationInfo(pApplicationName="vklab", apiVersion=VULKAN_1_3)
+    # The loader hides a driver that is built on another API, such as a Mac's MoltenVK, unless it is asked for.
+    extensions = list(_instance_extensions(None) & {_PORTABILITY_EXTENSION})
+    flags = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0
+    basics = {"flags": flags, "pApplicationInfo": application}
     if not validate:
-        return vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+        return vk.vkCreateInstance(vk.VkInstanceCreateInfo(ppEnabledExtensionNames=extensions, **basics), None)
     switches = vk.ffi.new("VkBool32[]", list(_LAYER_SETTINGS.values()))
     settings = [
         vk.VkLayerSettingEXT(pLayerName=VALIDATION_LAYER, pSettingName=name, valueCount=1, pValues=switches + index)
@@ -55,12 +66,11 @@ def _instance(validate: bool) -> Any:
     layer_settings = vk.VkLayerSettingsCreateInfoEXT(settingCount=len(settings), pSettings=settings)
     synchronization = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
     older_settings = vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=synchronization)
-    offered = {entry.extensionName for entry in vk.vkEnumerateInstanceExtensionProperties(VALIDATION_LAYER)}
     description = vk.VkInstanceCreateInfo(
-        pNext=layer_settings if "VK_EXT_layer_settings" in offered else older_settings,
-        pApplicationInfo=application,
+        pNext=layer_settings if "VK_EXT_layer_settings" in _instance_extensions(VALIDATION_LAYER) else older_settings,
         ppEnabledLayerNames=[VALIDATION_LAYER],
-        ppEnabledExtensionNames=["VK_EXT_debug_utils"],
+        ppEnabledExtensionNames=["VK_EXT_debug_utils", *extensions],
+        **basics,
     )
     instance = vk.vkCreateInstance(description, None)
     messenger = vk.VkDebugUtilsMessengerCreateInfoEXT(
@@ -123,7 +133,10 @@ def _describe(instance: Any, handle: Any) -> Adapter:
     vk.vkGetPhysicalDeviceProperties2(handle, chain(basics, v11, v12, v13, *present))
     features, f12 = vk.VkPhysicalDeviceFeatures2(), vk.VkPhysicalDeviceVulkan12Features()
     matrix = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
-    vk.vkGetPhysicalDeviceFeatures2(handle, chain(features, f12, *[matrix] * (MATRIX_EXTENSION in extensions)))
+    flow = vk.VkPhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR()
+    optional = {MATRIX_EXTENSION: matrix, RECONVERGENCE_EXTENSION: flow}
+    present = [struct for extension, struct in optional.items() if extension in extensions]
+    vk.vkGetPhysicalDeviceFeatures2(handle, chain(features, f12, *present))
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
     computing = [index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
@@ -133,7 +146,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
     lavapipe = name.startswith("llvmpipe")
     # At other widths lavapipe advertises cooperative matrices, then crashes on them.
     has_matrices = matrix.cooperativeMatrix and f12.shaderFloat16 and not (lavapipe and v11.subgroupSize != 8)
-    operations = v11.subgroupSupportedOperations
+    operations, vendor = v11.subgroupSupportedOperations, _VENDORS.get(basics.properties.vendorID, "")
     capabilities = Capabilities(
         name=name,
         driver=f"{text(v12.driverName)} {text(v12.driverInfo)}",
@@ -149,6 +162,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or Capabilities.compute_units,
         shared_bytes=limits.maxComputeSharedMemorySize,
         max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        max_subgroups=v13.maxComputeWorkgroupSubgroups,
         max_workgroups=limits.maxComputeWorkGroupCount[0],
         max_workgroups_yz=min(limits.maxComputeWorkGroupCount[1], limits.maxComputeWorkGroupCount[2]),
         max_loop_turns=65_535 if lavapipe and _mesa_major(v12) < 26 else Capabilities.max_loop_turns,
@@ -160,6 +174,10 @@ def _describe(instance: Any, handle: Any) -> Adapter:
             if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
         ),
         timestamp_ns=limits.timestampPeriod if families[family].timestampValidBits else 0,
+        timestamp_bits=families[family].timestampValidBits,
+        vendor=vendor,
+        truncates_halves=vendor != "nvidia",  # Vulkan allows either, and only NVIDIA's is known to round to nearest
+        reconverges=bool(flow.shaderSubgroupUniformControlFlow),
     )
     obstacle = ""
     if basics.properties.apiVersion < VULKAN_1_3:

@@ -22,6 +22,7 @@ class Capabilities:
     compute_units: int = 32  # a guess where the driver does not say
     shared_bytes: int = 32_768
     max_invocations: int = 1024
+    max_subgroups: int = 1024  # in a workgroup, if its pipeline asks for a subgroup size
     max_workgroups: int = 65_535  # along x
     max_workgroups_yz: int = 65_535
     max_loop_turns: int = 1 << 62  # of all an invocation's loops together
@@ -29,12 +30,22 @@ class Capabilities:
     max_allocation_bytes: int = 2 * GIB
     memory_bytes: int = 8 * GIB
     timestamp_ns: float = 1.0  # 0 without timestamps
+    timestamp_bits: int = 64  # after these, the clock starts again from 0
+    vendor: str = ""  # "amd", "intel", "nvidia" or "apple", if it is one of them
+    truncates_halves: bool = False  # packHalf2x16 may round towards zero
+    reconverges: bool = True  # lanes meet again after a branch that only their own subgroup came to
 
     @property
     def native_subgroup_sizes(self) -> tuple[int, ...]:
         if not self.size_control:
             return (self.subgroup_size,)
         return tuple(1 << n for n in range(8) if self.min_subgroup_size <= 1 << n <= self.max_subgroup_size)
+
+    def largest_workgroup(self, subgroup_size: int | None) -> int:
+        """The most invocations for a pipeline that asks for this subgroup size, or for none."""
+        if not (subgroup_size and self.size_control):
+            return self.max_invocations
+        return min(self.max_invocations, self.max_subgroups * subgroup_size)
 
     @property
     def on_cpu(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from vklab.gpu.adapters import MATRIX_EXTENSION, STATISTICS_EXTENSION, Adapter
+from vklab.gpu.adapters import MATRIX_EXTENSION, RECONVERGENCE_EXTENSION, STATISTICS_EXTENSION, Adapter
 from vklab.gpu.binding import chain, check, refuse_if_forked, vk
 
 _WAIT_SLICE_NS = 100_000_000  # a wait holds back Ctrl-C
@@ -67,7 +67,11 @@ class LogicalDevice:
             getattr(vk, struct)(**{name: getattr(has, name) for name in names.split()})
             for (struct, names), has in zip(_FEATURES.items(), [offered[0].features, *offered[1:]], strict=True)
         )
-        extensions = []
+        extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})  # where it exists, it must be named
+        if self.capabilities.reconverges:
+            extensions.append(RECONVERGENCE_EXTENSION)
+            flow = vk.VkPhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR
+            features.append(flow(shaderSubgroupUniformControlFlow=True))
         if self.capabilities.matrix_shapes:
             extensions.append(MATRIX_EXTENSION)
             features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 from vklab.errors import DeviceError, Unsupported
@@ -95,8 +95,8 @@ class Program:
         ticks = vk.ffi.new("uint64_t[]", self._timestamps)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         vk.vkGetQueryPoolResults(self._device.handle, self._queries, 0, len(ticks), 8 * len(ticks), ticks, 8, flags)
-        tick_us = self._device.capabilities.timestamp_ns / 1000
-        return [(ticks[index] - ticks[index - 1]) * tick_us for index in range(1, len(ticks))]
+        limits = self._device.capabilities
+        return [(end - start) % 2**limits.timestamp_bits * limits.timestamp_ns / 1000 for start, end in pairwise(ticks)]
 
     def _raise_validation_messages(self) -> None:
         if self._device.validate and validation_messages:

@@ -45,6 +45,7 @@ class _OnMatrixUnits(OnTiles):
         workgroup = next_power_of_two(quads / 8 if limits.on_cpu else max(quads / 4, 64))
         values = {"WORKGROUP": product.lanes.workgroup(min(workgroup, limits.max_invocations)), "QUADS": quads}
         values |= {"SPLIT": split, "rows": rows, "Input": floats, "Output": halves, "OutputPeaks": peaks}
+        values["PACK_TRUNCATES"] = limits.truncates_halves
         step = Dispatch("to_f16", Shader("matmul/to_halves.comp"), rows, values, product.lanes.hardware)
         return [step], Activations(halves, peaks=peaks)
 
@@ -55,6 +56,7 @@ class _OnMatrixUnits(OnTiles):
             **job.gathered,
             "DENSE": not job.gathered,
             "FUSED_HALVES": not kernel.product.capabilities.on_cpu,
+            "PACK_TRUNCATES": kernel.product.capabilities.truncates_halves,
             "INPUT_IN_BLOCKS": job.input.in_blocks,
             "InputUnits": job.input.units,
             "InputPeaks": job.input.peaks,

@@ -14,8 +14,9 @@ from vklab.moe.formats import FORMATS
 
 
 def with_format(shader: Shader, product: Product) -> Shader:
-    """The shader, with what include/weights.glsl and include/lanes.glsl need defined and plugged in."""
-    defines = FORMATS[product.format].defines | {"KEEPS_SUBNORMAL_HALVES": product.capabilities.subnormal_halves}
+    """The shader, with what the files in include/ need defined and plugged in."""
+    limits, defines = product.capabilities, FORMATS[product.format].defines
+    defines = defines | {"KEEPS_SUBNORMAL_HALVES": limits.subnormal_halves, "RECONVERGES": limits.reconverges}
     return replace(
         shader,
         defines=(*shader.defines, *defines.items(), product.lanes.define),

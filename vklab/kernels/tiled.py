@@ -95,7 +95,8 @@ class OnTiles(ProductVariant):
         if routing:
             values |= routing.top_k_glsl()
             values |= lanes.constants(max(workgroup, next_power_of_two(product.tokens) * lanes.size))
-        shader = Shader("gather/sort.comp", (lanes.define, ("ROUTED_PAIRS", _ROUTED_SLOTS if routing else 0)))
+        defines = ("ROUTED_PAIRS", _ROUTED_SLOTS if routing else 0), ("RECONVERGES", limits.reconverges)
+        shader = Shader("gather/sort.comp", (lanes.define, *defines))
         return [Dispatch("gather", shader, sorters, values, lanes.hardware)], lists
 
 
