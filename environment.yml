@@ -16,4 +16,6 @@ dependencies:
   - mesa-lavapipe
   - vulkan-validation-layers
   - llama.cpp # the peer: its "cpu" build ships the Vulkan backend
+  - cxx-compiler # for the capture layer, and for a checkout's list of shaders
+  - git
   - pip

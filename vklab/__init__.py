@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vklab.bench.profile import profile
 from vklab.bench.results_file import load_results, save_results
 from vklab.bench.sweep import measure, sweep
 from vklab.bench.tune import tune
@@ -17,16 +18,24 @@ from vklab.moe.spec import MoESpec
 
 if TYPE_CHECKING:
     from vklab.models import load_spec
+    from vklab.peers.ggml import Ggml
     from vklab.peers.readers import read_bench
     from vklab.peers.rerun import rerun
     from vklab.ui.comparison import compare
 
 # What is not part of the core loads on first use.
-_MODULES = {"compare": "ui.comparison", "load_spec": "models", "read_bench": "peers.readers", "rerun": "peers.rerun"}
+_MODULES = {
+    "Ggml": "peers.ggml",
+    "compare": "ui.comparison",
+    "load_spec": "models",
+    "read_bench": "peers.readers",
+    "rerun": "peers.rerun",
+}
 
 __all__ = [
     "Device",
     "DeviceError",
+    "Ggml",
     "MoELayer",
     "MoESpec",
     "Quantized",
@@ -40,6 +49,7 @@ __all__ = [
     "mul_mat_id",
     "open_device",
     "preset",
+    "profile",
     "quantize",
     "read_bench",
     "rerun",

@@ -184,6 +184,7 @@ def test_saved_rivals_and_repeats_stay_apart():
     outcome = vklab.compare(before, saved({"engine": "ggml", "variant": "separate gate and up"}, *rows))
     assert list(outcome.table.speedup) == [1] * 4 and set(outcome.table.verdict) == {"within noise"}
     assert "| m engine=vklab variant=matvec (2) |" in outcome.markdown and "| m engine=ggml |" in outcome.markdown
+    assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
 
 
 def test_two_machines_are_both_named():

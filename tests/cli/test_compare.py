@@ -21,9 +21,9 @@ def run(*words):
 def test_a_file_against_itself_gives_a_table_and_a_chart(tmp_path, capsys):
     assert run(RESULTS, RESULTS, "--markdown", tmp_path / "table.md", "--chart", tmp_path / "chart.svg") == 0
     printed = capsys.readouterr().out
-    assert "| NA top_k=2 | f16 | 1 | 615.2 | 615.2 | 1.00× |" in printed and "| within noise |" in printed
+    assert "| NA top_k=2 | f16 | 1 | 615.2 | 615.2 | 1.00× |" in printed and "| inconclusive |" in printed
     assert (tmp_path / "table.md").read_text("utf-8") == printed
-    assert all(words in (tmp_path / "chart.svg").read_text("utf-8") for words in ("within noise", "lavapipe"))
+    assert all(words in (tmp_path / "chart.svg").read_text("utf-8") for words in ("inconclusive", "lavapipe"))
 
 
 def test_without_a_chart_it_needs_neither_altair_nor_vulkan():

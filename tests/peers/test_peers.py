@@ -44,7 +44,7 @@ SPECS = {
 
 
 def start_engine(name, device_name, folder=None):
-    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name))
+    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name), index=0, validate=False)
     return (Ggml(folder) if name == "ggml" else Torch()).open(device, Method())
 
 
@@ -79,10 +79,10 @@ def libraries():
 
 @pytest.fixture(scope="module")
 def device_name(libraries):
-    """Another device is never taken in place of the named one, and the refusal lists those that there are."""
-    with pytest.raises(Unsupported, match="no Vulkan device named 'Voodoo2'") as refusal:
-        start_engine("ggml", "Voodoo2")
-    return re.search("found '(.*?)'", str(refusal.value))[1]
+    """Another device is never taken in place of the named one, and the refusal names the one that there is."""
+    with pytest.raises(Unsupported, match="where vklab has 'Voodoo2'") as refusal:
+        start_engine("ggml", "Voodoo2").ask("describe")
+    return re.search("finds '(.*?)'", str(refusal.value))[1]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
         y, ids, variant = result_of(ggml, "prepare_layer", x[:tokens])  # read after many runs from the same x
         assert_right(weights, x[:tokens], y, ids)
         assert variant in ("separate gate and up", "merged gate and up") and ggml.ask("run") > 0
-    assert re.fullmatch(f"ggml .* on {re.escape(device_name)}", ggml.ask("describe"))
+    assert re.fullmatch(f"ggml .* on {re.escape(device_name)} .*fp16: .*", ggml.ask("describe"))
 
 
 @pytest.mark.parametrize(
@@ -223,6 +223,7 @@ def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, m
     copies = {shutil.copy(library, tmp_path) for library in libraries}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
     with closing(start_engine("ggml", device_name, tmp_path)) as peer:
+        peer.ask("describe")
         maps = Path(f"/proc/{peer.child._process.pid}/maps").read_text()
     assert set(re.findall(r"/.*libggml.*", maps)) == copies
 
@@ -234,7 +235,7 @@ def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
     for name in ("libggml-base.so", "libggml-vulkan.so"):
         (tmp_path / name).write_text("not a library")
     with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
-        start_engine("ggml", "any")
+        start_engine("ggml", "any").ask("describe")
     with pytest.raises(Unsupported, match="CUDA"):
         start_engine("torch", "Voodoo2").ask("describe")
 
@@ -253,7 +254,7 @@ def test_torch_arithmetic_on_the_cpu(name, tokens):
     np.testing.assert_array_equal(inputs.numpy(), x)
 
 
-@pytest.mark.parametrize("op", ["layer", "mul_mat_id"])
+@pytest.mark.parametrize("op", ["layer", "mul_mat_id", pytest.param("topk_moe", marks=pytest.mark.slow)])
 def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
     layer = vklab.MoELayer.random(PLAIN, device=device)
     assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
@@ -263,10 +264,9 @@ def test_ggml_is_judged_again_on_another_input_after_its_timing(device, librarie
 
 
 def test_a_ggml_that_hangs_is_stopped(device, libraries, monkeypatch):
-    def hang(*_):
+    def hang(*_, **__):
         __import__("time").sleep(600)
 
-    monkeypatch.setattr("vklab.peers.ggml.engine.GgmlRunner", hang)
-    monkeypatch.setattr("vklab.peers.ggml.engine.TIME_LIMIT_S", 0.5)
-    row = vklab.measure(PLAIN, engine="ggml", quick=True, device=device)
+    monkeypatch.setattr("vklab.peers.ggml.engine.WatchedRunner", hang)
+    row = vklab.measure(PLAIN, engine=Ggml(time_limit_s=0.5), quick=True, device=device)
     assert row.status == "failed" and "stopped after 0.5 s" in row.reason

@@ -1,5 +1,6 @@
 """The program that is timed for vklab's own kernels: several layers or ops in one submission."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import groupby
@@ -12,12 +13,11 @@ from vklab.bench.limits import eviction
 from vklab.bench.sizes import Method
 from vklab.bench.workload import Inputs, Output
 from vklab.gpu.device import Device
+from vklab.gpu.executable import resources
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Barrier, Dispatch, Step, Timestamp
 from vklab.kernels.jobs import Scratch
 from vklab.moe.accuracy import Standard
-
-_REGISTER_STATISTICS = ("Register Count", "VGPRs")  # as NVIDIA's driver and RADV name it
 
 
 class Chain(Prepared):
@@ -53,7 +53,7 @@ class Chain(Prepared):
             steps += [Barrier(), *layer]  # a lone op would overlap the one before
         self.program = Program(device, [Timestamp(), *steps, Timestamp()] if method.clock == "device" else steps)
         Program(device, scratch.poison()).run()
-        counts = [pipeline.statistics().get(name, 0) for pipeline in single.pipelines for name in _REGISTER_STATISTICS]
+        counts = [resources(pipeline.statistics())["registers"] or 0 for pipeline in single.pipelines]
         columns |= {"dispatches": len(first), "barriers": single.barriers + 1, "registers": max(counts) or None}
         self.description = Description(columns, layers, Standard(tolerance), evicts=True)
 
@@ -77,11 +77,41 @@ class Chain(Prepared):
             for stage, group in groupby(layer, lambda step: step.stage):
                 stamped += [*group, Timestamp(), Barrier()]
                 stages.append(f"{stage}_us")
-        program, runs = Program(self.device, stamped), []
-        for _ in range(1 if self.device.capabilities.on_cpu else 3):
-            program.run()
-            runs.append(program.intervals_us())
+        runs = self._intervals_us(Program(self.device, stamped))
         times: dict[str, float] = defaultdict(float)
         for stage, time_us in zip(stages, np.median(runs, axis=0), strict=True):
             times[stage] += time_us / len(self.steps)
         return dict(times)
+
+    def dispatches(self) -> list[dict[str, Any]]:
+        stamped: list[Step] = [Timestamp()]
+        for layer in self.steps:
+            stamped += [Barrier(), *(each for step in layer for each in (step, Timestamp()))]
+        program, layer = Program(self.device, stamped), self.steps[0]
+        times_us = np.median(np.reshape(self._intervals_us(program), (-1, len(layer))), axis=0).tolist()
+        return [
+            {
+                "stage": step.stage,
+                "pipeline": step.shader.title,
+                "grid": step.counts,
+                "workgroup": pipeline.workgroup,
+                "subgroup_size": pipeline.subgroup_size,
+                "barrier": barrier,
+                "time_us": time_us,
+                "constants": " ".join(
+                    f"{name}={struct.unpack('<' + pipeline.interface.constants[name][1], value)[0]:g}"
+                    for name, value in pipeline.constants
+                ),
+                "spirv": pipeline.spirv,
+                "machine_code": pipeline.machine_code(),
+                **resources(pipeline.statistics()),
+            }
+            for step, pipeline, barrier, time_us in zip(layer, program.pipelines, program.waits, times_us, strict=False)
+        ]
+
+    def _intervals_us(self, program: Program) -> list[list[float]]:
+        runs = []
+        for _ in range(1 if self.device.capabilities.on_cpu else 3):
+            program.run()
+            runs.append(program.intervals_us())
+        return runs

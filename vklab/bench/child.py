@@ -71,12 +71,13 @@ class Child:
 
     Attributes:
         starts: How many processes it has started.
+        echo: After each call, pass on to stderr what the child has written.
         trace: What the child has told through `phase` and `tell`.
     """
 
     def __init__(self, factory: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> None:
         self._recipe, self._env = (factory, args), env or {}
-        self.starts, self.trace = 0, Trace()
+        self.starts, self.trace, self.echo = 0, Trace(), False
         self._release: Any = None
 
     @property
@@ -114,7 +115,7 @@ class Child:
             resources.callback(_kill, subprocess.Popen(command, stdin=subprocess.PIPE, **_APART))
             threading.Thread(target=_exchange, args=(process, self._requests, self._answers), daemon=True).start()
             self._requests.put(recipe)
-            self._made, self.starts = False, self.starts + 1
+            self._made, self.starts, self._echoed_bytes = False, self.starts + 1, 0
             self._release = weakref.finalize(self, _release, os.getpid(), resources.pop_all())
 
     def call(
@@ -157,6 +158,11 @@ class Child:
             self.trace.note("end", "")
             self.close()
             raise
+        if self.echo and self.alive:
+            with self._log.open("rb") as log:
+                log.seek(self._echoed_bytes)
+                print(log.read().decode(errors="replace"), end="", file=sys.stderr)
+                self._echoed_bytes = log.tell()
         if outcome[0] == "error":
             raise outcome[1]
         return outcome[1]

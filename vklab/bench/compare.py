@@ -3,8 +3,9 @@
 import itertools
 import math
 import os
+import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,9 +13,9 @@ import pandas as pd
 
 from vklab.arguments import check_choice, check_int
 from vklab.bench.engine import Engine
-from vklab.bench.grid import axis_values, point_of
+from vklab.bench.grid import RIVAL_AXES, axis_values, expand
 from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
-from vklab.bench.measure import Bench, find_engine
+from vklab.bench.measure import Bench, find_engine, names_a_build
 from vklab.bench.point import FURTHER_SETTINGS, Point
 from vklab.bench.results import check_table
 from vklab.bench.results_file import load_results
@@ -44,43 +45,72 @@ class Side:
     settings: dict[str, Any] = field(default_factory=dict)
     saved: pd.DataFrame | None = None
 
+    @property
+    def engine(self) -> Engine:
+        return find_engine(self.settings.get("engine", "vklab"))
+
 
 def read_side(role: str, given: Any) -> Side:
     """A name wins over a path, so a folder called ggml is "./ggml"."""
     if isinstance(given, pd.DataFrame):
         return Side("a table", saved=check_table(role, given))
     names = ["vklab", "ggml", *named()]
-    if isinstance(given, Engine) or (isinstance(given, str) and given in names[:2]):
-        return Side(find_engine(given).name, {"engine": given})
-    if isinstance(given, BaseVariant) or (isinstance(given, str) and given in names):
+    if isinstance(given, BaseVariant) or (isinstance(given, str) and given in names[2:]):
         return Side((variant := find(role, given)).name, {"policy": Policy().using(variant)})
-    path = check_path(role, given)
-    if not (os.fspath(given) and path.exists()):
+    if isinstance(given, Engine) or given in names[:2] or (given and names_a_build(os.fspath(check_path(role, given)))):
+        engine = find_engine(given)
+        return Side(engine.label, {"engine": engine})
+    if not (given and (path := check_path(role, given)).exists()):
         raise ValueError(
             f"{role} must be a folder of ggml's libraries, a file of results, or one of {', '.join(names)}; "
             f"{os.fspath(given)!r} is none of these"
         )
-    if not path.is_dir():
-        return Side(os.fspath(given), saved=load_results(path))
-    ggml: Any = find_engine("ggml")
-    return Side(os.fspath(given), {"engine": ggml.built_in(path)})
+    return Side(os.fspath(given), saved=load_results(path))
 
 
-def make_cases(presets: Any, tokens: Any, capabilities: Capabilities) -> list[list[Point]]:
-    """For each model, its batches."""
-    specs, batches = default_cases(capabilities, "compare")
+def face_each_other(before: Side, after: Side) -> list[Side]:
+    """An engine may ask something of the other side: edited shaders need the unedited ones from the same compiler."""
+    engines = [before.engine, after.engine]
+    wanted = [engines[1].opposite(engines[0]), engines[0].opposite(engines[1])]
+    return [
+        replace(side, settings=side.settings | {"engine": each})
+        for side, each in zip((before, after), wanted, strict=True)
+    ]
+
+
+def _preset(given: Any) -> MoESpec:
+    """From NAME or NAME:FORMAT."""
+    name, colon, format = given.partition(":") if isinstance(given, str) else (given, "", "")
+    check_choice("each of presets", name, PRESETS)
+    return preset(name, weights=format) if colon else preset(name)
+
+
+def make_cases(
+    presets: Any, tokens: Any, axes: Mapping[str, Any], capabilities: Capabilities, purpose: str
+) -> list[list[Point]]:
+    """For each set of weights, its points. `axes` are further ones of a sweep."""
+    if rivals := [name for name in axes if name in RIVAL_AXES]:
+        raise TypeError(f"{rivals[0]} is chosen by the sides, and cannot be given to compare")
+    specs: Sequence[MoESpec | MoELayer]
+    specs, batches = default_cases(capabilities, purpose)
     if presets is not None:
         given = axis_values("presets", presets)
-        for name in (each for each in given if not isinstance(each, MoESpec | MoELayer)):
-            check_choice("each of presets", name, PRESETS)
-        specs = [preset(each) if isinstance(each, str) else each for each in given]
+        specs = [each if isinstance(each, MoESpec | MoELayer) else _preset(each) for each in given]
     batches = batches if tokens is None else axis_values("tokens", tokens)
     check_int("the number of presets times the number of tokens", len(specs) * len(batches), 1, MAX_ROWS)
     batches = list(dict.fromkeys(check_int("tokens", each, 1, MAX_TOKENS) for each in batches))
-    return [[point_of(spec, each) for each in batches] for spec in dict.fromkeys(specs)]
+    entries = [entry for spec in dict.fromkeys(specs) for (entry,) in expand(spec, {"tokens": batches, **axes})]
+    check_int("the number of rows", len(entries), 1, MAX_ROWS)
+    if impossible := [entry["reason"] for entry in entries if not isinstance(entry, Point)]:
+        raise ValueError(impossible[0])
+    points = [entry for entry in entries if isinstance(entry, Point)]
+    return [
+        list(alike)
+        for _, alike in itertools.groupby(points, lambda each: (each.spec, id(each.weights), id(each.routing)))
+    ]
 
 
-def _describe(pair: Sequence[Row]) -> dict[str, Any]:
+def describe_pair(pair: Sequence[Row]) -> dict[str, Any]:
     """Where each side comes from, and what is amiss. Only a side that was right has a time."""
     sides = dict(zip(ROLES, pair, strict=True))
     columns = {f"{role}_{name}": row.get(name) or "" for role, row in sides.items() for name in _SOURCE}
@@ -88,29 +118,36 @@ def _describe(pair: Sequence[Row]) -> dict[str, Any]:
     columns |= {f"{role}_us": row["time_us"] for role, row in sides.items() if row["status"] == "ok"}
     faults = {role: row for role, row in sides.items() if row["status"] != "ok"}
     noted = {role: row for role, row in sides.items() if role in faults or row["reason"]}
-    columns["reason"] = "; ".join(f"{role}: {row['reason'] or row['status']}" for role, row in noted.items())
+    notes = {role: row["reason"] or row["status"] for role, row in noted.items()}
+    notes = {"both": notes["after"]} if len(notes) == 2 and len(set(notes.values())) == 1 else notes
+    layouts = [str(row["layout"]).partition(" (")[0] for row in pair if row.get("engine") == "ggml"]
+    if not faults and len(set(layouts)) == 2:
+        notes["each side ran its faster layout"] = " against ".join(layouts)
+    columns["reason"] = "; ".join(f"{whose}: {note}" for whose, note in notes.items())
     if faults:
         statuses = [row["status"] for row in faults.values()]
         columns["verdict"] = next((status for status in ("wrong", "failed") if status in statuses), statuses[0])
     return columns
 
 
-def _to_table(rows: Sequence[Row]) -> pd.DataFrame:
+def to_comparison(rows: Sequence[Row]) -> pd.DataFrame:
     sources = [f"{role}_{name}" for role in ROLES for name in _SOURCE]
     table = pd.DataFrame(list(rows), columns=[*_SHAPE, "setting", *FIGURES, "verdict", "reason", *sources])
     return table.astype(dict.fromkeys(FIGURES, float))
 
 
 def compare_live(
-    sides: Sequence[Side], cases: Sequence[Sequence[Point]], rounds: int, device: Device, progress: bool
+    sides: Sequence[Side], cases: Sequence[Sequence[Point]], rounds: int, device: Device, progress: bool, **timing: str
 ) -> pd.DataFrame:
     """`cases` has a list of batches for each model. An interrupt keeps the models that are done."""
     from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
 
-    clock = (
-        "wall" if any(find_engine(side.settings.get("engine", "vklab")).name != "vklab" for side in sides) else "device"
-    )
-    method = method_for(device.capabilities, "compare", clock=clock)
+    for side, point in itertools.product(sides, itertools.chain(*cases)):
+        policy = side.settings.get("policy", Policy())
+        if any(point.op not in ("layer", each.op) for each in (policy.variant, policy.router) if each):
+            raise ValueError(f"{side.name} has no part in {point.op}")
+    clock = "device" if all(side.engine.clock == "device" for side in sides) else "wall"
+    method = method_for(device.capabilities, "compare", **{"clock": clock} | timing)
     rows: list[Row] = []
     count = sum(map(len, cases))
     bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress)
@@ -125,7 +162,7 @@ def compare_live(
         if not rows:
             raise
         warnings.warn(f"Interrupted: keeping the first {len(rows)} of {count} rows.", stacklevel=3)
-    return _to_table(rows)
+    return to_comparison(rows)
 
 
 def _run_rounds(
@@ -140,11 +177,15 @@ def _run_rounds(
         yield
 
 
-def _live_row(pairs: Sequence[Sequence[Row]], rows: int) -> Row:
+def _live_row(pairs: Sequence[Sequence[Any]], rows: int) -> Row:
     first = pairs[-1][0]
     usual = Point(PRESETS[first["model"]]).columns() if first["model"] in PRESETS else {}
     setting = " ".join(f"{name}={first[name]}" for name in FURTHER_SETTINGS if name in first and name not in usual)
-    row = {name: first[name] for name in _SHAPE} | {"setting": setting} | _describe(pairs[-1])
+    last = [
+        row | {"layout": statistics.mode(pair[side].get("variant") for pair in pairs)}
+        for side, row in enumerate(pairs[-1])
+    ]
+    row = {name: first[name] for name in _SHAPE} | {"setting": setting} | describe_pair(last)
     if "verdict" in row:
         return row
     return row | paired_estimate([pair[0]["time_us"] for pair in pairs], [pair[1]["time_us"] for pair in pairs], rows)
@@ -165,7 +206,7 @@ def compare_saved(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
         pair = [side.get(key, {"status": "missing", "reason": "it has no such row"}) for side in indexed]
         named = dict(zip(keys, key[:-1], strict=True))
         setting = [f"{name}={named[name]}" for name in keys[len(_SHAPE) :] if named[name] != ""]
-        row = named | {"setting": " ".join(setting)} | _describe(pair)
+        row = named | {"setting": " ".join(setting)} | describe_pair(pair)
         if "verdict" not in row:
             methods = [f"{side['timed_clock']} clock, {side['timed_cache']} cache" for side in pair]
             if methods[0] == methods[1]:
@@ -173,7 +214,7 @@ def compare_saved(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
             else:
                 row |= {"verdict": "not comparable", "reason": f"before: {methods[0]}; after: {methods[1]}"}
         rows.append(row)
-    return _to_table(rows)
+    return to_comparison(rows)
 
 
 def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
@@ -181,7 +222,8 @@ def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
         table = table[~(table["point_id"].notna() & table.duplicated("point_id", keep="last"))]
     if not table.loc[table["status"] == "ok", "time_us"].between(0, math.inf, "neither").all():
         raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
-    table = table.assign(variant=table["variant"].mask(table["engine"].isin(["ggml", "torch"]), ""))  # a peer's choice
+    is_peer = table["engine"].isin(["ggml", "torch"])  # it chooses its variant itself, so that is no key
+    table = table.assign(layout=table["variant"], variant=table["variant"].mask(is_peer, ""))
     gaps = dict.fromkeys(_SHAPE + _RIVALS, "") | FURTHER_SETTINGS
     table = table.reindex(columns=list(dict.fromkeys([*table.columns, *gaps])))
     return table.assign(

@@ -49,6 +49,14 @@ class Prepared:
         """Columns with the µs of each stage, from a run of its own."""
         return {}
 
+    def dispatches(self) -> list[dict[str, Any]]:
+        """The rows of `profile` for one layer, from a run of its own."""
+        raise NotImplementedError
+
+    def gpu_us(self) -> float | None:
+        """Like `run`, but the GPU's own time, for an engine whose wall time includes recording its commands."""
+        return None
+
 
 class Runner:
     """An engine at work on one device. It keeps a workload's weights there from one point to the next."""
@@ -73,6 +81,20 @@ class Engine:
 
     name: str
     prepares_many = False  # one runner can hold several points at once
+
+    @property
+    def label(self) -> str:
+        """What tells it from other engines of its name."""
+        return self.name
+
+    @property
+    def clock(self) -> str:
+        """The one for a comparison, if both sides agree. Otherwise it is the wall clock."""
+        return "wall"
+
+    def opposite(self, other: "Engine") -> "Engine":
+        """`other`, made fit to be the other side of a comparison."""
+        return other
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         """Raise `Unsupported` for a point that cannot run or will not fit, before anything is made for it."""
@@ -153,6 +175,12 @@ class _InChild(Prepared):
 
     def stages(self) -> dict[str, float]:
         return self._ask("stages")
+
+    def dispatches(self) -> list[dict[str, Any]]:
+        return self._ask("dispatches")
+
+    def gpu_us(self) -> float | None:
+        return self._ask("gpu_us")
 
 
 class _Served:

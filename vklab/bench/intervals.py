@@ -11,6 +11,7 @@ import numpy as np
 CONFIDENCE = 0.99  # that all of a table's intervals hold at once
 MARGIN = 0.02  # a smaller difference can come from where a process happens to lie in memory
 DRIFT = {"gpu": 0.02, "cpu": 0.1}  # assumed standard deviation of log(time) from one saved run to the next
+TELLING = 0.1  # "within noise" is shown as "inconclusive" if the interval leaves room for a larger change than this
 FIGURES = ["before_us", "after_us", "speedup", "speedup_low", "speedup_high"]
 
 Row = Mapping[Any, Any]
@@ -41,6 +42,24 @@ def paired_estimate(before_us: Sequence[float], after_us: Sequence[float], rows:
     standard_error = np.std(logs[0] - logs[1], ddof=1) / math.sqrt(len(before_us))
     radius = student_quantile(_coverage(rows), len(before_us) - 1) * standard_error
     return _estimate(math.exp(logs[0].mean()), math.exp(logs[1].mean()), min(radius, 100))
+
+
+def welch_estimate(
+    before_us: float, after_us: float, spreads: Sequence[float], repeats: Sequence[int], rows: int
+) -> dict[str, Any]:
+    """From each side's mean, its standard deviation as a share of the mean, and its number of repeats."""
+    counts = np.array(repeats)
+    variances = np.square(spreads) / counts
+    degrees = int(variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() + 1e-9)
+    return _estimate(
+        before_us, after_us, min(student_quantile(_coverage(rows), degrees) * math.sqrt(variances.sum()), 100)
+    )
+
+
+def shown_verdict(row: Row) -> str:
+    """For people. An interval that is wide shows no more that the sides are equal than that they differ."""
+    is_wide = row["speedup_high"] > 1 + TELLING or row["speedup_low"] < 1 / (1 + TELLING)
+    return "inconclusive" if row["verdict"] == "within noise" and is_wide else row["verdict"]
 
 
 def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:

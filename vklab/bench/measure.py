@@ -1,6 +1,8 @@
 """Check points, time them in turns, and check the timed programs again on another input."""
 
+import os
 import pkgutil
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from vklab.bench.own_engine import OwnEngine, build_ahead
 from vklab.bench.point import Point
 from vklab.bench.report import Report, script_for
 from vklab.bench.sizes import Method
-from vklab.bench.timing import figures, take_samples, with_floor, work
+from vklab.bench.timing import figures, gpu_time, take_samples, with_floor, with_gpu_time, work
 from vklab.bench.workload import Output, Workload
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device
@@ -33,9 +35,17 @@ Entry = Point | dict[str, Any]  # a point, or the row of one that cannot exist
 _MOST_RIVALS = 12  # each holds its buffers while the others run
 
 
+def names_a_build(text: str) -> bool:
+    """A folder, or text with settings, such as "ggml,backend=cpu"."""
+    return bool(re.search(r",\s*\w+=", text)) or os.path.isdir(os.path.expanduser(text))
+
+
 def find_engine(given: Any) -> Engine:
+    """An engine, its name, or a build of ggml as the command line gives it."""
     if isinstance(given, Engine):
         return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given not in ENGINES and names_a_build(given)):
+        return pkgutil.resolve_name(ENGINES["ggml"]).parse(given)
     check_choice("engine", given, ENGINES)
     return pkgutil.resolve_name(ENGINES[given])()
 
@@ -106,6 +116,8 @@ class Bench:
         limits = self.device.capabilities
         shaders = "+".join([shader_hash(), *(each.digest for each in point.policy.user_shaders)])
         place = {"device": limits.label, "driver": limits.driver, "shader_hash": shaders, "device_kind": limits.kind}
+        if (label := getattr(point.engine, "label", point.engine_name)) != point.engine_name:
+            place["build"] = label  # until the engine describes itself
         return point.columns() | point.asked() | place | {"reason": ""}
 
     def failed(self, point: Point, error: Exception) -> Result:
@@ -128,10 +140,14 @@ class Bench:
         if len(here := [each.point for each in attempts if each.engine == OwnEngine()]) > 1:
             build_ahead(here, self.device, self.method)
         uses: Counter[Engine] = Counter()
+        runners = []
         for attempt in attempts:
             uses[attempt.engine] += not attempt.engine.prepares_many  # a build that is timed beside itself runs twice
             with attempt.guarded():
-                self._prepare(attempt, (attempt.engine, uses[attempt.engine]))
+                runners.append((attempt, self._runner(attempt, (attempt.engine, uses[attempt.engine]))))
+        for attempt, runner in runners:  # their processes have been starting side by side
+            with attempt.guarded():
+                self._prepare(attempt, runner)
         right = [attempt for attempt in attempts if "status" not in attempt.row]
         read_bytes = {each.program: work(each.point, each.row.get("active_experts", 0))[0] for each in right}
         for attempt, samples in zip(right, take_samples(self.device, self.method, read_bytes).values(), strict=True):
@@ -152,13 +168,16 @@ class Bench:
         engine = find_engine(point.engine)
         return replace(engine, in_child=True) if isinstance(engine, OwnEngine) and point.policy.user_shaders else engine
 
-    def _prepare(self, attempt: _Attempt, key: tuple[Engine, int]) -> None:
-        point, workload = attempt.point, self.workload(attempt.point)
-        attempt.engine.check(point, self.device, self.method)
-        workload.check_host_memory(point)
+    def _runner(self, attempt: _Attempt, key: tuple[Engine, int]) -> Runner:
+        attempt.engine.check(attempt.point, self.device, self.method)
+        self.workload(attempt.point).check_host_memory(attempt.point)
         if key not in self._runners:
             self._runners[key] = attempt.engine.open(self.device, self.method)
-        (runner := self._runners[key]).load(workload)
+        return self._runners[key]
+
+    def _prepare(self, attempt: _Attempt, runner: Runner) -> None:
+        point, workload = attempt.point, self.workload(attempt.point)
+        runner.load(workload)
         try:
             attempt.program = program = runner.prepare(point)
         finally:
@@ -185,6 +204,8 @@ class Bench:
             return attempt.end("wrong", f"right at first, but wrong on another input after the timing: {verdict.fault}")
         if self.method.stages and limits.timestamp_ns:
             attempt.row |= program.stages()
+        if self.method.profile:
+            attempt.row |= {"profile": program.dispatches(), "label": attempt.engine.label}
         method = self.method.describe(about.layers) + ", no residual" * (point.op == "layer" and not workload.chained)
         attempt.row |= figures(point, self.method, samples_us, attempt.row.get("active_experts", 0))
         attempt.row |= {
@@ -193,7 +214,9 @@ class Bench:
             "timed_clock": self.method.clock,
             "timed_cache": self.method.cache,
         }
-        if self.method.floor and limits.timestamp_ns:
+        if self.method.clock == "wall" and limits.timestamp_ns:
+            attempt.row = with_gpu_time(attempt.row, gpu_time(self.device, self.method, program), limits.on_cpu)
+        if self.method.floor and limits.timestamp_ns and attempt.row["device"] == limits.label:
             attempt.row = with_floor(attempt.row, device_limits(self.device), cold=self.method.cache == "cold")
 
     def _result(self, attempt: _Attempt) -> Result:

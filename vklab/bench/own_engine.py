@@ -41,6 +41,7 @@ class OwnEngine(Engine):
     time_limit_s: float | None = None
     name = "vklab"
     prepares_many = True
+    clock = "device"
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         for shader in point.policy.user_shaders:

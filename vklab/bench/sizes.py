@@ -22,6 +22,7 @@ class Method:
         samples: How many submissions to time. After `budget_s`, three are enough.
         stages: Also time each stage, in a run of its own.
         floor: Also give each point its distance from the device's limits, which are measured once.
+        profile: Also describe and time each dispatch.
     """
 
     cache: str = "cold"
@@ -33,6 +34,7 @@ class Method:
     submission_s: float = 0.5
     stages: bool = True
     floor: bool = True
+    profile: bool = False
 
     def __post_init__(self) -> None:
         check_choice("cache", self.cache, ("cold", "warm"))
@@ -55,6 +57,7 @@ _BARE = dict(stages=False, floor=False)
 _RECIPES: dict[str, tuple[dict[str, Any], ...]] = {
     "full": ({}, {}, {}),
     "compare": (dict(samples=6, stages=False), {}, {}),
+    "profile": (dict(_BARE, profile=True, samples=1), {}, {}),
     "review": (_BARE, {}, {}),
     "tune": (dict(_BARE, samples=6, warm_up_s=0.02), dict(layers=8, submission_s=0.05), {}),
     "quick": (
@@ -81,6 +84,7 @@ _CASES: dict[str, tuple[tuple[list[MoESpec], list[int]], ...]] = {
         ([_GRANITE_1B], [1, 8, 64]),
         ([_GRANITE_3B, preset("qwen3-30b"), preset("gpt-oss-20b")], [1, 8, 64, 512]),
     ),
+    "edit": (([SMALL], [1, 16]), ([_GRANITE_1B], [1, 64]), ([_GRANITE_3B], [1, 512])),
     "review": (([MoESpec(16, 4, 256, 256, "q8_0")], [4, 64]), ([_GRANITE_1B], [4, 512]), ([_GRANITE_1B], [4, 512])),
     "lesson": (([SMALL], [1, 4, 16]), ([_GRANITE_3B], [1, 32, 512]), ([_GRANITE_3B], [1, 32, 512])),
 }

@@ -17,6 +17,8 @@ from vklab.gpu.device import Device
 from vklab.moe.formats import FORMATS
 
 BELOW_FLOOR = "below the floor: this is faster than the device can read the weights or do the sums, so do not trust it"
+HOST_BOUND = "bound by the host: its wall time is well above gpu_us, the GPU's own"
+_HOST_MARGIN = 1.25
 _SAMPLES_PER_TURN = 3
 _FLOOR_MARGIN = 0.9  # the probes that measure the floor have their own noise
 
@@ -74,6 +76,30 @@ def take_samples(
     return {program: failures.get(program, taken) for program, taken in samples.items()}
 
 
+def gpu_time(device: Device, method: Method, program: Prepared) -> float | None:
+    """The best of a few runs, under the conditions of the samples."""
+    if (first := program.gpu_us()) is None or device.capabilities.on_cpu:
+        return first
+    times_us = []
+    for _ in range(3):
+        if method.cache == "cold":
+            eviction(device).run()
+        times_us.append(program.gpu_us() or first)
+    return min(times_us)
+
+
+def with_gpu_time(row: Mapping[str, Any], gpu_us: float | None, on_cpu: bool) -> dict[str, Any]:
+    """A row that is "ok", flagged if its wall time tells of the host. On a CPU there is no such difference."""
+    if gpu_us is None:
+        return dict(row)
+    is_bound = not on_cpu and row["time_us"] > _HOST_MARGIN * gpu_us
+    return _remarked(row, HOST_BOUND * is_bound) | {"gpu_us": gpu_us}
+
+
+def _remarked(row: Mapping[str, Any], remark: str) -> dict[str, Any]:
+    return {**row, "reason": "; ".join(filter(None, [row.get("reason"), remark]))}
+
+
 def figures(point: Point, method: Method, samples_us: Sequence[float], active_experts: float) -> dict[str, float]:
     best, low, median, high = map(float, np.percentile(samples_us, [0, 25, 50, 75]))
     time_us = median if method.clock == "device" else best
@@ -87,5 +113,5 @@ def with_floor(row: Mapping[str, Any], limits: Limits, cold: bool = True) -> dic
     """A row that is "ok", with its distance from the device's limits. Only a warm cache can beat the floor."""
     time_us = row["time_us"]
     floor_us = limits.floor_us(row["op"], 1e3 * row["gb_per_s"] * time_us, 1e6 * row["tflop_per_s"] * time_us)
-    flag = {"reason": BELOW_FLOOR} if cold and time_us < _FLOOR_MARGIN * floor_us else {}
-    return {**row, "floor_us": floor_us, "over_floor": time_us / floor_us, **flag}
+    is_below = cold and time_us < _FLOOR_MARGIN * floor_us
+    return _remarked(row, BELOW_FLOOR * is_below) | {"floor_us": floor_us, "over_floor": time_us / floor_us}

@@ -11,16 +11,13 @@ import pandas as pd
 from vklab.bench.grid import expand
 from vklab.bench.journal import Journal
 from vklab.bench.limits import device_limits
-from vklab.bench.measure import ENGINES, run_groups
-from vklab.bench.point import OPS
+from vklab.bench.measure import run_groups
 from vklab.bench.sweep import collect, engines_in, open_bench
-from vklab.cli.cases import add_cases, cases
-from vklab.cli.options import MANY, SHAPE, add_command, given, keep_earlier, own_files, own_shader, path
+from vklab.cli.cases import add_cases, add_work, axes_of, cases
+from vklab.cli.options import SHAPE, add_command, keep_earlier, own_files, own_shader, path
 from vklab.files import check_outputs
 from vklab.gpu.device import open_device
-from vklab.moe.routing import PATTERNS
 
-_AXES = (*SHAPE, "routing", "op", "engine", "variant", "router", "subgroup_size")
 _FIGURES = {
     "time_us": "{:,.1f}",
     "spread": "{:.1%}",
@@ -39,14 +36,8 @@ def add_parser(subparsers: Any) -> None:
     )
     parser = add_command(subparsers, "bench", run, "check and time MoE layers", description)
     add_cases(parser)
-    parser.add_argument("--engine", choices=ENGINES, help="several are timed in turns, by the wall clock", **MANY)
-    parser.add_argument("--routing", choices=PATTERNS, **MANY)
-    parser.add_argument("--op", choices=OPS, **MANY)
-    parser.add_argument("--variant", metavar="NAME", help="of mul_mat_id (default: the plan's)", **MANY)
-    parser.add_argument("--router", metavar="NAME", help="of topk_moe (default: fused)", **MANY)
-    parser.add_argument("--subgroup-size", metavar="N", type=int, **MANY)
-    parser.add_argument("--cache", choices=("cold", "warm"), default="cold")
-    parser.add_argument("--clock", choices=("device", "wall"))
+    add_work(parser, with_rivals=True)
+    parser.add_argument("--clock", choices=("device", "wall"), help="(default: wall with a peer, else device)")
     parser.add_argument("--validate", action="store_true", help="run under the validation layer")
     parser.add_argument(
         "--output", metavar="FILE", type=path, help="save all columns; an earlier file is kept beside it"
@@ -67,13 +58,19 @@ def format_results(table: pd.DataFrame, asked: Collection[str]) -> str:
     shown["variant"] = shown["variant"].where(table["engine"] == "vklab", "")
     for name, form in _FIGURES.items():
         shown[name] = _formatted(table[name], form)
+    builds = list(table.loc[table["build"] != "", "build"].unique())
+    if len(builds) > table.loc[table["build"] != "", "engine"].nunique():
+        shown["engine"] += [f" [{builds.index(build) + 1}]" if build else "" for build in table["build"]]
+        builds = [f"[{number}] {build}" for number, build in enumerate(builds, 1)]
+    if table["gpu_us"].notna().any():
+        shown["gpu_us"] = _formatted(table["gpu_us"], "{:,.1f}")
     if table["engine"].eq("ggml").any() and len(ours):
         point = ["model", *SHAPE, "tokens", "routing", "op"]
         peer_us = table["time_us"].where(table["engine"] == "ggml").groupby([table[n] for n in point]).transform("min")
         shown["vs_ggml"] = _formatted(peer_us / table["time_us"], "{:.2f}×")
     faults = table[table["reason"] != ""]
     reasons = dict.fromkeys(f"{row.engine} {row.status}: {row.reason}" for row in faults.itertuples())
-    return "\n".join([shown.to_string(index=False), *reasons])
+    return "\n".join([shown.to_string(index=False), *builds, *reasons])
 
 
 class _Output:
@@ -103,15 +100,11 @@ class _Output:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    axes, own = given(arguments, _AXES), own_shader(arguments)
+    own = own_shader(arguments)
+    axes = axes_of(arguments, own)
     check_outputs([arguments.output], own_files(own))
     device = open_device(arguments.device, validate=arguments.validate)
     specs, tokens = cases(arguments, own, device.capabilities)
-    if own:  # beside its original, unless other rivals are named
-        axis = "router" if own.op == "topk_moe" else "variant"
-        axes[axis] = [*axes.get(axis, [own.original or "plain"]), own]
-    if arguments.tunable:
-        axes["tunables"] = dict(arguments.tunable)
     groups = [group for spec in specs for group in expand(spec, {"tokens": tokens, **axes})]
     print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
     output = _Output(arguments.output, total := sum(map(len, groups)))

@@ -3,11 +3,23 @@
 import argparse
 from typing import Any
 
-from vklab.cli.options import MANY, add_command, keep_earlier, path
+from vklab.cli.cases import add_work, model_of
+from vklab.cli.options import (
+    GGML,
+    MANY,
+    SHAPE,
+    add_chart,
+    add_command,
+    add_llama_bench,
+    add_shape,
+    check_chart,
+    given,
+    keep_earlier,
+    path,
+    save_chart,
+)
 from vklab.files import check_outputs, replace_file
-from vklab.ui.comparison import ROUNDS, compare
-
-_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+from vklab.ui.comparison import FEW_ROUNDS, ROUNDS, compare
 
 
 def add_parser(subparsers: Any) -> None:
@@ -17,21 +29,27 @@ def add_parser(subparsers: Any) -> None:
     )
     summary = "compare two builds of ggml, two variants or two files of results"
     parser = add_command(subparsers, "compare", run, summary, description)
-    side = 'a folder of ggml\'s libraries, "ggml", "vklab", a variant\'s name, or a file of results'
-    parser.add_argument("before", help=side)
-    parser.add_argument("after", help="the same, after the change")
+    parser.add_argument("before", help=f"vklab, a variant's name, a file of results or of llama-bench, or {GGML}")
+    parser.add_argument("after", nargs="?", help="the same, after the change; none if one file has both sides")
     parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **MANY)
     parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
-    parser.add_argument("--rounds", type=int, help=f"more give narrower intervals (default: {ROUNDS})")
+    add_shape(parser, **MANY)
+    add_work(parser, with_rivals=False)
+    parser.add_argument("--clock", choices=("device", "wall"), help="(default: to suit the sides)")
+    parser.add_argument(
+        "--model", help="run each side's llama-bench on this GGUF file, or on a stand-in for this preset"
+    )
+    add_llama_bench(parser)
+    rounds = f"more give narrower intervals (default: {ROUNDS}; for a model or an edit, {FEW_ROUNDS})"
+    parser.add_argument("--rounds", type=int, help=rounds)
     parser.add_argument("--markdown", metavar="FILE", type=path, help="also write the table to this file")
-    parser.add_argument("--chart", metavar="FILE", type=path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
+    add_chart(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chart, markdown = arguments.chart, arguments.markdown
-    if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
-        raise ValueError(f"--chart must end in one of {', '.join(_CHART_SUFFIXES)}, not {chart.name!r}")
-    check_outputs([chart, markdown], [arguments.before, arguments.after])
+    check_outputs([check_chart(arguments), arguments.markdown], [arguments.before, arguments.after, arguments.model])
+    settings = given(arguments, ("routing", "op", "cache", "clock", "llama_bench"))
+    settings |= {"model": model_of(arguments)} if arguments.model else given(arguments, SHAPE)
     outcome = compare(
         arguments.before,
         arguments.after,
@@ -39,12 +57,12 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.tokens,
         rounds=arguments.rounds,
         device=arguments.device,
+        **settings,
     )
     print(outcome.markdown, end="", flush=True)
-    for output in filter(None, (markdown, chart)):
-        keep_earlier(output)
-    if markdown:
-        replace_file(markdown, outcome.markdown)
-    if chart:
-        outcome.chart().save(chart, format=chart.suffix.lower()[1:], ppi=144)
+    if arguments.markdown:
+        keep_earlier(arguments.markdown)
+        replace_file(arguments.markdown, outcome.markdown)
+    if arguments.chart:
+        save_chart(outcome.chart(), arguments.chart)
     return int(outcome.table["verdict"].isin(["wrong", "failed"]).any() or outcome.table["speedup"].isna().all())

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vklab.cli.options import SHAPE, add_command, add_own_shader, add_shape, given
+from vklab.cli.options import GGML, SHAPE, add_command, add_own_shader, add_shape, given
 from vklab.cli.triage import run_triage
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import adapters
@@ -12,6 +12,7 @@ from vklab.gpu.device import open_device
 from vklab.workbench.installation import obstacles, tools
 
 _TRIAGE = (
+    "engine",
     "variant",
     "preset",
     "tokens",
@@ -35,6 +36,7 @@ def add_parser(subparsers: Any) -> None:
         "With any option, a layer grows step by step to the given size, in a child process and under the validation "
         "layer. The first fault ends it with a report, and the exit code 1.",
     )
+    triage.add_argument("--engine", help=f"in place of our kernels: {GGML}")
     triage.add_argument("--variant", metavar="NAME", help="a variant or a router (default: the plan's)")
     triage.add_argument("--preset", metavar="NAME", help="(default: granite-1b)")
     triage.add_argument("--tokens", metavar="N", type=int, help="(default: 1)")

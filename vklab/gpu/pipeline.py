@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from vklab.errors import Unsupported
+from vklab.gpu import executable
 from vklab.gpu.binding import create, own, vk
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.reflection import reflect
 
 PUSH_BYTES = 128  # what every device offers
 _REQUIRE_FULL_SUBGROUPS = 0x2
-_CAPTURE_STATISTICS = 0x40
+_CAPTURE_STATISTICS, _CAPTURE_CODE = 0x40, 0x80
 
 
 def pack(name: str, code: str, value: Any) -> bytes:
@@ -31,8 +32,14 @@ class Pipeline:
     """`constants` are the names and packed values of specialization constants."""
 
     def __init__(
-        self, device: LogicalDevice, spirv: bytes, constants: tuple[tuple[str, bytes], ...], subgroup_size: int | None
+        self,
+        device: LogicalDevice,
+        spirv: bytes,
+        constants: tuple[tuple[str, bytes], ...],
+        subgroup_size: int | None,
+        flags: int = 0,
     ) -> None:
+        self.constants, self.subgroup_size = constants, subgroup_size
         self._device, self.spirv, self.interface = device, spirv, reflect(spirv)
         packed = {name: pack(name, "I", size) for name, size in self.interface.workgroup if name} | dict(constants)
         self.workgroup = tuple(
@@ -69,21 +76,18 @@ class Pipeline:
             pSpecializationInfo=specialization,
         )
         description = vk.VkComputePipelineCreateInfo(
-            flags=_CAPTURE_STATISTICS if device.has_statistics else 0, stage=stage, layout=self.layout
+            flags=_CAPTURE_STATISTICS | flags if device.has_statistics else 0, stage=stage, layout=self.layout
         )
         created = vk.vkCreateComputePipelines(device.handle, vk.VK_NULL_HANDLE, 1, [description], None)
         self.handle = own(self, device.handle, "Pipeline", created[0])
 
     def statistics(self) -> dict[str, int]:
         """What the driver tells of the compiled code, such as its register count. Empty if it tells nothing."""
+        return executable.statistics(self._device.handle, self.handle) if self._device.has_statistics else {}
+
+    def machine_code(self) -> str:
+        """Empty if the driver does not show it. The shader is compiled again, since keeping the text takes time."""
         if not self._device.has_statistics:
-            return {}
-        name = "vkGetPipelineExecutableStatisticsKHR"  # the binding's own wrapper leaves sType unset
-        query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetDeviceProcAddr(self._device.handle, name.encode()))
-        executable, count = vk.VkPipelineExecutableInfoKHR(pipeline=self.handle), vk.ffi.new("uint32_t*")
-        query(self._device.handle, vk.ffi.addressof(executable), count, vk.ffi.NULL)
-        blank = {"sType": vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR}
-        found = vk.ffi.new("VkPipelineExecutableStatisticKHR[]", [blank] * count[0])
-        query(self._device.handle, vk.ffi.addressof(executable), count, found)
-        integers = (1, 2)  # VkPipelineExecutableStatisticFormatKHR
-        return {vk.ffi.string(entry.name).decode(): entry.value.u64 for entry in found if entry.format in integers}
+            return ""
+        again = Pipeline(self._device, self.spirv, self.constants, self.subgroup_size, _CAPTURE_CODE)
+        return executable.machine_code(self._device.handle, again.handle)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,18 @@ _OPTIONAL_KEYS = {
 
 
 def find_layer(path: Path, layer: int | None) -> StoredLayer:
+    layers, stored, obstacle = _open(path)
+    return stored(choose_layer(layer, layers, obstacle))
+
+
+def moe_specs(path: Path) -> list[MoESpec]:
+    """One for each layer that has experts. Their formats may differ."""
+    layers, stored, obstacle = _open(path)
+    return [stored(choose_layer(index, layers, obstacle)).spec for index in range(layers) if obstacle(index) != DENSE]
+
+
+def _open(path: Path) -> tuple[int, Callable[[int], StoredLayer], Callable[[int], str | None]]:
+    """The number of layers, a function that gives one, and one that says what is wrong with it."""
     name, metadata, tensors = _read_parts(path)
     blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for tensor in tensors:
@@ -66,7 +79,7 @@ def find_layer(path: Path, layer: int | None) -> StoredLayer:
             return f"of {path} cannot be used: {error}"
         return None
 
-    return stored(choose_layer(layer, layers, obstacle))
+    return layers, stored, obstacle
 
 
 def _read_parts(path: Path) -> tuple[str, dict[str, Any], list[Tensor]]:

@@ -15,6 +15,7 @@ from vklab.kernels.product import require
 from vklab.kernels.resident import expert_sizes
 from vklab.moe.accuracy import Standard
 from vklab.moe.quantized import Quantized
+from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
 # The peers round more coarsely by design: ggml to int8 activations and f16 sums, torch to bf16.
@@ -33,8 +34,10 @@ class Peer(Engine):
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         require(point.op in self.ops, f"{self.name} does not run {point.op} alone here")
-        require(method.clock == "wall", f'{self.name} can only be timed with clock="wall"')
-        device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec, "gguf"))
+        require(not method.profile, f"{self.label} is not on Vulkan, so it cannot be profiled")
+        require(method.clock == "wall", f'{self.label} can only be timed with clock="wall"')
+        if point.op != "topk_moe":
+            device.check_fits({"the input": 4 * point.tokens * point.spec.d_model}, expert_sizes(point.spec, "gguf"))
 
 
 class PeerRunner(Runner, Prepared):
@@ -46,6 +49,7 @@ class PeerRunner(Runner, Prepared):
         self._copies = copies
         self._loaded_op, self._layers = "", 1
         self._workload: Any = None
+        self.columns: dict[str, str] = {}  # for every row, such as a device that is not vklab's
 
     def describe(self) -> str:
         """The build, for a row's `build` column."""
@@ -66,6 +70,10 @@ class PeerRunner(Runner, Prepared):
         """A step for each table of `ids`. They run one after another, and the first table's last."""
         raise NotImplementedError
 
+    def prepare_topk_moe(self, spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, steps: int) -> str:
+        """The same routing, `steps` times one after another."""
+        raise NotImplementedError
+
     def load(self, workload: Workload) -> None:
         workload.inherit(self._workload)
         self._workload, self._loaded_op = workload, ""
@@ -79,12 +87,15 @@ class PeerRunner(Runner, Prepared):
                 copies = self._copies(sum(expert_sizes(point.spec, "gguf").values()))
                 self.load_layer(workload.weights, workload.routers, copies)
             variant = self.prepare_layer(inputs[0], workload.chained)
+        elif point.op == "topk_moe":
+            variant = self.prepare_topk_moe(point.spec, inputs[0], workload.selection_bias, workload.method.layers)
         else:
             if not is_loaded:
                 self.load_mul_mat_id(workload.matrices, self._copies(workload.matrices.raw.size))
             variant = self.prepare_mul_mat_id(*inputs)
         self._loaded_op, self._layers = point.op, workload.method.layers
-        self.description = Description({"variant": variant, "build": self.describe()}, self._layers, STANDARD)
+        columns = {"variant": variant, "build": self.describe(), **self.columns}
+        self.description = Description(columns, self._layers, STANDARD)
         return self
 
     def run(self, evict: bool = False) -> float:

@@ -15,7 +15,9 @@ from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.kernels.plan import Policy, make_plan
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
+from vklab.peers.ggml.capture import build_layer
 from vklab.peers.ggml.library import Library, find_libraries
+from vklab.peers.ggml.tools import find_tool
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def tools() -> list[Tool]:
         look("glslc", True, lambda: "{1} at {0}".format(*glslc())),
         look("validation layer", False, _validation_layer),
         look("ggml", False, _ggml),
+        look("capture layer", False, lambda: f"{build_layer().name}, built by {find_tool('cc')}"),
+        look("edits of ggml", False, lambda: f"with {find_tool('c++')} and {find_tool('git')}"),
         look("torch", False, _torch),
     ]
 

@@ -32,7 +32,9 @@ class Mismatch:
 def find_mismatch(trial: Trial) -> Mismatch | None:
     """In the last result that the trial compared. None if the fault was not in its values."""
     flags = [
-        ~np.isclose(result, expected, trial.tolerance, trial.tolerance * np.sqrt(np.mean(np.square(expected))))
+        ~np.isclose(
+            result, expected, trial.standard.tolerance, trial.standard.tolerance * np.sqrt(np.mean(np.square(expected)))
+        )
         for result, expected in trial.compared.values()
     ]
     if not np.any(flags):

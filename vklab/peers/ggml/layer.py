@@ -1,7 +1,7 @@
 """A MoE layer as a ggml graph.
 
 The Vulkan backend fuses runs of nodes only when they come exactly as llama.cpp emits them, reshapes included. After
-any change here, check with GGML_VK_PERF_LOGGER=1 that the fusions still fire.
+any change here, check with `vklab profile` that the fusions still fire.
 """
 
 import math
@@ -40,7 +40,11 @@ def add_layer(
 ) -> tuple[Tensor, Tensor]:
     """Append moe(x) or x + moe(x), and return it and the ids. `gate_up` is gate and up, or one projection with both."""
     tokens = shape_of(x)[2]
-    ids, shares = _route(graph, spec, router, x)
+    logits = graph.mul_mat(router.matrix, x)
+    if router.bias:
+        logits = graph.add(logits, router.bias)
+    graph.keep(logits)  # if the top-k's results could land on the logits, it would be fused for one token only
+    ids, shares, _ = route(graph, spec, logits, router.selection_bias)
 
     def project(projection: Projection, inputs: Tensor) -> Tensor:
         product = graph.mul_mat_id(projection.matrices, inputs, ids)
@@ -71,13 +75,11 @@ def add_layer(
     return graph.append(total), ids
 
 
-def _route(graph: Context, spec: MoESpec, router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Append the routing. Returns ids [tokens, top_k] and weights [tokens, top_k, 1]."""
-    tokens = shape_of(x)[2]
-    scores = graph.mul_mat(router.matrix, x)
-    if router.bias:
-        scores = graph.add(scores, router.bias)
-    graph.keep(scores)  # if the top-k's results could land on the logits, it would be fused for one token only
+def route(
+    graph: Context, spec: MoESpec, logits: Tensor, selection_bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Append the routing. Returns ids [tokens, top_k], weights [tokens, top_k, 1], and the tensor that owns those."""
+    tokens, scores = shape_of(logits)[2], logits
     if spec.gating == "softmax":
         scores = graph.soft_max(scores)
     elif spec.gating == "sigmoid":
@@ -85,22 +87,22 @@ def _route(graph: Context, spec: MoESpec, router: Router, x: Tensor) -> tuple[Te
     elif spec.gating == "sqrt_softplus":
         scores = graph.sqrt(graph.softplus(scores))
 
-    ranking = graph.add(scores, router.selection_bias) if router.selection_bias else scores
+    ranking = graph.add(scores, selection_bias) if selection_bias else scores
     if spec.groups > 1:
         ranking = _mask_groups(graph, spec, ranking)
     ids = graph.argsort_top_k(ranking, spec.top_k)
 
-    shares = graph.get_rows(graph.reshape(scores, tokens, spec.experts, 1), ids)
+    shares = holder = graph.get_rows(graph.reshape(scores, tokens, spec.experts, 1), ids)
     if spec.gating == "topk_softmax" or spec.renormalize:
         rows = graph.reshape(shares, tokens, spec.top_k)
         if spec.gating == "topk_softmax":
             rows = graph.soft_max(rows)
         else:
             rows = graph.div(rows, graph.clamp(graph.sum_rows(rows), _LEAST_SUM, math.inf))
-        shares = graph.reshape(rows, tokens, spec.top_k, 1)
+        shares, holder = graph.reshape(rows, tokens, spec.top_k, 1), rows
     if spec.scale != 1:
-        shares = graph.scale(shares, spec.scale)
-    return ids, graph.append(shares)
+        shares = holder = graph.scale(shares, spec.scale)
+    return ids, graph.append(shares), holder
 
 
 def _mask_groups(graph: Context, spec: MoESpec, ranking: Tensor) -> Tensor:

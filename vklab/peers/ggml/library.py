@@ -13,6 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as GGMLType
 
 from vklab.errors import DeviceError, Unsupported
+from vklab.files import check_path
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized
 
@@ -23,7 +24,11 @@ _HOW_TO_GET = (
     "libraries of a llama.cpp built with -DGGML_VULKAN=ON."
 )
 _UPLOAD_BYTES = 64 << 20  # ggml keeps a staging buffer as large as the largest upload
-_USAGE_WEIGHTS = 1
+_USAGE_WEIGHTS = _DEBUG = 1
+BACKENDS = {"vulkan": "vk", "cuda": "cuda", "hip": "cuda", "cpu": "cpu"}  # as the name of its registry has it
+# Below a folder: llama.cpp's build tree, ggml's own, and an installed prefix. Then beside the base library.
+_BASE_PLACES = [".", "bin", "build/bin", "src", "build/src", "lib", "lib64", "lib/*-linux-gnu"]
+_BACKEND_PLACES = [".", "ggml-*", "ggml/backends*", "../bin"]
 
 
 class _InitParams(ctypes.Structure):
@@ -63,10 +68,10 @@ _SIGNATURES = {
     "z:zb": "graph_overhead_custom",
     "p:pzb": "new_graph_custom",
     "p:pz": "backend_reg_dev_get backend_alloc_buffer",
-    "p:ps": "backend_dev_init",
+    "p:ps": "backend_dev_init backend_reg_get_proc_address",
     "p:pi": "graph_node",
     "-:pi": "backend_buffer_set_usage",
-    "-:pp": "backend_tensor_copy build_forward_expand",
+    "-:pp": "backend_tensor_copy build_forward_expand log_set",
     "b:pp": "backend_supports_op gallocr_reserve gallocr_alloc_graph",
     "i:pp": "backend_graph_compute",
     "i:ppp": "backend_tensor_alloc",
@@ -85,36 +90,70 @@ _SIGNATURES = {
 }
 
 
-def find_libraries(folder: Path | None = None) -> list[Path]:
-    """The base library and the Vulkan backend in `folder`, else in $VKLAB_GGML_DIR, else in this environment."""
-    folder = Path(folder or os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")).expanduser()
-    libraries = []
-    for name in ("libggml-base", "libggml-vulkan"):
-        paths = [path for suffix in (".so*", "*.dylib") for path in folder.glob(name + suffix) if path.exists()]
-        if not paths:
-            raise Unsupported(f"The ggml peer needs {name}, which is not in {folder}. {_HOW_TO_GET}")
-        libraries.append(min(paths).absolute())
-    return libraries
+def find_libraries(folder: Path | None = None, backend: str = "vulkan") -> list[Path]:
+    """The base library and the backend: in `folder`, else in $VKLAB_GGML_DIR, else in this environment or the system.
+
+    A CPU backend may come in several files, one for each set of instructions. They are all returned.
+    """
+    given = folder or os.environ.get("VKLAB_GGML_DIR")
+    roots = [check_path("folder", given)] if given else [Path(sys.prefix, "lib"), Path("/usr/local"), Path("/usr")]
+
+    def libraries(places: list[str], name: str) -> list[Path]:
+        patterns = [f"{place}/{name}{suffix}" for place in places for suffix in (".so*", ".dylib", ".*.dylib")]
+        found = (
+            [path.absolute() for path in sorted(root.glob(each)) if path.exists()]
+            for root in roots
+            for each in patterns
+        )
+        return next(filter(None, found), [])
+
+    if not (bases := libraries(_BASE_PLACES, "libggml-base")):
+        raise Unsupported(f"The ggml peer needs libggml-base, which is not in {roots[0]}. {_HOW_TO_GET}")
+    roots, name = [bases[0].parent], f"libggml-{backend}"
+    if not (backends := libraries(_BACKEND_PLACES, name)[:1] or libraries(_BACKEND_PLACES, f"{name}-*")):
+        how = f"Build llama.cpp with -DGGML_{backend.upper()}=ON."
+        raise Unsupported(f"The ggml peer needs {name}, which is not in {roots[0]}. {how}")
+    return [bases[0], *backends]
+
+
+def _score(backend: ctypes.CDLL) -> int:
+    """How well it suits this processor."""
+    return backend.ggml_backend_score() if hasattr(backend, "ggml_backend_score") else 1
 
 
 class Library:
-    """ggml's functions as attributes, without their prefix. A process can hold only one build."""
+    """ggml's functions as attributes, without their prefix. A process can hold only one build.
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    Attributes:
+        features: What the backend has logged of its device, such as "fp16: 1, matrix cores: KHR_coopmat".
+    """
+
+    def __init__(self, paths: Sequence[Path], backend: str = "vulkan") -> None:
         try:
-            base, vulkan = (ctypes.CDLL(str(path)) for path in paths)  # base first, or the search path supplies one
+            base, *backends = (ctypes.CDLL(str(path)) for path in paths)  # base first, or the search path supplies one
             for signature, names in _SIGNATURES.items():
                 result, arguments = signature.split(":")
                 for name in names.split():
                     function = base[f"ggml_{name}"]
                     function.restype, function.argtypes = _C_TYPES[result], [_C_TYPES[code] for code in arguments]
                     setattr(self, name, function)
-            self.backend_vk_reg = vulkan["ggml_backend_vk_reg"]
-            self.backend_vk_reg.restype = ctypes.c_void_p
+            chosen = max(backends, key=_score)
+            self.backend_reg = chosen[f"ggml_backend_{BACKENDS[backend]}_reg"]
+            self.backend_reg.restype = ctypes.c_void_p
         except (OSError, AttributeError) as error:
             raise Unsupported(f"ggml in {paths[0].parent} cannot be used: {error}. {_HOW_TO_GET}") from None
-        if len({ctypes.cast(library.ggml_init, ctypes.c_void_p).value for library in (base, vulkan)}) > 1:
+        if len({ctypes.cast(library.ggml_init, ctypes.c_void_p).value for library in (base, chosen)}) > 1:
             raise Unsupported(f"{paths[1]} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
+        self.features = ""
+        self._logger = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(self._log)
+        self.log_set(self._logger, None)
+
+    def _log(self, level: int, message: bytes, _: object) -> None:
+        text = message.decode(errors="replace")
+        if " | " in text and not self.features:
+            self.features = ", ".join(text.strip().split(" | ")[1:])
+        elif level != _DEBUG:
+            print(text, end="", file=sys.stderr)
 
     def describe(self) -> str:
         return f"{self.version().decode()} ({self.commit().decode()})"
@@ -193,6 +232,10 @@ class Context:
         self._ggml.set_output(tensor)
         return tensor
 
+    def pin(self, view: Tensor) -> None:
+        """Like `keep`, for the view of a sort, whose fusion `keep` would stop. A view that nothing reads holds it."""
+        self.append(self.view_2d(view, 1, 1, 4, 0))
+
     def allocate(self) -> None:
         """Give the graph its scratch memory, reusing each tensor's once it has been read."""
         self._check_support()
@@ -232,6 +275,6 @@ class Context:
             node = self._ggml.graph_node(self._graph, index)
             if not self._ggml.backend_supports_op(self._backend, node):
                 raise Unsupported(
-                    f"ggml's Vulkan backend does not support this {self._ggml.op_desc(node).decode()} on this device "
+                    f"ggml's backend does not support this {self._ggml.op_desc(node).decode()} on this device "
                     f"(result shape {list(shape_of(node))}): the format, or the size of a tensor, is beyond it"
                 )

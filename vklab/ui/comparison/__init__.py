@@ -1,20 +1,25 @@
 """Two sides compared, and pasted benchmark output. Charts and widgets load only when they are used."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
 from vklab.arguments import check_int
-from vklab.bench.compare import ROLES, compare_live, compare_saved, make_cases, read_side
-from vklab.files import FilePath
+from vklab.bench.compare import ROLES, Side, compare_live, compare_saved, face_each_other, make_cases, read_side
+from vklab.bench.engine import Engine
+from vklab.files import FilePath, check_path
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.spec import MoESpec
+from vklab.peers.ggml.engine import find_ggml
+from vklab.peers.ggml.whole_models import compare_models, compare_pasted, llama_bench_rows, split_sides
+from vklab.peers.readers import read_bench
 from vklab.ui.comparison.outcome import Comparison
 
-ROUNDS = 12
+ROUNDS, FEW_ROUNDS = 12, 6  # few for a whole model, and for edited shaders
 
 
 def __getattr__(name: str) -> Any:
@@ -26,33 +31,80 @@ def __getattr__(name: str) -> Any:
 
 
 def compare(
-    before: FilePath | pd.DataFrame | BaseVariant,
-    after: FilePath | pd.DataFrame | BaseVariant,
+    before: FilePath | pd.DataFrame | BaseVariant | Engine,
+    after: FilePath | pd.DataFrame | BaseVariant | Engine | None = None,
     presets: str | MoESpec | MoELayer | Iterable[str | MoESpec | MoELayer] | None = None,
     tokens: int | Iterable[int] | None = None,
     *,
     rounds: int | None = None,
+    model: FilePath | MoESpec | None = None,
+    llama_bench: str | Sequence[str] | None = None,
     progress: bool = True,
     device: DeviceChoice = None,
+    **settings: Any,
 ) -> Comparison:
     """Is `after` faster than `before`? Returns an outcome with `table`, `markdown` and `chart()`.
 
-    A side is a folder of ggml's libraries, "ggml" for the installed ones, a variant or a router or its name, or "vklab"
-    for the plan's choice. Such sides are checked and timed in turns, `rounds` times, on a layer of each of `presets`
-    (names, specs or layers) at each of `tokens`. The defaults suit the device. A side that crashes or is wrong becomes
-    a row that says so.
+    A side is a `Ggml`, a folder with a build of it, "ggml" for the installed one, a variant or a router or its name, or
+    "vklab" for the plan's choice. Such sides are checked and timed in turns, `rounds` times, on a layer of each of
+    `presets` (names, specs or layers) at each of `tokens`. The defaults suit the device. `settings` are those of
+    `sweep`, such as `op`, `weights`, `routing` or `clock`. A side that crashes or is wrong becomes a row that says so.
 
-    Or both sides are files or tables of results. Then nothing runs, and no device is needed.
+    With `model`, a GGUF file or a preset, two builds run their own llama-bench, which gets the options `llama_bench`.
+
+    Or both sides are saved: files or tables of results, or llama-bench's output. Then nothing runs, and no device is
+    needed. Output of llama-bench that has both sides is given alone.
     """
-    sides = [read_side(role, given) for role, given in zip(ROLES, (before, after), strict=True)]
+    live = {"presets": presets, "tokens": tokens, "rounds": rounds, "device": device} | settings
+    if model is None and llama_bench is not None:
+        raise ValueError("llama_bench needs a model")
+    sides = _read_sides(before, after)
     names = sides[0].name, sides[1].name
     if sides[0].saved is not None and sides[1].saved is not None:
-        if any(value is not None for value in (presets, tokens, rounds, device)):
-            raise ValueError("presets, tokens, rounds and device are for live sides; saved ones are compared whole")
-        return Comparison(compare_saved(sides[0].saved, sides[1].saved), names, None)
+        if used := [name for name, value in (live | {"model": model}).items() if value is not None]:
+            raise ValueError(f"{used[0]} is for live sides; saved ones are compared whole")
+        if (pasted := _is_pasted(sides[0])) != _is_pasted(sides[1]):
+            raise ValueError("llama-bench's output cannot be compared with vklab's results")
+        return Comparison((compare_pasted if pasted else compare_saved)(sides[0].saved, sides[1].saved), names, None)
     if any(side.saved is not None for side in sides):
         raise ValueError("before and after must both be saved results, or neither: save a sweep of the other side")
-    rounds = check_int("rounds", ROUNDS if rounds is None else rounds, 3, 1000)
-    device = open_device(device)
-    cases = make_cases(presets, tokens, device.capabilities)
-    return Comparison(compare_live(sides, cases, rounds, device, progress), names, rounds)
+    is_edit = any(getattr(side.engine, "shaders", None) for side in sides)
+    usual_rounds = FEW_ROUNDS if is_edit or model is not None else ROUNDS
+    rounds = check_int("rounds", usual_rounds if rounds is None else rounds, 3, 1000)
+    sides, device = face_each_other(*sides), open_device(device)
+    if model is None:
+        timing = {name: value for name in ("cache", "clock") if (value := settings.pop(name, None))}
+        cases = make_cases(presets, tokens, settings, device.capabilities, "edit" if is_edit else "compare")
+        return Comparison(compare_live(sides, cases, rounds, device, progress, **timing), names, rounds)
+    if used := [name for name in ("presets", "tokens", *settings) if live[name] is not None]:
+        raise ValueError(f"{used[0]} is for a single layer. For a model, give llama-bench's own options")
+    engines = [find_ggml(side.engine) for side in sides]
+    return Comparison(compare_models(engines, model, llama_bench or (), rounds, device, progress), names, rounds)
+
+
+def _is_pasted(side: Side) -> bool:
+    return side.saved is not None and "status" not in side.saved
+
+
+def _read_sides(before: Any, after: Any) -> list[Side]:
+    if after is not None:
+        return [_read_side(role, given) for role, given in zip(ROLES, (before, after), strict=True)]
+    if not _is_pasted(side := _read_side("before", before)):
+        raise ValueError("after is missing; only llama-bench's output can hold both sides")
+    return [Side(part["side"].iloc[0], saved=part) for part in split_sides(side.saved)]
+
+
+def _read_side(role: str, given: Any) -> Side:
+    if isinstance(given, pd.DataFrame) and "tool" in given:
+        return Side("a table", saved=llama_bench_rows(given))
+    if isinstance(given, str) and "\n" in given:
+        return Side("a paste", saved=llama_bench_rows(read_bench(given)))
+    try:
+        return read_side(role, given)
+    except ValueError as error:
+        if not (isinstance(given, str | os.PathLike) and check_path(role, given).is_file()):
+            raise
+        try:
+            return Side(os.fspath(given), saved=llama_bench_rows(read_bench(given)))
+        except ValueError as other:
+            raise ValueError(f"{error}\nNor is it llama-bench's output: {other}") from None

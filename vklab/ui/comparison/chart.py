@@ -26,10 +26,15 @@ def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerCh
     reach = [min(ends) / 4, max(ends) * 4]  # an interval that says nothing must not squeeze the others
     table = table.assign(low=table["speedup_low"].clip(*reach), high=table["speedup_high"].clip(*reach))
     ends += [*table["low"].dropna(), *table["high"].dropna()]
-    x = alt.X("low:Q", title="speed-up: before ÷ after (right of 1 is faster)")
+    x = alt.X("low:Q", title="speed-up (right of 1 is faster)")
     x = x.scale(type="log", domain=[min(ends), max(ends)], nice=False, padding=10)
     x = x.axis(format="~g", gridColor=GRID, values=_ticks(min(ends), max(ends)))
-    verdicts = dict.fromkeys(table["verdict"], INK) | {"faster": PASS, "slower": FAIL, "within noise": GREY}
+    verdicts = dict.fromkeys(table["verdict"], INK) | {
+        "faster": PASS,
+        "slower": FAIL,
+        "within noise": GREY,
+        "inconclusive": GREY,
+    }
     base = plot(table).encode(
         alt.Y("case:N", sort=[*map(printable, table["case"])], title=None).axis(labelLimit=320),
         legend("verdict", verdicts, legend=None),

@@ -8,10 +8,26 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from vklab.bench.compare import ROLES
-from vklab.bench.intervals import CONFIDENCE, MARGIN
+from vklab.bench.intervals import CONFIDENCE, MARGIN, TELLING, shown_verdict
 
 if TYPE_CHECKING:
     import altair as alt
+
+_TIMINGS = {  # by whether the rows are of whole models, and whether they are live
+    (False, True): "Speed-up is before ÷ after. {} interleaved rounds, each checked against float64",
+    (
+        False,
+        False,
+    ): "Speed-up is before ÷ after. Saved runs, not interleaved: the intervals allow for drift between them",
+    (
+        True,
+        True,
+    ): "Speed-up is after ÷ before. {} interleaved runs of llama-bench; MoE layers are checked against float64",
+    (
+        True,
+        False,
+    ): "Speed-up is after ÷ before. Pasted runs, unchecked: the intervals come from their ±, and omit drift",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -31,32 +47,44 @@ class Comparison:
     def markdown(self) -> str:
         """Ready to paste into a pull request."""
         lines = [f"- **{title}**: {_escape(text)}" for title, text in self._banner()]
-        lines += ["", "| model | weights | tokens | before (µs) | after (µs) | speed-up | interval | verdict |"]
-        lines += ["|---|---|--:|--:|--:|--:|:-:|---|"]
+        keys, unit, figure = (
+            (["test"], "t/s", "tokens_per_s") if self._of_models else (["weights", "tokens"], "µs", "us")
+        )
+        lines += [
+            "",
+            f"| model | {' | '.join(keys)} | before ({unit}) | after ({unit}) | speed-up | interval | verdict |",
+        ]
+        lines += [f"|---|---|{'--:|' * (len(keys) + 2)}:-:|---|"]
         notes: dict[str, int] = {}
         for label, row in zip(self._models(), self.table.to_dict("records"), strict=True):
-            verdict = _escape(row["verdict"]) if row["verdict"] == "within noise" else f"**{_escape(row['verdict'])}**"
+            verdict = shown_verdict(row) if row["verdict"] == "within noise" else f"**{_escape(row['verdict'])}**"
             if row["reason"]:
                 verdict += f" (note {notes.setdefault(row['reason'], len(notes) + 1)})"
-            cells = [_escape(label), _escape(row["weights"]), str(row["tokens"])]
-            cells += [_figure(row[f"{role}_us"]) for role in ROLES]
+            cells = [_escape(label), *(_escape(str(row[key])) for key in keys)]
+            cells += [_figure(row[f"{role}_{figure}"]) for role in ROLES]
             if pd.notna(row["speedup"]):
                 cells += [f"{_ratio(row['speedup'])}×", f"{_ratio(row['speedup_low'])} – {_ratio(row['speedup_high'])}"]
-            lines.append(f"| {' | '.join([*cells, '', ''][:7])} | {verdict} |")
+            lines.append(f"| {' | '.join([*cells, '', ''][: len(keys) + 5])} | {verdict} |")
         lines += [part for reason, number in notes.items() for part in ("", f"Note {number}, {_escape(reason)}")]
-        timing = f"{self.rounds} interleaved rounds, each checked against float64"
-        timing = timing if self.rounds else "Saved runs, not interleaved: the intervals allow for drift between them"
+        timing = _TIMINGS[self._of_models, bool(self.rounds)].format(self.rounds)
+        wide = f" Inconclusive is within noise, but with room for a change of {TELLING:.0%}." * (
+            "inconclusive" in self._verdicts()
+        )
         return "\n".join(lines) + (
-            f"\n\nSpeed-up is before ÷ after. {timing}. The intervals hold together with {CONFIDENCE:.0%} confidence; "
-            f"faster or slower needs the whole interval more than {MARGIN:.0%} from 1.\n"
+            f"\n\n{timing}. The intervals hold together with {CONFIDENCE:.0%} confidence; "
+            f"faster or slower needs the whole interval more than {MARGIN:.0%} from 1.{wide}\n"
         )
 
     def chart(self) -> "alt.LayerChart":
         """Each speed-up with its interval, as an altair chart. A row without one shows only its verdict."""
         from vklab.ui.comparison.chart import speedups
 
-        cases = zip(self._models(), self.table["weights"], self.table["tokens"], strict=True)
-        table = self.table.assign(case=[f"{model} {weights}, batch {tokens}" for model, weights, tokens in cases])
+        form, rows = (
+            "{0}, {1[test]}" if self._of_models else "{0} {1[weights]}, batch {1[tokens]}",
+            self.table.to_dict("records"),
+        )
+        cases = [form.format(model, row) for model, row in zip(self._models(), rows, strict=True)]
+        table = self.table.assign(case=cases, verdict=self._verdicts())
         devices = [name for role in ROLES for name in self._values(role, "device")]
         return speedups(table, f"{self.names[1]} (after) against {self.names[0]} (before)", devices)
 
@@ -69,6 +97,13 @@ class Comparison:
         from vklab.ui.charts import show
 
         display(Markdown(self.markdown), show(self.chart()))
+
+    @property
+    def _of_models(self) -> bool:
+        return "test" in self.table
+
+    def _verdicts(self) -> list[str]:
+        return [shown_verdict(row) for row in self.table.to_dict("records")]
 
     def _values(self, role: str, name: str) -> list[str]:
         return [value for value in self.table[f"{role}_{name}"].unique() if value]
@@ -84,8 +119,11 @@ class Comparison:
                 own["after"].append(after)
             elif before or after:
                 common.append((name, before or after))
-        for role in ROLES:
-            own[role] += self._values(role, "build") + [f"shaders {each}" for each in self._values(role, "shader_hash")]
+        for role, name in zip(ROLES, self.names, strict=True):
+            builds = self._values(role, "build")
+            if builds and all(part in f"{role} {builds[0]}" for part in name.split(", ")):
+                own[role].remove(name)  # the build says all of it
+            own[role] += builds + [f"shaders {each}" for each in self._values(role, "shader_hash")]
         return common + [(role, "; ".join(parts)) for role, parts in own.items()]
 
     def _models(self) -> list[str]:
@@ -95,9 +133,15 @@ class Comparison:
         for name in ("experts", "top_k", "d_model", "d_ff"):
             varies = table.groupby("model")[name].transform("nunique") > 1
             labels = labels.mask(varies, labels + f" {name}=" + table[name].astype(str))
-        for name, usual in {"routing": "uniform", "op": "layer", "setting": ""}.items():
-            labels = labels.mask(~table[name].isin([usual, ""]), labels + " " + table[name].astype(str))
-        repeats = table.assign(label=labels).groupby(["label", "weights", "tokens"]).cumcount()
+        for name, usual in {"routing": "uniform", "op": "model" if self._of_models else "layer", "setting": ""}.items():
+            labels = labels.mask(
+                table[name].notna() & ~table[name].isin([usual, ""]), labels + " " + table[name].astype(str)
+            )
+        repeats = (
+            table.assign(label=labels)
+            .groupby(["label", *(["test"] if self._of_models else ["weights", "tokens"])])
+            .cumcount()
+        )
         return [f"{label} ({repeat + 1})" if repeat else label for label, repeat in zip(labels, repeats, strict=True)]
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from vklab.errors import Unsupported
 from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.kernels.layer import MoELayer
-from vklab.kernels.ops import mul_mat_id
 from vklab.kernels.resident import matrix_bytes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
+from vklab.moe.weights import random_weights
 from vklab.workbench.battery.trial import Trial, WrongResult, case, expect
 
 product_case = case("mul_mat_id")
@@ -22,21 +22,19 @@ product_case = case("mul_mat_id")
 
 def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
     trial.compared.update(value=(result, expected))
-    fault = judge(result, expected, trial.tolerance).fault
+    fault = judge(result, expected, trial.standard.tolerance).fault
     expect(not fault, fault)
 
 
 def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
-    y = mul_mat_id(w, x, ids, device=trial.device, **trial.choice)
+    y = trial.product(w, x, ids)
     _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
     return y
 
 
 def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
-    layer, x = MoELayer.random(spec, device=trial.device), trial.normal(tokens, spec.d_model)
-    variant, router = ("matvec", trial.variant) if trial.variant.op == "topk_moe" else (trial.variant, None)
-    y = layer(x, variant=variant, router=router, subgroup_size=trial.subgroup_size)
-    _expect_close(trial, y, reference.layer(layer.weights, x))
+    weights, x = random_weights(spec), trial.normal(tokens, spec.d_model)
+    _expect_close(trial, trial.layer(weights, x), reference.layer(weights, x))
 
 
 def _small(trial: Trial, experts: int = 4, spread: float = 1) -> Quantized:

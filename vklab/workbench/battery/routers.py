@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from vklab.kernels.lanes import possible_sizes
-from vklab.kernels.ops import topk_moe
 from vklab.moe import reference
 from vklab.moe.accuracy import judge_routing
 from vklab.moe.spec import GATINGS, MoESpec
@@ -20,13 +19,13 @@ def check_router(
 ) -> tuple[np.ndarray, np.ndarray]:
     logits = np.asarray(logits, np.float32)
     bias = None if bias is None else np.asarray(bias, np.float32)
-    ids, weights = topk_moe(logits, top_k, bias=bias, device=trial.device, **trial.choice, **gating)
+    ids, weights = trial.top_k(logits, top_k, bias, **gating)
     spec = MoESpec(logits.shape[1], top_k, 1, 1, **gating)
     right_ids, right_weights = reference.topk_moe(spec, logits, bias)
     trial.compared.update(id=(ids, right_ids), weight=(weights, right_weights))
-    fault = judge_routing(spec, logits, bias, ids, weights).fault
+    fault = judge_routing(spec, logits, bias, ids, weights, trial.standard).fault
     expect(not fault, fault)
-    if bias is None:  # the ranking is then exact
+    if bias is None and trial.standard.exact:  # the ranking is then exact
         expect((ids == right_ids).all(), "the ids are not best first, with ties to the lowest")
     return ids, weights
 

@@ -10,11 +10,14 @@ from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
 from vklab.gpu.program import Program
 from vklab.gpu.steps import POISON, Fill
+from vklab.kernels.layer import MoELayer
 from vklab.kernels.names import find
-from vklab.moe.accuracy import TOLERANCES
+from vklab.kernels.ops import mul_mat_id, topk_moe
+from vklab.moe.accuracy import TOLERANCES, Standard
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized, quantize, random_quantized
 from vklab.moe.spec import MoESpec
+from vklab.moe.weights import LayerWeights
 
 SMALL = MoESpec(4, 2, 96, 96, "q8_0")
 _CANARY_BYTES = 4096
@@ -46,8 +49,18 @@ class Trial:
         return {"variant": self.variant, "subgroup_size": self.subgroup_size}
 
     @property
-    def tolerance(self) -> float:
-        return TOLERANCES[getattr(self.variant, "operands", "f32")]
+    def standard(self) -> Standard:
+        return Standard(TOLERANCES[getattr(self.variant, "operands", "f32")])
+
+    def product(self, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
+        return mul_mat_id(w, x, ids, device=self.device, **self.choice)
+
+    def top_k(self, logits: np.ndarray, top_k: int, bias: Any, **gating: Any) -> tuple[np.ndarray, np.ndarray]:
+        return topk_moe(logits, top_k, bias=bias, device=self.device, **self.choice, **gating)
+
+    def layer(self, weights: LayerWeights, x: np.ndarray) -> np.ndarray:
+        variant, router = ("matvec", self.variant) if self.variant.op == "topk_moe" else (self.variant, None)
+        return MoELayer(weights, self.device)(x, variant=variant, router=router, subgroup_size=self.subgroup_size)
 
     def claiming(self, **capabilities: Any) -> "Trial":
         return replace(self, device=self.device.claiming(**capabilities))

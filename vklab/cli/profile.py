@@ -1,0 +1,90 @@
+"""`vklab profile`: a row for each dispatch."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vklab.bench.profile import profile
+from vklab.cli.cases import add_cases, add_work, axes_of, cases
+from vklab.cli.options import (
+    add_chart,
+    add_command,
+    check_chart,
+    keep_earlier,
+    own_files,
+    own_shader,
+    path,
+    save_chart,
+)
+from vklab.files import check_outputs, replace_file
+from vklab.gpu.device import open_device
+from vklab.ui import timeline
+
+_SHOWN = "stage pipeline grid workgroup subgroup_size barrier start_us time_us registers spills shared_bytes"
+
+
+def add_parser(subparsers: Any) -> None:
+    description = "Checks one layer, then prints each dispatch with its time on the GPU. The default is one token."
+    parser = add_command(subparsers, "profile", run, "show each dispatch of vklab or ggml", description)
+    add_cases(parser)
+    add_work(parser, with_rivals=True)
+    parser.add_argument("--perfetto", metavar="FILE", type=path, help="write a trace for ui.perfetto.dev")
+    parser.add_argument("--code", metavar="FOLDER", type=path, help="write SPIR-V and machine code into a new folder")
+    add_chart(parser)
+
+
+def _write_code(table: pd.DataFrame, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for number, row in enumerate(table.to_dict("records")):
+        name = re.sub(r"\W+", "_", f"{number:02} {row['engine']} {row['pipeline']}")
+        (folder / f"{name}.spv").write_bytes(row["spirv"])
+        if row["machine_code"]:
+            (folder / f"{name}.txt").write_text(row["machine_code"], encoding="utf-8")
+    print(
+        f"SPIR-V is in {folder}"
+        + (", with machine code." if table["machine_code"].any() else ". This driver shows no machine code.")
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    own, folder = own_shader(arguments), arguments.code
+    check_outputs([check_chart(arguments), arguments.perfetto], own_files(own))
+    if folder and (not folder.absolute().parent.is_dir() or (folder.exists() and any(folder.iterdir()))):
+        raise ValueError(f"--code needs an empty folder, or a new one in a folder that exists, not {folder}")
+    device = open_device(arguments.device)
+    specs, _ = cases(arguments, own, device.capabilities)
+    print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
+    tables = []
+    for spec in specs:
+        tables.append(
+            table := profile(
+                spec, arguments.tokens or 1, cache=arguments.cache, device=device, **axes_of(arguments, own)
+            )
+        )
+        for label, rows in table.groupby("label", sort=False):
+            first = rows.iloc[0]
+            print(f"\n{label}: {first['model']} {first['weights']}, batch {first['tokens']}, {first['variant']}")
+            print(*filter(None, [first["build"], f"{len(rows)} dispatches, {rows['time_us'].sum():,.1f} µs"]), sep="\n")
+            shown = rows[_SHOWN.split()].dropna(axis="columns", how="all").astype(object).fillna("")
+            lines = shown.to_string(float_format="{:,.1f}".format).splitlines()
+            print(
+                *(
+                    f"{line}  {end}".rstrip()
+                    for line, end in zip(lines, ["constants", *rows["constants"]], strict=True)
+                ),
+                sep="\n",
+            )
+        if len(specs) > 1:
+            table["label"] = table["model"] + " " + table["weights"] + ": " + table["label"]
+    table = pd.concat(tables, ignore_index=True)
+    if arguments.perfetto:
+        keep_earlier(arguments.perfetto)
+        replace_file(arguments.perfetto, timeline.perfetto(table))
+    if folder:
+        _write_code(table, folder)
+    if arguments.chart:
+        save_chart(timeline.chart(table), arguments.chart)
+    return 0

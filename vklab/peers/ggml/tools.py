@@ -1,0 +1,46 @@
+"""The outside programs that looking inside ggml needs: compilers and git."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from vklab.errors import Unsupported
+from vklab.paths import cache_folder
+
+_PACKAGES = {"cc": ("gcc", "c-compiler"), "c++": ("g++", "cxx-compiler"), "git": ("git", "git")}  # apt's, conda's
+
+
+def find_tool(name: str) -> str:
+    """The one in Python's own environment comes first."""
+    if not (path := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))):
+        apt, conda = _PACKAGES[name]
+        raise Unsupported(
+            f"This needs the program {name}, which was not found. Install it with `sudo apt-get install {apt}`, "
+            f"or with `conda install -c conda-forge {conda}`."
+        )
+    return path
+
+
+def build_once(compiler: str, source: Path, flags: Sequence[str], name: str) -> Path:
+    """Compile one file into the cache, unless it is there already."""
+    command = [find_tool(compiler), *flags]
+    target = cache_folder() / "built" / hashlib.sha256(repr(command).encode() + source.read_bytes()).hexdigest() / name
+    if not target.exists():
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+                draft = Path(folder, name)
+                result = subprocess.run(
+                    [*command, source, "-o", draft], capture_output=True, text=True, errors="replace"
+                )
+                if result.returncode:
+                    raise Unsupported(f"{command[0]} cannot compile {source}:\n{result.stderr.strip()[:2000]}")
+                draft.replace(target)
+        except OSError as error:
+            raise Unsupported(f"{source.name} cannot be built in vklab's cache: {error}") from None
+    return target

@@ -1,0 +1,82 @@
+"""Those hard cases that ggml can be given, on any build and backend of it."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vklab.bench.child import ChildError
+from vklab.bench.engine import Engine, Runner
+from vklab.bench.point import Point
+from vklab.bench.sizes import method_for
+from vklab.bench.workload import Inputs, Output, Workload
+from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.device import Device
+from vklab.moe.accuracy import Standard
+from vklab.moe.quantized import Quantized
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import LayerWeights, random_weights
+from vklab.peers.peer import STANDARD
+from vklab.workbench.battery.trial import CASES, Trial, WrongResult
+
+# The others fake a limit of the device, ask for a subgroup size, or test what only vklab promises.
+_TAKEN = (
+    "padding never wins", "bias changes only the choice", "logits that are not finite",
+    "k above the subgroup size", "every token to one expert", "ragged rows and columns",
+    "tiles one short full and one over", "one expert twice in a token", "sums beyond f16", "values beyond f16",
+    "biases and a weight on the input", "a layer with k above the subgroup size",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _EngineTrial(Trial):
+    runner: Any = None
+
+    @property
+    def standard(self) -> Standard:
+        return STANDARD
+
+    def format(self, wanted: str) -> str:
+        return wanted
+
+    def product(self, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
+        (experts, rows, cols), table = w.shape, np.asarray(ids, np.int32)
+        spec = MoESpec(experts, table.shape[1], cols, rows, w.format, down_weights="f32")
+        inputs = x.astype(np.float32), table[None]
+        return self._run(
+            replace(random_weights(spec), gate=w), inputs, op="mul_mat_id", shared_input=x.ndim == 2
+        ).values
+
+    def top_k(self, logits: np.ndarray, top_k: int, bias: Any, **gating: Any) -> tuple[np.ndarray, np.ndarray]:
+        spec = MoESpec(logits.shape[1], top_k, 1, 1, selection_bias=bias is not None, **gating)
+        output = self._run(replace(random_weights(spec), selection_bias=bias), (logits,), op="topk_moe")
+        return np.asarray(output.ids), output.values
+
+    def layer(self, weights: LayerWeights, x: np.ndarray) -> np.ndarray:
+        return self._run(weights, (x,)).values
+
+    def _run(self, weights: LayerWeights, inputs: Inputs, **settings: Any) -> Output:
+        runner: Runner = self.runner
+        runner.load(Workload(weights.spec, "uniform", 0, method_for(self.device.capabilities, "once"), weights))
+        program = runner.prepare(Point(weights.spec, len(inputs[0]), **settings))
+        program.feed(inputs)
+        program.run()
+        output = program.read()
+        runner.release()
+        return output
+
+
+def run_in_engine(engine: Engine, device: Device, spec: MoESpec) -> Iterator[dict[str, Any]]:
+    """Rows like those of `run_case`. After a crash, the next case gets a new process."""
+    with closing(engine.open(device, method_for(device.capabilities, "once"))) as runner:
+        for case in (each for each in CASES if each.name in _TAKEN):
+            status, reason = "pass", ""
+            try:
+                case.run(_EngineTrial(device, None, None, spec, runner=runner))
+            except Unsupported as error:
+                status, reason = "unavailable", str(error)
+            except (WrongResult, DeviceError, ChildError) as error:
+                status, reason = "fail", str(error)
+            yield {"op": case.op, "case": case.name, "variant": engine.label, "status": status, "reason": reason}
