@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from vklab.arguments import check_bool, check_choice
 from vklab.bench.measure import Entry, find_engine
 from vklab.bench.point import FURTHER_SETTINGS, SHAPE_COLUMNS, SPEC_FIELDS, Point, modified, setting_value, trace_id
@@ -20,6 +22,7 @@ from vklab.moe.spec import MoESpec
 RIVAL_AXES = ("engine", "variant", "router", "subgroup_size", "fuse_glu", "tunables")
 AXES = (*SPEC_FIELDS, "seed", "routing", "op", "shared_input", "tokens", *RIVAL_AXES)  # the slowest to change first
 MAX_POINTS = 100_000
+_STAGES_OF = {"layer": ("logits", "gate_up", "down"), "mul_mat_id": ("mul_mat_id",), "topk_moe": ()}
 _FORMATS = ("weights", "up_weights", "down_weights")
 _FIXED_IN_A_LAYER = (*_FORMATS, "experts", "d_model", "d_ff", "router_bias", "selection_bias", "expert_bias", "routing")
 
@@ -36,19 +39,18 @@ def device_of(subject: object, device: DeviceChoice) -> Device:
 
 def axis_values(name: str, value: Any) -> list[Any]:
     """An axis's values. A string is one value, and so are a table of recorded ids and a mapping of tunables."""
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        return _tunable_grid(value) if name == "tunables" else [value]
-    if name == "routing" and _depth(value) == 2:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable) or (name == "routing" and _is_table(value)):
         return [value]
     if not (values := list(itertools.islice(value, MAX_POINTS + 1))):
         raise ValueError(f"{name} has no values")
-    return [each for value in values for each in _tunable_grid(value)] if name == "tunables" else values
+    return values
 
 
-def _depth(value: Any) -> int:
+def _is_table(value: Any) -> bool:
+    """Whether it has two axes, as an array or as nested lists."""
     if isinstance(value, list | tuple):
-        return 1 + _depth(value[0]) if value else 1
-    return -9 if isinstance(value, str) else getattr(value, "ndim", 0)
+        return bool(value) and np.ndim(value[0]) == 1
+    return getattr(value, "ndim", 0) == 2
 
 
 def _tunable_grid(tunables: Any) -> list[dict[tuple[str, str], Any]]:
@@ -57,10 +59,11 @@ def _tunable_grid(tunables: Any) -> list[dict[tuple[str, str], Any]]:
         raise TypeError(f"tunables must map names to values, such as {{'workgroup': [32, 64]}}, not {tunables!r}")
     axes = {}
     for key, given in (tunables or {}).items():
-        if by_stage := isinstance(given, Mapping):
+        if isinstance(given, Mapping):
             check_choice("a stage of tunables", key, STAGES)
-        for name, values in given.items() if by_stage else [(key, given)]:
-            axes[key if by_stage else "", name] = axis_values(f"the tunable {name}", values)
+            axes |= {(key, name): axis_values(name, values) for name, values in given.items()}
+        else:
+            axes["", key] = axis_values(key, given)
     _check_count(axes)
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
@@ -79,10 +82,10 @@ def _policy(settings: Mapping[str, Any]) -> Policy:
         if op in ("layer", variant.op) or variant.digest:  # a user's shader gets a row that says so
             policy = policy.using(variant)
     tunables: dict[str, dict[str, Any]] = {}
-    stages = {"layer": ("gate_up", "down"), "mul_mat_id": ("mul_mat_id",)}.get(op, ())
-    for (stage, name), value in sorted(settings.get("tunables", {}).items()):
-        if not policy.variant or name in policy.variant.tunables:
-            for each in stages if not stage else [stage] * (stage in stages or (stage, op) == ("logits", "layer")):
+    for (stage, name), value in sorted(settings.get("tunables", {}).items()):  # one stage's own come last, and win
+        takes_it = not policy.variant or name in policy.variant.tunables
+        for each in _STAGES_OF[op] if takes_it else ():
+            if stage == each or (not stage and each != "logits"):
                 tunables.setdefault(each, {})[name] = value
     fuse_glu = check_bool("fuse_glu", settings.get("fuse_glu", True)) or op != "layer"
     return replace(policy, tunables=tunables, fuse_glu=fuse_glu)
@@ -99,6 +102,8 @@ def _resolve(grid: dict[str, list[Any]]) -> None:
     for routing in grid.get("routing", []):
         if isinstance(routing, str):
             check_choice("routing", routing, PATTERNS)
+    if "tunables" in grid:
+        grid["tunables"] = [each for given in grid["tunables"] for each in _tunable_grid(given)]
     asked = grid.get("variant", [None])
     variants = [each for each in asked if each] + [*VARIANTS.values()] * (None in asked)
     for (_, name), value in (item for tunables in grid.get("tunables", []) for item in tunables.items()):
@@ -114,11 +119,10 @@ def expand(subject: MoESpec | MoELayer, axes: Mapping[str, Any]) -> list[list[En
     if base.weights and (fixed := [name for name in axes if name in _FIXED_IN_A_LAYER]):
         raise ValueError(f"{fixed[0]} is fixed by the layer's own weights; to vary it, sweep layer.spec")
     grid = {name: axis_values(name, axes[name]) for name in AXES if name in axes}
-    _check_count(grid)
     _resolve(grid)
-    outer, inner = (
-        [name for name in AXES if name in grid and (name in RIVAL_AXES) == rival] for rival in (False, True)
-    )
+    _check_count(grid)
+    outer = [name for name in grid if name not in RIVAL_AXES]
+    inner = [name for name in RIVAL_AXES if name in grid]
     changes_model = [name for name in SPEC_FIELDS if name in grid and name not in (*_FORMATS, "name")]
     is_modified = any(value != getattr(base.spec, name) for name in changes_model for value in grid[name])
     traces = list(dict.fromkeys(filter(None, map(trace_id, grid.get("routing", [])))))

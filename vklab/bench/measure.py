@@ -217,7 +217,14 @@ class Bench:
         if self.method.clock == "wall" and limits.timestamp_ns:
             attempt.row = with_gpu_time(attempt.row, gpu_time(self.device, self.method, program), limits.on_cpu)
         if self.method.floor and limits.timestamp_ns and attempt.row["device"] == limits.label:
-            attempt.row = with_floor(attempt.row, device_limits(self.device), cold=self.method.cache == "cold")
+            attempt.row = self._with_floor(attempt.row)
+
+    def _with_floor(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Before a row is flagged, the limits are measured again, in case the device was busy the first time."""
+        cold = self.method.cache == "cold"
+        if with_floor(row, device_limits(self.device), cold)["reason"] != row["reason"]:
+            device_limits.cache_clear()
+        return with_floor(row, device_limits(self.device), cold)
 
     def _result(self, attempt: _Attempt) -> Result:
         result = Result(attempt.row, attempt.first.ids)

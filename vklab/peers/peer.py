@@ -55,6 +55,10 @@ class PeerRunner(Runner, Prepared):
         """The build, for a row's `build` column."""
         raise NotImplementedError
 
+    def layer_bytes(self, spec: MoESpec) -> int:
+        """What one copy of the weights takes on the device."""
+        return spec.experts * spec.expert_bytes
+
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
         """Layer i gets `routers[i]` and copy `i % copies` of the weights."""
         raise NotImplementedError
@@ -84,8 +88,7 @@ class PeerRunner(Runner, Prepared):
         self._loaded_op = ""  # until all has gone well
         if point.op == "layer":
             if not is_loaded:
-                copies = self._copies(sum(expert_sizes(point.spec, "gguf").values()))
-                self.load_layer(workload.weights, workload.routers, copies)
+                self.load_layer(workload.weights, workload.routers, self._copies(self.layer_bytes(point.spec)))
             variant = self.prepare_layer(inputs[0], workload.chained)
         elif point.op == "topk_moe":
             variant = self.prepare_topk_moe(point.spec, inputs[0], workload.selection_bias, workload.method.layers)

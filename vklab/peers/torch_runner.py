@@ -5,6 +5,7 @@ Weights of any format are dequantized to bf16. The router and the residual stay 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -134,6 +135,9 @@ class TorchRunner(PeerRunner):
 
     def describe(self) -> str:
         return f"torch {torch.__version__} (CUDA {torch.version.cuda}) on {torch.cuda.get_device_name()}"
+
+    def layer_bytes(self, spec: MoESpec) -> int:
+        return super().layer_bytes(replace(spec, weights="bf16", up_weights=None, down_weights=None))
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
         self.submit = None
