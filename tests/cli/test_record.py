@@ -41,3 +41,18 @@ def test_an_unknown_name_is_refused_before_anything_runs(tmp_path, capsys):
 def test_only_an_h100_writes_the_files_that_the_lessons_read():
     assert registry.recording_path(plain, "NVIDIA H100 80GB HBM3") == registry.recording_path(plain)
     assert registry.recording_path(plain, "AMD Radeon 680M (RADV REMBRANDT)").name == "amd-radeon-680m-plain.csv"
+
+
+@pytest.mark.parametrize(
+    ("device_name", "short"),
+    [
+        ("Intel(R) Arc(tm) A770 Graphics (DG2)", "intel-arc-a770-graphics"),
+        ("Intel(R) Iris(R) Xe Graphics (TGL GT2)", "intel-iris-xe-graphics-tgl-gt2"),
+        ("Intel(R) Graphics (MTL)", "intel-graphics-mtl"),
+        ("AMD Radeon(TM) 780M", "amd-radeon-780m"),
+        ("AMD Radeon Graphics (RADV PHOENIX)", "amd-radeon-graphics-radv-phoenix"),
+        ("llvmpipe (LLVM 23.1.1, 256 bits)", "llvmpipe"),
+    ],
+)
+def test_each_device_records_to_a_file_of_its_own(device_name, short):
+    assert registry.recording_path(len, device_name).name == f"{short}-len.csv"

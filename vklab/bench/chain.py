@@ -16,6 +16,7 @@ from vklab.gpu.device import Device
 from vklab.gpu.executable import resources
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Barrier, Dispatch, Step, Timestamp
+from vklab.gpu.watchdog import BoundedProgram
 from vklab.kernels.jobs import Scratch
 from vklab.moe.accuracy import Standard
 
@@ -41,7 +42,8 @@ class Chain(Prepared):
     ) -> None:
         self.device, self._method = device, method
         self._write_inputs, self._read_output = write_inputs, read_output
-        single, layers = Program(device, first := steps_of(0)), method.layers
+        single, layers = BoundedProgram(device, first := steps_of(0)), method.layers
+        single.rehearse()
         if layers > 1:
             seconds = single.run()
             if seconds * layers > method.submission_s:

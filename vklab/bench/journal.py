@@ -88,7 +88,8 @@ def resume_groups(bench: Bench, groups: Sequence[Sequence[Entry]], journal: Jour
         if not isinstance(entry, Point):
             return "p" + _digest(entry)
         row = bench.blank_row(replace(entry, labels={}))  # it has the device, the shaders and the routing
-        settings = asdict(entry.spec), entry.policy.fuse_glu, entry.policy.tunables, asdict(bench.method)
+        method = asdict(bench.method) | {"free_bytes": None}  # that differs from run to run
+        settings = asdict(entry.spec), entry.policy.fuse_glu, entry.policy.tunables, method
         return "p" + _digest(row, settings, weights_digest(entry.weights), identity(entry.engine))
 
     for group in groups:

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from vklab.bench.sizes import CACHE_BYTES
+from vklab.bench.sizes import CACHE_BYTES, share_of
 from vklab.cache import keep, recall
 from vklab.errors import Unsupported
 from vklab.gpu.buffer import Buffer
@@ -50,12 +50,16 @@ def _read_step(source: Buffer) -> Dispatch:
     return Dispatch("probe", Shader("probes/read.comp"), source.size // (256 * 64), values)
 
 
+def _probe_mib(device: Device, wanted_bytes: int) -> int:
+    return max(4, min(wanted_bytes, share_of(device.free_bytes()), device.capabilities.max_allocation_bytes) // MIB)
+
+
 @cache
 def eviction(device: Device) -> Program:
     """A program that pushes everything else out of the caches. A GPU reads, so as to leave nothing to write back."""
     if device.capabilities.on_cpu:
         return Program(device, [Fill(device.allocate(CACHE_BYTES["cpu"]))])
-    return Program(device, [_read_step(device.allocate(CACHE_BYTES["gpu"]))])
+    return Program(device, [_read_step(device.allocate(MIB * _probe_mib(device, CACHE_BYTES["gpu"])))])
 
 
 def _float_probe(device: Device) -> Dispatch:
@@ -100,16 +104,18 @@ def dozed_off(device: Device) -> bool:
 
 
 def _best_us(device: Device, steps: Sequence[Dispatch]) -> float:
-    """The best time a step."""
+    """The best time a step. Without timestamps it is the host's, less that of an empty submission."""
     chained: list[Step] = [each for step in steps for each in (step, Barrier())]
-    program = Program(device, [Timestamp(), *chained, Timestamp()])
+    stamps = [Timestamp()] if device.capabilities.timestamp_ns else []
+    program, empty = Program(device, [*stamps, *chained, *stamps]), Program(device, [])
     times: list[float] = []
     wake(device)
     end = time.perf_counter() + 0.03
     while len(times) < 2 or time.perf_counter() < end:
-        program.run()
-        times.append(program.intervals_us()[0])
-    return min(times) / len(steps)
+        wall_us = 1e6 * program.run()
+        times.append(program.intervals_us()[0] if stamps else wall_us)
+    overhead_us = 0 if stamps else 1e6 * min(empty.run() for _ in range(5))
+    return max(min(times) - overhead_us, min(times) / 2) / len(steps)
 
 
 @cache
@@ -127,11 +133,11 @@ def device_limits(device: Device) -> Limits:
         probe = Dispatch("probe", Shader("probes/matrix_rate.comp"), workgroups, values, limits.subgroup_size)
         subgroups = workgroups * 256 / limits.subgroup_size
         matrix_rate = subgroups * turns * 8 * 2 * m * n * k / _best_us(device, [probe]) / 1e6
-    total_mib = 64 if on_cpu else min(1024, limits.memory_bytes // 4 // MIB, limits.max_allocation_bytes // MIB)
+    total_mib = _probe_mib(device, (64 if on_cpu else 1024) * MIB)
     source = device.allocate(total_mib * MIB)
     Program(device, [Fill(source, 0x9E3779B9)]).run()
     read_us = {}
-    for mib in (4, total_mib) if on_cpu else (4, 16, 64, total_mib):
+    for mib in sorted({min(mib, total_mib) for mib in ((4, 64) if on_cpu else (4, 16, 64, 1024))}):
         pieces = [source.view(start * MIB, mib * MIB) for start in range(0, total_mib - mib + 1, mib)]
         read_us[mib] = _best_us(device, [_read_step(piece) for piece in pieces])
 

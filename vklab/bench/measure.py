@@ -93,7 +93,7 @@ class Bench:
     """Keeps the latest workload on the device, and child processes open, from one call of `measure` to the next."""
 
     def __init__(self, device: Device, method: Method) -> None:
-        self.device, self.method = device, method
+        self.device, self.method = device, replace(method, free_bytes=device.free_bytes())
         self._workload: Workload | None = None
         self._runners: dict[tuple[Engine, int], Runner] = {}
 
@@ -216,7 +216,7 @@ class Bench:
         }
         if self.method.clock == "wall" and limits.timestamp_ns:
             attempt.row = with_gpu_time(attempt.row, gpu_time(self.device, self.method, program), limits.on_cpu)
-        if self.method.floor and limits.timestamp_ns and attempt.row["device"] == limits.label:
+        if self.method.floor and attempt.row["device"] == limits.label:
             attempt.row = self._with_floor(attempt.row)
 
     def _with_floor(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vklab.arguments import check_choice
-from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.moe.presets import preset
 from vklab.moe.spec import MoESpec
 
 CACHE_BYTES = {"gpu": 256 << 20, "cpu": 64 << 20}  # Vulkan does not tell; these are well above today's last levels
+
+
+def share_of(free_bytes: int) -> int:
+    """The memory for one engine's copies of the weights, or for one probe. A small card needs the rest for others."""
+    return free_bytes // (4 if free_bytes > 16 * GIB else 8)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Method:
         stages: Also time each stage, in a run of its own.
         floor: Also give each point its distance from the device's limits, which are measured once.
         profile: Also describe and time each dispatch.
+        free_bytes: The device's free memory, which `Bench` reads once, so that all engines get as many copies.
     """
 
     cache: str = "cold"
@@ -35,15 +41,16 @@ class Method:
     stages: bool = True
     floor: bool = True
     profile: bool = False
+    free_bytes: int = 1 << 62
 
     def __post_init__(self) -> None:
         check_choice("cache", self.cache, ("cold", "warm"))
         check_choice("clock", self.clock, ("device", "wall"))
 
     def copies(self, weight_bytes: int, capabilities: Capabilities) -> int:
-        """As in a model, each layer of a cold chain has its own weights, within a quarter of the memory."""
+        """As in a model, each layer of a cold chain has its own weights, as far as its share of memory goes."""
         wanted = self.layers if self.cache == "cold" else 1
-        return max(1, min(wanted, capabilities.memory_bytes // (4 * weight_bytes)))
+        return max(1, min(wanted, share_of(min(self.free_bytes, capabilities.memory_bytes)) // weight_bytes))
 
     def describe(self, layers: int) -> str:
         clock = "median of device timestamps" if self.clock == "device" else "best wall time"
@@ -91,9 +98,11 @@ _CASES: dict[str, tuple[tuple[list[MoESpec], list[int]], ...]] = {
 
 
 def method_for(capabilities: Capabilities, purpose: str = "full", **changes: Any) -> Method:
+    """Without timestamps, the clock is the host's. Each row's `method` says so."""
     everywhere, on_gpu, on_cpu = _RECIPES[purpose]
     recipe = {**_ON_CPU, **everywhere, **on_cpu} if capabilities.on_cpu else everywhere | on_gpu
-    return Method(**recipe | changes)
+    method = Method(**recipe | changes)
+    return method if capabilities.timestamp_ns else replace(method, clock="wall")
 
 
 def default_cases(capabilities: Capabilities, purpose: str) -> tuple[list[MoESpec], list[int]]:

@@ -38,6 +38,8 @@ def open_bench(
 ) -> Bench:
     """With a peer among the engines, all are timed by the wall clock."""
     device = open_device(device)
+    if clock == "device" and not device.capabilities.timestamp_ns:
+        raise Unsupported(f'{device.name} has no timestamps. Time it with clock="wall".')
     clock = clock or ("device" if set(engines) <= {"vklab"} else "wall")
     purpose = "quick" if check_bool("quick", quick) else "full"
     return Bench(device, method_for(device.capabilities, purpose, cache=cache, clock=clock))

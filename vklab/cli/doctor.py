@@ -56,6 +56,7 @@ def _describe(limits: Capabilities) -> None:
     _line("f16 matrices", ", ".join("×".join(map(str, shape)) for shape in limits.matrix_shapes) or "none")
     _line("workgroup", f"{limits.max_invocations} invocations, {limits.shared_bytes >> 10} KiB of shared memory")
     _line("memory", f"{limits.memory_bytes / GIB:.1f} GiB, {limits.max_allocation_bytes / GIB:.1f} in one buffer")
+    _line("timestamps", f"{limits.timestamp_ns:g} ns a tick" if limits.timestamp_ns else "none: the host's clock times")
 
 
 def _report_device(index: int) -> bool:

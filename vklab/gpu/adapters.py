@@ -119,6 +119,12 @@ def _mesa_major(v12: Any) -> int:
     return int(version[1]) if version else 0
 
 
+def main_heap(memory: Any) -> int:
+    """The index of the largest heap on the device."""
+    heaps, local = memory.memoryHeaps, vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+    return max(range(memory.memoryHeapCount), key=lambda index: (heaps[index].flags & local, heaps[index].size))
+
+
 def _describe(instance: Any, handle: Any) -> Adapter:
     extensions = frozenset(entry.extensionName for entry in vk.vkEnumerateDeviceExtensionProperties(handle, None))
     basics, v11, v12, v13 = (
@@ -168,11 +174,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         max_loop_turns=65_535 if lavapipe and _mesa_major(v12) < 26 else Capabilities.max_loop_turns,
         max_binding_bytes=limits.maxStorageBufferRange,
         max_allocation_bytes=min(v11.maxMemoryAllocationSize, 1 << 32),  # the shaders index with 32 bits
-        memory_bytes=max(
-            heap.size
-            for heap in memory.memoryHeaps[0 : memory.memoryHeapCount]
-            if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
-        ),
+        memory_bytes=memory.memoryHeaps[main_heap(memory)].size,
         timestamp_ns=limits.timestampPeriod if families[family].timestampValidBits else 0,
         timestamp_bits=families[family].timestampValidBits,
         vendor=vendor,

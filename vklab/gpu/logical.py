@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from vklab.gpu.adapters import MATRIX_EXTENSION, RECONVERGENCE_EXTENSION, STATISTICS_EXTENSION, Adapter
+from vklab.gpu.adapters import MATRIX_EXTENSION, RECONVERGENCE_EXTENSION, STATISTICS_EXTENSION, Adapter, main_heap
 from vklab.gpu.binding import chain, check, refuse_if_forked, vk
 
 _WAIT_SLICE_NS = 100_000_000  # a wait holds back Ctrl-C
@@ -49,7 +49,7 @@ class LogicalDevice:
     def __init__(self, adapter: Adapter, validate: bool) -> None:
         self.capabilities, self.validate = adapter.capabilities, validate
         self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
-        self.handle = self._create(adapter)
+        self._adapter, self.handle = adapter, self._create(adapter)
         self.queue = Queue(self.handle, adapter.queue_family)
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
         self.memory_types = [entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]]
@@ -59,6 +59,15 @@ class LogicalDevice:
     @property
     def name(self) -> str:
         return self.capabilities.name
+
+    def free_bytes(self) -> int:
+        """How much more of the device's memory this process may take now. All of it, if the driver does not say."""
+        if "VK_EXT_memory_budget" not in self._adapter.extensions:
+            return self.capabilities.memory_bytes
+        memory, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        vk.vkGetPhysicalDeviceMemoryProperties2(self._adapter.handle, chain(memory, budget))
+        heap = main_heap(memory.memoryProperties)
+        return min(max(budget.heapBudget[heap] - budget.heapUsage[heap], 0), self.capabilities.memory_bytes)
 
     def _create(self, adapter: Adapter) -> Any:
         offered = [vk.VkPhysicalDeviceFeatures2(), *(getattr(vk, struct)() for struct in list(_FEATURES)[1:])]

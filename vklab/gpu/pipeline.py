@@ -45,7 +45,10 @@ class Pipeline:
         self.workgroup = tuple(
             int.from_bytes(packed[name], "little") if name else size for name, size in self.interface.workgroup
         )
-        if not 0 < math.prod(self.workgroup) <= (limit := device.capabilities.max_invocations):
+        limits, invocations, asked_size = device.capabilities, math.prod(self.workgroup), subgroup_size
+        if len(limits.native_subgroup_sizes) == 1 and invocations > limits.largest_workgroup(subgroup_size):
+            asked_size = None  # it gets that size anyway
+        if not 0 < invocations <= (limit := limits.largest_workgroup(asked_size)):
             raise Unsupported(f"A workgroup of {self.workgroup} must have from 1 to {limit} invocations.")
         compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [
@@ -68,7 +71,7 @@ class Pipeline:
         specialization = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=data_pointer)
         required_size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup_size)
         stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=required_size if subgroup_size and device.capabilities.size_control else None,
+            pNext=required_size if asked_size and limits.size_control else None,
             flags=_REQUIRE_FULL_SUBGROUPS if subgroup_size and self.workgroup[0] % subgroup_size == 0 else 0,
             stage=compute,
             module=module,

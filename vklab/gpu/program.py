@@ -40,7 +40,7 @@ class Program:
         self._timestamps = sum(isinstance(step, Timestamp) for step in steps)
         if self._timestamps:
             if not device.capabilities.timestamp_ns:
-                raise Unsupported(f'{device.name} has no timestamps. Time it with clock="wall".')
+                raise Unsupported(f"{device.name} has no timestamps, so single dispatches cannot be timed.")
             self._queries = create(
                 self, device.handle, "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
             )

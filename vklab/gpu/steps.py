@@ -24,7 +24,7 @@ class Dispatch:
     shader will not touch it. A buffer given to a push constant is passed by address, for reading.
 
     A shader with the push constant `first_workgroup` may have more workgroups along x than the device allows. It is
-    then dispatched in pieces.
+    then dispatched in pieces. `work` roughly counts the operations of a dispatch that may run for long.
     """
 
     stage: str
@@ -33,6 +33,7 @@ class Dispatch:
     values: Mapping[str, Any]
     subgroup_size: int | None = None
     offered: Mapping[str, Any] = field(default_factory=dict)
+    work: float = 0
 
     @property
     def counts(self) -> tuple[int, ...]:

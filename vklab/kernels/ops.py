@@ -12,6 +12,7 @@ from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Dispatch
+from vklab.gpu.watchdog import BoundedProgram
 from vklab.kernels.jobs import Activations, ProductJob, RouterJob, Scratch
 from vklab.kernels.lanes import Lanes, choose_lanes
 from vklab.kernels.layer_steps import check_fits
@@ -154,7 +155,7 @@ def mul_mat_id(
     id_buffer = device.upload((ids if kernel.variant.skips_slots else np.maximum(ids, 0)).astype(np.int32))
     w = w if isinstance(w, Quantized) else encode_array("w", w, format)
     steps = mul_mat_id_steps(kernel, upload_matrices(device, w, kernel.variant.layout), x_buffer, id_buffer, scratch)
-    Program(device, [*scratch.poison(), *steps]).run()
+    BoundedProgram(device, [*scratch.poison(), *steps]).run()
     y = np.ascontiguousarray(scratch.read("output", tokens).reshape(tokens, top_k, -1)[..., :rows])
     y[ids < 0] = 0
     return y

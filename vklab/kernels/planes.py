@@ -48,4 +48,6 @@ def product_step(shader: Shader, grid: int, kernel: Kernel, job: ProductJob, val
         "Output": job.output.values,
     }
     values = {**shared, **job.glu, **kernel.launch.constants, **values}
-    return Dispatch(job.stage, with_format(shader, product), grid, values, product.lanes.hardware)
+    scans = {"serial": values.get("WORKGROUP", 1), "ballot": 1, "counted": 1}.get(kernel.variant.gather, 0)
+    work = product.matrices * product.multiply_adds + grid * scans * product.slots
+    return Dispatch(job.stage, with_format(shader, product), grid, values, product.lanes.hardware, work=work)

@@ -13,6 +13,7 @@ from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Copy, Dispatch
+from vklab.gpu.watchdog import BoundedProgram
 from vklab.kernels.jobs import Scratch, copy_rows
 from vklab.kernels.layer_steps import LayerSteps, layer_steps
 from vklab.kernels.layout import padded
@@ -69,7 +70,7 @@ class Recording:
         """One submission takes x from host memory, runs the layer, and puts y in the same place."""
         host = Buffer(self.device, 4 * self._words, on_host=True)
         x, y = self.scratch.words("input", self._words), self.scratch.words("output", self._words)
-        program = Program(self.device, [Copy(host, x), *self._steps(x, y), Copy(y, host)])
+        program = BoundedProgram(self.device, [Copy(host, x), *self._steps(x, y), Copy(y, host)])
         return program, host.mapped.view(np.float32).reshape(self.plan.tokens, -1)
 
     def on_host(self, x: np.ndarray) -> np.ndarray:
@@ -84,7 +85,7 @@ class Recording:
         free = [each for each in self._bound if not each.result or each.result() is None]
         if not free and len(self._bound) < 2:
             y = self.device.allocate(4 * self._words)
-            self._bound.append(bound := _Bound(Program(self.device, self._steps(x, y)), x, y))
+            self._bound.append(bound := _Bound(BoundedProgram(self.device, self._steps(x, y)), x, y))
         else:
             bound = next((each for each in free if each.x is x), (free or self._bound)[0])
             y = bound.y if free else self.device.allocate(4 * self._words)

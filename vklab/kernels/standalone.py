@@ -71,7 +71,8 @@ class _Standalone(ProductVariant):
         if self.layout == "planes":  # so that it can use include/weights.glsl
             shader = with_format(shader, product)
             offered |= {"STEPS": product.steps, "matrices": job.matrices[0]}
-        step = Dispatch(job.stage, shader, kernel.launch.grid, kernel.tunables, product.lanes.hardware, offered)
+        grid, size = kernel.launch.grid, product.lanes.hardware
+        step = Dispatch(job.stage, shader, grid, kernel.tunables, size, offered, product.multiply_adds)
         return [*before, step, *after]
 
 

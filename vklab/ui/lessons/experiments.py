@@ -55,7 +55,10 @@ def run_experiment(function: Experiment, device: Device) -> pd.DataFrame:
 
 def recording_path(function: Experiment, device_name: str = "H100", folder: Path = DATA) -> Path:
     """The lessons read the H100's files. Another device's have its own name, so they never replace those."""
-    short = "h100" if "H100" in device_name else "-".join(re.findall(r"[a-z0-9]+", device_name.split("(")[0].lower()))
+    name = re.sub(r"\((r|tm|llvm .*)\)", " ", device_name.lower())
+    if re.match(r"[^(]*\d", name):  # without a model number, only the chip in brackets tells devices apart
+        name = name.partition("(")[0]
+    short = "h100" if "H100" in device_name else "-".join(re.findall(r"[a-z0-9]+", name))
     return folder / f"{short}-{function.__name__}.csv"
 
 
