@@ -89,8 +89,9 @@ def swapped(shaders, capture, module, unedited=False, commit="unknown"):
     return checkout.review({"hash": "scale_f32_small"}), (capture.folder / "hash.swap").read_bytes()
 
 
-def test_the_layer_compiles_without_a_warning():
-    assert build_layer("-Wall", "-Wextra", "-Werror").is_file()
+def test_the_layer_compiles_without_a_warning_and_again_if_it_is_damaged():
+    build_layer("-Wall", "-Wextra", "-Werror").write_bytes(b"damaged")
+    assert build_layer("-Wall", "-Wextra", "-Werror").read_bytes().startswith(b"\x7fELF")
 
 
 class Host:

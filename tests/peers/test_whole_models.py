@@ -45,6 +45,11 @@ def test_pasted_tables_pair_up_by_test_and_setting_in_any_form(tmp_path):
     assert outcome.markdown.count("| inconclusive") == outcome.markdown.count("| within noise") == 1
 
 
+def test_a_setting_that_differs_between_pasted_sides_is_shown():
+    banner = vklab.compare(table((0, "tg128", "100 ± 1")), table((1, "tg128", "200 ± 1"))).markdown.splitlines()[:2]
+    assert [line.split()[-1] for line in banner] == ["flash_attn=0", "flash_attn=1"]
+
+
 def test_speeds_without_a_spread_get_no_verdict():
     outcome = vklab.compare(table((0, "tg128", "100 ± 0.00")), table((0, "tg128", "200 ± 0.00")))
     assert list(outcome.table["verdict"]) == ["not comparable"] and outcome.table["speedup"].isna().all()
@@ -73,15 +78,21 @@ def test_what_cannot_be_compared_is_refused(sides, options, message):
 
 @pytest.fixture
 def small_models(monkeypatch):
-    monkeypatch.setattr(stand_in, "BODIES", {"qwen3-30b": stand_in.Body(2, 4, 2, 32, 99)})
+    monkeypatch.setattr(
+        stand_in, "BODIES", dict.fromkeys(["qwen3-30b", "qwen3.6-35b"], stand_in.Body(4, 2, 2, 256, 99))
+    )
     shape = {"experts": 8, "d_model": 256, "d_ff": 256}
-    return [replace(vklab.preset(name), **shape) for name in ("granite-3b", "gpt-oss-20b", "olmoe-1b-7b", "qwen3-30b")]
+    names = ("granite-3b", "gpt-oss-20b", "olmoe-1b-7b", "qwen3-30b", "qwen3.6-35b")
+    return [replace(vklab.preset(name), **shape) for name in names]
 
 
 def test_a_stand_in_reads_back_as_its_spec_and_is_removed(small_models):
     for spec in small_models:
         with open_model(spec) as written, open_model(written.path) as read:
-            assert read.layers == Counter({replace(spec, name="model"): 2}) and "stand-in" in written.name
+            assert (
+                read.layers == Counter({replace(spec, name="model"): stand_in.body_of(spec).layers})
+                and "stand-in" in written.name
+            )
         assert not written.path.parent.exists()
 
 
@@ -112,7 +123,7 @@ def scripted(tmp_path):
     (program := tmp_path / "llama-bench").write_text(f"""#!{sys.executable} -S
 import json, os
 open({str(tmp_path / "log")!r}, "a").write(os.environ["SPEED"])
-print(json.dumps([{json.dumps(row)} | {{"avg_ts": 10 * int(os.environ["SPEED"])}}]))""")
+print(json.dumps([{json.dumps(row)} | {{"avg_ts": 30 * int(os.environ["SPEED"])}}]))""")
     program.chmod(0o755)
     return lambda speed: vklab.Ggml(tmp_path, "cpu", {"SPEED": speed})
 
@@ -121,7 +132,7 @@ print(json.dumps([{json.dumps(row)} | {{"avg_ts": 10 * int(os.environ["SPEED"])}
 def test_the_sides_take_turns_and_only_a_right_one_has_a_speed(scripted, tmp_path, monkeypatch):
     outcome = vklab.compare(scripted("1"), scripted("2"), model=SPEC, rounds=3)
     assert (tmp_path / "log").read_text() == "122112" and "Z80, on the CPU" in outcome.markdown
-    assert "| custom q8_0 stand-in | tg2 | 10.0 | 20.0 | 2.00× | 2.00 – 2.00 | **faster** |" in outcome.markdown
+    assert "| custom q8_0 stand-in | tg2 | 30.0 | 60.0 | 2.00× | 2.00 – 2.00 | **faster** |" in outcome.markdown
     (row,) = vklab.compare(scripted("1"), scripted("x"), model=SPEC).table.itertuples()
     assert row.verdict == "failed" and row.reason.startswith("after: ") and "ValueError" in row.reason
     monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer

@@ -105,7 +105,7 @@ class Chain(Prepared):
                     for name, value in pipeline.constants
                 ),
                 "spirv": pipeline.spirv,
-                "machine_code": pipeline.machine_code(),
+                "machine_code": pipeline.machine_code() if self._method.profile else "",
                 **resources(pipeline.statistics()),
             }
             for step, pipeline, barrier, time_us in zip(layer, program.pipelines, program.waits, times_us, strict=False)

@@ -42,16 +42,21 @@ def profile(
                 error = Unsupported if row["status"] == "unsupported" else DeviceError
                 raise error(f"{row['engine']} at batch {row['tokens']} is {row['status']}: {row['reason']}")
             points.append(row)
+    table = dispatch_table(points, _labels(points, ["tokens", *settings]))
+    sizes = opened.capabilities.native_subgroup_sizes  # a pipeline that asks for none leaves the choice to the driver
+    return table.fillna({"subgroup_size": sizes[0]}) if len(sizes) == 1 else table
+
+
+def dispatch_table(points: Iterable[dict[str, Any]], labels: Iterable[str]) -> pd.DataFrame:
+    """From the rows of points that were measured with `Method.profile`."""
     rows = []
-    for point, label in zip(points, _labels(points, ["tokens", *settings]), strict=True):
+    for point, label in zip(points, labels, strict=True):
         start_us, shared = 0.0, {name: point.get(name) or "" for name in ("engine", *_POINT)}
         for dispatch in point["profile"]:
             rows.append(dispatch | shared | {"label": label, "start_us": start_us})
             start_us += dispatch["time_us"]
     columns = ["engine", *_DISPATCH, "label", *_POINT, "spirv", "machine_code"]
-    table = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(_COUNTS, "Int64"))
-    sizes = opened.capabilities.native_subgroup_sizes  # a pipeline that asks for none leaves the choice to the driver
-    return table.fillna({"subgroup_size": sizes[0]}) if len(sizes) == 1 else table
+    return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(_COUNTS, "Int64"))
 
 
 def _labels(points: list[dict[str, Any]], settings: list[str]) -> list[str]:

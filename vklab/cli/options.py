@@ -60,7 +60,7 @@ def own_files(own: BaseVariant | None) -> list[str]:
 
 
 def add_llama_bench(parser: Any) -> None:
-    parser.add_argument("--llama-bench", metavar="OPTIONS", help='its own options, such as "-fa 1 -p 2048"')
+    parser.add_argument("--llama-bench", metavar="OPTIONS", help='its own options, as in --llama-bench="-fa 1 -p 2048"')
 
 
 def add_chart(parser: Any) -> None:

@@ -29,7 +29,7 @@ from vklab.peers.ggml.tools import build_once, find_tool
 
 _GENERATOR = "vulkan-shaders-gen.cpp"
 _CANDIDATES = 16
-_MOST_DISTANCE = 0.03  # Debian 13's build differs from what glslc 2026.2 gives by up to 0.014
+_MOST_DISTANCE = 0.05  # Debian 13's build differs from what glslc 2026.2 gives by up to 0.024
 
 
 class Variant(NamedTuple):

@@ -1,8 +1,10 @@
 """A build's own llama-bench, on a GGUF file or on a stand-in."""
 
 import os
+import re
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,7 @@ from vklab.peers.readers import read_bench
 
 _DEVICES = {"vulkan": "Vulkan0", "cuda": "CUDA0", "hip": "ROCm0", "cpu": "none"}
 _OURS = {"-m", "--model", "-o", "--output", "-hf", "-hfr", "--hf-repo"}
+_BANNER = re.compile(r"ggml_vulkan: (Found|\d+ =|No devices|Warning: Device type)|ggml_cuda_init|  Device|load_backend")
 _TIME_LIMIT_S = 3600
 
 
@@ -131,4 +134,5 @@ class LlamaBench:
             raise DeviceError(
                 f"`{shlex.join(command)}` ended with status {result.returncode}:\n{result.stderr.strip()[-1000:]}"
             )
+        sys.stderr.writelines(line for line in result.stderr.splitlines(keepends=True) if not _BANNER.match(line))
         return read_bench(result.stdout)

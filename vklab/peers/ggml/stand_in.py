@@ -24,16 +24,19 @@ class Body(NamedTuple):
     vocabulary: int
 
 
-# The presets whose attention is the plain kind. A stand-in for the others would give the layer a false share.
+# The other presets have kinds of attention that are not written here, and any other would give the layer a false share.
 BODIES = {
     "granite-1b": Body(24, 16, 8, 64, 49_155),
     "granite-3b": Body(32, 24, 8, 64, 49_155),
     "gpt-oss-20b": Body(24, 64, 8, 64, 201_088),
     "gpt-oss-120b": Body(36, 64, 8, 64, 201_088),
     "qwen3-30b": Body(48, 32, 4, 128, 151_936),
+    "qwen3.5-35b": Body(40, 16, 2, 256, 248_320),
+    "qwen3.6-35b": Body(40, 16, 2, 256, 248_320),
     "mixtral-8x7b": Body(32, 32, 8, 128, 32_000),
     "olmoe-1b-7b": Body(16, 16, 16, 128, 50_304),
 }
+_KEY_HEADS, _VALUE_HEADS, _STATE = 16, 32, 128  # of the linear attention in three of every four layers of qwen35moe
 _GPT_OSS = {"gating": "topk_softmax", "router_bias": True, "expert_bias": True, "activation": "swiglu_oai"}
 
 
@@ -48,6 +51,7 @@ def _architecture(spec: MoESpec) -> str:
     shape |= {name: getattr(spec, name) for name in ("weights", "up_weights", "down_weights")}
     plain = "qwen3moe" if spec.name == "qwen3-30b" else "llama"
     routings: dict[str, dict[str, Any]] = {plain: {}, "olmoe": {"renormalize": False}, "gpt-oss": _GPT_OSS}
+    routings |= {"qwen35moe": {"shared_experts": 1}} if spec.name in BODIES else {}
     for name, fields in routings.items():
         if spec == MoESpec(**shape, **fields) and spec.d_model % 32 == 0:
             return name
@@ -71,18 +75,30 @@ def _tensors(spec: MoESpec, architecture: str, body: Body) -> dict[str, Quantize
         return np.ones(size, np.float32)
 
     weights = random_weights(spec)
-    layer: dict[str, Quantized | np.ndarray] = {
-        "attn_norm.weight": ones(d_model),
-        "attn_q.weight": matrix(queries, d_model),
+    is_hybrid = architecture == "qwen35moe"
+    attention: dict[str, Any] = {
+        "attn_q.weight": matrix(queries * (1 + is_hybrid), d_model),  # there, with a gate
         "attn_k.weight": matrix(keys, d_model),
         "attn_v.weight": matrix(keys, d_model),
         "attn_output.weight": matrix(d_model, queries, 1 / 16),  # small, so that each token keeps its own routing
-        "post_attention_norm.weight" if architecture == "gpt-oss" else "ffn_norm.weight": ones(d_model),
     }
+    second_norm = "post_attention_norm" if architecture in ("gpt-oss", "qwen35moe") else "ffn_norm"
+    layer: dict[str, Any] = {"attn_norm.weight": ones(d_model), f"{second_norm}.weight": ones(d_model)}
+    linear: dict[str, Any] = {}
     layer |= {f"ffn_{name}_exps.weight": getattr(weights, name) for name in ("gate", "up", "down")}
-    if architecture in ("qwen3moe", "olmoe"):
-        size = body.head_size if architecture == "qwen3moe" else d_model
-        layer |= {"attn_q_norm.weight": ones(size), "attn_k_norm.weight": ones(size)}
+    if architecture in ("qwen3moe", "qwen35moe", "olmoe"):
+        size = d_model if architecture == "olmoe" else body.head_size
+        attention |= {"attn_q_norm.weight": ones(size), "attn_k_norm.weight": ones(size)}
+    if is_hybrid:
+        values, mixed = _STATE * _VALUE_HEADS, _STATE * (2 * _KEY_HEADS + _VALUE_HEADS)
+        rows = {"attn_qkv": mixed, "attn_gate": values, "ssm_alpha": _VALUE_HEADS, "ssm_beta": _VALUE_HEADS}
+        linear = {f"{name}.weight": matrix(count, d_model) for name, count in rows.items()}
+        linear |= {"ssm_conv1d.weight": ones(4 * mixed).reshape(mixed, 4) / 4, "ssm_norm.weight": ones(_STATE)}
+        linear |= {"ssm_a": -ones(_VALUE_HEADS), "ssm_dt.bias": ones(_VALUE_HEADS)}
+        linear["ssm_out.weight"] = matrix(d_model, values, 1 / 16)
+        layer |= {f"ffn_{name}_shexp.weight": matrix(spec.d_ff, d_model) for name in ("gate", "up")}
+        layer["ffn_down_shexp.weight"] = matrix(d_model, spec.d_ff, 1 / 16)
+        layer["ffn_gate_inp_shexp.weight"] = 0 * ones(d_model)
     if architecture == "gpt-oss":
         sizes = {
             "attn_q": queries,
@@ -100,8 +116,8 @@ def _tensors(spec: MoESpec, architecture: str, body: Body) -> dict[str, Quantize
         "output.weight": matrix(body.vocabulary, d_model),
     }
     for index in range(body.layers):
-        router = {"ffn_gate_inp.weight": random_router(rng, spec)}
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (layer | router).items()}
+        own = (linear if is_hybrid and index % 4 < 3 else attention) | {"ffn_gate_inp.weight": random_router(rng, spec)}
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (layer | own).items()}
     return tensors
 
 
@@ -131,6 +147,12 @@ def write_stand_in(spec: MoESpec, path: Path) -> None:
     writer.add_expert_feed_forward_length(spec.d_ff)
     if architecture == "gpt-oss":
         writer.add_sliding_window(128)
+    if architecture == "qwen35moe":
+        writer.add_rope_dimension_count(64)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        sizes = {"state_size": _STATE, "group_count": _KEY_HEADS, "time_step_rank": _VALUE_HEADS, "conv_kernel": 4}
+        for key, size in (sizes | {"inner_size": _STATE * _VALUE_HEADS}).items():
+            writer.add_uint32(f"{architecture}.ssm.{key}", size)
     for name, tensor in _tensors(spec, architecture, body).items():
         if isinstance(tensor, Quantized):
             raw = tensor.raw if "_exps" in name else tensor.raw[0]

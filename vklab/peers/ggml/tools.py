@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from vklab.cache import keep, recall
 from vklab.errors import Unsupported
 from vklab.paths import cache_folder
 
@@ -27,11 +28,12 @@ def find_tool(name: str) -> str:
 
 
 def build_once(compiler: str, source: Path, flags: Sequence[str], name: str) -> Path:
-    """Compile one file into the cache, unless it is there already."""
+    """Compile one file into the cache, unless it is there and undamaged."""
     command = [find_tool(compiler), *flags]
-    target = cache_folder() / "built" / hashlib.sha256(repr(command).encode() + source.read_bytes()).hexdigest() / name
-    if not target.exists():
-        try:
+    key = hashlib.sha256(repr(command).encode() + source.read_bytes()).hexdigest()
+    target = cache_folder() / "built" / key / name
+    try:
+        if not (target.exists() and target.read_bytes() == recall(target.parent, name)):
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=target.parent) as folder:
                 draft = Path(folder, name)
@@ -40,7 +42,8 @@ def build_once(compiler: str, source: Path, flags: Sequence[str], name: str) -> 
                 )
                 if result.returncode:
                     raise Unsupported(f"{command[0]} cannot compile {source}:\n{result.stderr.strip()[:2000]}")
+                keep(target.parent, name, draft.read_bytes())
                 draft.replace(target)
-        except OSError as error:
-            raise Unsupported(f"{source.name} cannot be built in vklab's cache: {error}") from None
+    except OSError as error:
+        raise Unsupported(f"{source.name} cannot be built in vklab's cache: {error}") from None
     return target

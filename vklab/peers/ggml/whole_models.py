@@ -23,31 +23,10 @@ from vklab.peers.ggml.llama_bench import LlamaBench, Model, batch_of, open_model
 _USUAL_REPEATS = 5  # llama-bench's default
 _SIDES = {"before": "before master main baseline", "after": "after pr patched"}
 # All other columns are settings, such as flash_attn, that may tell two rows apart.
-_NOT_SETTINGS = [
-    "tool",
-    "table",
-    "line",
-    "heading",
-    "side",
-    "note",
-    "banner",
-    "model",
-    "test",
-    "prompt_tokens",
-    "generated_tokens",
-    "depth",
-    "tokens_per_s",
-    "repeats",
-    "stddev_tokens_per_s",
-    "size_gib",
-    "params_billions",
-    "test_time",
-    "avg_ns",
-    "stddev_ns",
-    "samples_ns",
-    "samples_ts",
-    "build_number",
-]
+_NOT_SETTINGS = (
+    "tool table line heading side note banner model test prompt_tokens generated_tokens depth tokens_per_s repeats "
+    "stddev_tokens_per_s size_gib params_billions test_time avg_ns stddev_ns samples_ns samples_ts build_number"
+)
 
 
 def _by_case(tables: Sequence[pd.DataFrame]) -> list[dict[tuple[Any, ...], Row]]:
@@ -55,7 +34,7 @@ def _by_case(tables: Sequence[pd.DataFrame]) -> list[dict[tuple[Any, ...], Row]]
     tables = [table.astype(object).where(table.notna(), None) for table in tables]
     texts, keys = [table.fillna("").astype(str) for table in tables], ["model", "test"]
     for name in map(str, texts[0]):
-        is_setting = name not in _NOT_SETTINGS and all(name in text for text in texts)
+        is_setting = name not in _NOT_SETTINGS.split() and all(name in text for text in texts)
         if is_setting and any((text.groupby(keys)[name].nunique() > 1).any() for text in texts):
             keys.append(name)
     return [
@@ -105,7 +84,9 @@ def compare_pasted(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for key in sides[0] | sides[1]:
         pair = [side.get(key, {}) for side in sides]
-        row = {"model": key[0], "test": key[1], "setting": key[2]} | describe_pair([*map(_pasted_side, pair)])
+        row = {"model": key[0], "test": key[1], "setting": key[2]} | describe_pair(
+            [*map(_pasted_side, pair, pair[::-1])]
+        )
         if "verdict" not in row and not all(each["stddev_tokens_per_s"] and each["repeats"] != 1 for each in pair):
             row |= {"verdict": "not comparable", "reason": "without a ± from several repeats, noise is unknown"}
         elif "verdict" not in row:
@@ -116,10 +97,12 @@ def compare_pasted(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     return _table(rows)
 
 
-def _pasted_side(row: Row) -> Row:
+def _pasted_side(row: Row, other: Row) -> Row:
     if not row.get("tokens_per_s"):
         return {"status": "missing", "reason": row.get("note") or "it has no such row"}
-    build = " ".join(str(row[name]) for name in ("backend", "build_commit") if row.get(name))
+    shown = ("backend", "build_commit", "device", *_NOT_SETTINGS.split())
+    differing = [f"{name}={row[name]}" for name in row if name not in shown and other.get(name, row[name]) != row[name]]
+    build = " ".join([*(str(row[name]) for name in shown[:2] if row.get(name)), *differing])
     reason = "" if row["repeats"] else f"taken as llama-bench's default of {_USUAL_REPEATS} repeats"
     return {
         "status": "ok",
