@@ -8,10 +8,13 @@ layout(constant_id = 24) const bool WEIGHT_ON_INPUT = false;
 layout(constant_id = 40) const uint QUADS = 16;  // columns ÷ 4
 layout(constant_id = 41) const uint IN_FLIGHT = 8;
 layout(constant_id = 42) const bool RESIDUAL = false;
+layout(constant_id = 43) const bool EXPERT_SCALE = false;
 layout(push_constant) uniform Arguments { uint first_workgroup, tokens, top_k; };
 layout(binding = 0) restrict readonly buffer Shares { float shares[]; };
 layout(binding = 1) restrict readonly buffer Residual { vec4 residual[]; };
 layout(binding = 2) restrict writeonly buffer Output { vec4 outputs[]; };
+layout(binding = 5) restrict readonly buffer Ids { int ids[]; };
+layout(binding = 6) restrict readonly buffer ExpertScale { float expert_scale[]; };
 
 #if HALF_INPUT
 layout(binding = 3) restrict readonly buffer Input { uvec2 inputs[]; };
@@ -29,7 +32,9 @@ void main() {
     for (uint first = 0; first < top_k; first += IN_FLIGHT) {
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint pair = token * top_k + min(first + i, top_k - 1);
-            sum += (WEIGHT_ON_INPUT ? 1 : shares[pair]) * float(first + i < top_k) * load(pair * QUADS + quad);
+            float share = WEIGHT_ON_INPUT ? 1 : shares[pair];
+            if (EXPERT_SCALE) share *= expert_scale[ids[pair]];
+            sum += share * float(first + i < top_k) * load(pair * QUADS + quad);
         }
     }
     precise vec4 after = before + sum;

@@ -41,4 +41,7 @@ vec4 load_bias_quad(uint matrix, uint expert, uint quad) {
 }
 
 float input_share(uint pair) { return WEIGHT_ON_INPUT ? shares[pair] : 1; }
-float activate(vec2 sums) { return MATRICES == 2 ? glu(sums.x, sums.y) : sums.x; }
+float activate(vec2 sums) {
+    if (ACTIVATION == RELU2) return glu(sums.x, sums.x);
+    return MATRICES == 2 ? glu(sums.x, sums.y) : sums.x;
+}

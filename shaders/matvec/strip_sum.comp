@@ -9,7 +9,9 @@
 #include "matvec/strip.glsl"
 
 layout(constant_id = 42) const bool RESIDUAL = false;
+layout(constant_id = 43) const bool EXPERT_SCALE = false;
 layout(binding = 6) restrict readonly buffer Residual { float residual[]; };
+layout(binding = 7) restrict readonly buffer ExpertScale { float expert_scale[]; };
 
 #define own_token (workgroup_index / PARTS_PER_MATRIX)
 
@@ -18,7 +20,10 @@ void emit_rows(uint row, vec4 totals) {  // zw is the residual: added last, it i
     outputs[own_token * ROWS + row + 8] = totals.y + totals.w;
 }
 
-float output_share(uint pair) { return WEIGHT_ON_INPUT ? 1 : shares[pair]; }
+float output_share(uint pair) {
+    float share = WEIGHT_ON_INPUT ? 1 : shares[pair];
+    return EXPERT_SCALE ? share * expert_scale[ids[pair]] : share;
+}
 
 void main() {
     uint first_pair = own_token * top_k, long_steps = top_k * STEPS, quarter = thread % 4;

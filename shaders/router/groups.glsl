@@ -1,9 +1,12 @@
-// Turn all but the best groups into padding. A group's score is the sum of its two best.
+// Turn all but the best groups into padding. A group's score is the sum of its GROUP_TOP_K best, one or two.
+layout(constant_id = 9) const uint GROUP_TOP_K = 2;
+
 void drop_groups() {
     uint size = experts / GROUPS, group_keys[GROUPS], kept = 0;
     [[unroll]] for (uint group = 0; group < GROUPS; group++) {
         uvec2 first = best_expert(group * size, size, ~0u);
-        group_keys[group] = to_key(from_key(first.x) + from_key(best_expert(group * size, size, first.y).x));
+        float second = GROUP_TOP_K == 2 ? from_key(best_expert(group * size, size, first.y).x) : 0;
+        group_keys[group] = to_key(from_key(first.x) + second);
     }
     [[unroll]] for (uint group = 0; group < GROUPS; group++) {
         uint rank = 0;

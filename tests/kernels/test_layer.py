@@ -33,6 +33,47 @@ def test_each_kind_of_model(device, variant, name):
     check(vklab.MoELayer.random(spec, device=device), 6, variant=variant)
 
 
+GEMMA_4 = MoESpec(8, 3, 96, 32, "q8_0", activation="geglu", expert_scale=True, expert_bias=True)
+NO_GATE = MoESpec(8, 3, 96, 32, "q8_0", activation="relu2", expert_bias=True, groups=2, group_top_k=1)
+
+
+@pytest.mark.parametrize("spec", [GEMMA_4, NO_GATE], ids=["gemma 4", "no gate"])
+def test_gelu_relu2_and_a_scale_for_each_expert(device, variant, spec):
+    check(vklab.MoELayer.random(spec, device=device), 9, variant=variant)
+
+
+@pytest.mark.parametrize("activation", ["geglu", "relu2"])
+def test_those_from_arrays_against_their_formulas(device, activation):
+    """One expert of width one, which is skipped in its second slot."""
+    x, gate = np.array([[-30.0], [-1], [0.5], [30]]), None if activation == "relu2" else [[[1.0]]] * 2
+    parts = [[1.0], [0]], gate, [[[2.0]]] * 2, [[[3.0]]] * 2
+    layer = vklab.MoELayer.from_arrays(*parts, 2, activation=activation, expert_scale=[9, 0.5], device=device)
+    hidden = [0, 0, 1, 3600] if activation == "relu2" else [0, 0.15880801 * 2, 0.34571401, 1800]
+    routing = {"ids": [[1, -1]] * 4, "weights": np.ones((4, 2))}
+    for y in (layer(x, **routing), layer(x, **routing, variant="plain"), layer.reference(x, **routing)):
+        np.testing.assert_allclose(y[:, 0], 3 * 0.5 * np.array(hidden), rtol=1e-5, atol=1e-20)
+    other = "relu2" if gate else "geglu"
+    with pytest.raises(ValueError, match="gate must be None"):
+        vklab.MoELayer.from_arrays(*parts, 2, activation=other, device=device)
+    with pytest.raises(ValueError, match="only relu2 has no gate"):
+        vklab.sweep(layer, activation=other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", [GEMMA_4, NO_GATE], ids=["gemma 4", "no gate"])
+def test_those_in_every_variant_fused_or_not(device, spec):
+    variants = vklab.variants("mul_mat_id", device=device)
+    table = vklab.sweep(spec, 9, variant=variants, fuse_glu=[True, False], quick=True, progress=False, device=device)
+    assert set(table.status) == {"ok"}, set(table.reason)
+
+
+def test_a_format_that_only_ggml_runs(device):
+    spec = MoESpec(2, 1, 256, 256, "q8_0", down_weights="iq1_s")
+    for attempt in (vklab.MoELayer.random, vklab.explain):
+        with pytest.raises(vklab.Unsupported, match=r"do not read iq1_s.*ggml"):
+            attempt(spec, device=device)
+
+
 def test_another_format_for_each_tensor(device, variant):
     spec = MoESpec(4, 2, 96, 33, "q8_0", up_weights="mxfp4", down_weights="f16", expert_bias=True)
     check(vklab.MoELayer.random(spec, device=device), 5, variant=variant, router="chain")

@@ -25,6 +25,10 @@ LATENT_ATTENTION = dict(q_lora_rank=16, kv_lora_rank=16)
 V4_ATTENTION = dict(q_lora_rank=16, o_lora_rank=16, o_groups=2, head_dim=128, index_n_heads=2, num_key_value_heads=1)
 LLAMA_4 = PLAIN | dict(interleave_moe_layer_step=2, intermediate_size_mlp=32, head_dim=16)
 LFM2 = QWEN | dict(num_dense_layers=1, layer_types=["conv", "full_attention", "conv"])
+GEMMA_4 = QWEN | dict(
+    enable_moe_block=True, top_k_experts=3, head_dim=16, global_head_dim=16, hidden_size_per_layer_input=0
+)
+NEMOTRON = GROUPED | dict(hybrid_override_pattern="*E-", moe_shared_expert_intermediate_size=32, head_dim=16)
 QWEN_VISION = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)
 TOWERS = [
     ("qwen3_vl_moe", QWEN | dict(head_dim=16), QWEN_VISION),
@@ -51,6 +55,9 @@ CASES = [
     ("glm_moe_dsa", GROUPED | LATENT_ATTENTION),
     ("deepseek_v32", GROUPED | LATENT_ATTENTION),
     ("deepseek_v2", GROUPED | LATENT_ATTENTION),
+    ("deepseek_v2", GROUPED | LATENT_ATTENTION | dict(topk_method="group_limited_greedy")),
+    ("gemma4_text", GEMMA_4),
+    ("nemotron_h", NEMOTRON),
     ("kimi_linear", GROUPED | LATENT_ATTENTION | dict(num_local_experts=16, linear_head_dim=16, linear_num_heads=2)),
     ("mimo_v2_flash", GROUPED | dict(num_key_value_heads=2)),
     ("minimax_m2", PLAIN),
@@ -65,8 +72,23 @@ CASES = [
 ]
 
 
+class GemmaBlock(torch.nn.Module):
+    """Gemma 4 has no block: its decoder layer calls these three."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.router, self.norm, self.experts = layer.router, layer.pre_feedforward_layernorm_2, layer.experts
+
+    def forward(self, x):
+        _, weights, ids = self.router(x[0])
+        return self.experts(self.norm(x[0]), ids, weights)
+
+
 def moe_block(layer):
-    return next(getattr(layer, name) for name in ("block_sparse_moe", "feed_forward", "mlp") if hasattr(layer, name))
+    if hasattr(layer, "router"):
+        return GemmaBlock(layer)
+    names = ("block_sparse_moe", "feed_forward", "mlp", "mixer")
+    return next(getattr(layer, name) for name in names if hasattr(layer, name))
 
 
 @torch.no_grad()
@@ -74,7 +96,7 @@ def randomize(block):
     """Outputs of about 1, which reach the clamps; biases that change the choice; no shared experts."""
     torch.manual_seed(0)
     for name, tensor in block.state_dict().items():
-        tensor.normal_(0, 0 if "shared" in name else 0.15)
+        tensor.normal_(0, 0 if "shared" in name else 0.15 if not name.endswith(("scale", "norm.weight")) else 1)
 
 
 @torch.no_grad()
@@ -83,6 +105,7 @@ def assert_same_output(block, weights):
     output = block.float().eval()(x)
     expected = (output[0] if isinstance(output, tuple) else output).reshape(x.shape[1:]).numpy()
     assert np.linalg.norm(expected) > 1
+    x = block.norm(x) if isinstance(block, GemmaBlock) else x
     assert judge(reference.layer(weights, x[0].numpy()), expected, TOLERANCES["f32"]).fault == ""
 
 

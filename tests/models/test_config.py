@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from vklab.models import load_layer, load_spec
+from vklab.cli import main
+from vklab.models import find_spec, load_layer, load_spec
 from vklab.moe.presets import preset
 from vklab.moe.spec import MoESpec
 
@@ -109,6 +110,21 @@ NO_GROUPS = dict(n_group=1, topk_group=1)
             dict(shared_experts=1),
         ),
         (
+            "deepseek_v2",
+            SHAPE | dict(topk_method="group_limited_greedy", n_group=3, topk_group=2),
+            dict(renormalize=False, groups=3, groups_kept=2, group_top_k=1),
+        ),
+        (
+            "nemotron_h",
+            SHAPE | dict(hybrid_override_pattern="ME", mlp_hidden_act="relu2"),
+            SIGMOID | dict(activation="relu2"),
+        ),
+        (
+            "gemma4_text",
+            dict(num_experts=12, top_k_experts=3, moe_intermediate_size=96, enable_moe_block=True),
+            dict(activation="geglu", expert_scale=True, shared_experts=1),
+        ),
+        (
             "kimi_linear",
             dict(num_experts=12, num_experts_per_token=3, moe_intermediate_size=96, moe_renormalize=False)
             | dict(num_expert_group=3, topk_group=2, num_shared_experts=1, routed_scaling_factor=2.0),
@@ -155,6 +171,10 @@ def test_as_windows_saves_it(write, encoding):
         ("qwen3-30b", {"moe_layer_freq": [0, 0, 1]}, 0, "layer 0 is dense.*layer=2"),
         ("qwen3-30b", {"moe_layer_end_index": 40}, 45, "layer 45 is dense.*layer=40"),
         ("granite-3b", {"model_type": "granitemoehybrid", "num_local_experts": 0}, 0, "dense model"),
+        ("qwen3-30b", {"model_type": "nemotron_h", "hybrid_override_pattern": "M*E-"}, 0, "layer 0 is dense.*layer=2"),
+        ("qwen3-30b", {"model_type": "nemotron_h", "hybrid_override_pattern": "M*M-"}, 0, "dense model"),
+        ("qwen3-30b", {"model_type": "nemotron_h", "moe_latent_size": 512}, 0, "latent space"),
+        ("qwen3-30b", {"model_type": "gemma4_text", "enable_moe_block": False}, 0, "dense model"),
         ("granite-3b", {}, 32, "layer must be from 0 to 31, not 32.*out of range"),
         ("granite-3b", {}, -1, "out of range"),
         ("granite-3b", {"model_type": "jetmoe"}, 0, "unknown architecture 'jetmoe'"),
@@ -211,6 +231,25 @@ def test_wrong_types(write, layer):
         load_layer(write("granite-3b"), layer)
     with pytest.raises(TypeError, match="source must be"):
         load_layer(3)
+
+
+def test_a_file_stands_wherever_a_presets_name_does(write):
+    path = write("granite-3b")
+    assert find_spec(path) == find_spec(str(path.parent)) == load_spec(path)
+    assert find_spec(f"{path}:q4_0") == replace(load_spec(path), weights="q4_0")
+    assert find_spec("qwen3.6-35b:f16") == preset("qwen3.6-35b", weights="f16")
+    for model, message in (("qwen3.7", "one of granite-1b.*a hub id"), ("absent.gguf", "not an existing file")):
+        with pytest.raises(ValueError, match=message):
+            find_spec(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["bench"], ["compare", "naive", "matvec"], ["doctor", "--variant", "naive"]])
+def test_commands_take_a_file_as_their_preset(write, capsys, command):
+    path = write(plain("mixtral", 2, 4, 2, 64, 64))
+    path = path.rename(path.with_name("my-model.json"))
+    assert main([*command, "--preset", str(path), "--tokens", "1"]) == 0
+    assert command[0] == "doctor" or "my-model" in capsys.readouterr().out
 
 
 def test_only_a_hub_id_needs_the_hub_library(write):

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as GGMLType
 
 from vklab.models import load_layer, load_spec
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import FORMATS, GGML_FORMATS
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
@@ -22,7 +22,7 @@ V4 = SIGMOID | dict(expert_gating_func=4, expert_weights_scale=1.5, swiglu_clamp
 
 
 def block(weights):
-    tensors = {f"ffn_{part}_exps.weight": getattr(weights, part) for part in ("gate", "up", "down")}
+    tensors = {f"ffn_{part}_exps.weight": getattr(weights, part) for part in weights.spec.matrix_formats}
     tensors |= {f"{name}.bias": bias for part, name in BIASES.items() if (bias := getattr(weights, part)) is not None}
     return tensors | {"ffn_gate_inp.weight": weights.router}
 
@@ -41,7 +41,7 @@ def write(folder, tensors, spec=SPEC, architecture="qwen3moe", split=0, alignmen
     for layer, parts in enumerate([dense, tensors, block(random_weights(spec, 1)) if tensors else {}]):
         for name, tensor in parts.items():
             if isinstance(tensor, Quantized):
-                tensor = tensor.raw, FORMATS[tensor.format].ggml_type
+                tensor = tensor.raw, GGML_FORMATS[tensor.format].ggml_type
             data, type = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(f"blk.{layer}.{name}", data, raw_dtype=type)
     writer.write_header_to_file()
@@ -109,11 +109,34 @@ BIASED = dict(gating="sigmoid", selection_bias=True)
         ("lfm2moe", dict(expert_gating_func=2), BIASED),
         ("ernie4_5-moe", {}, dict(selection_bias=True)),
         ("hunyuan-moe", {}, dict(shared_experts=1)),
+        ("deepseek2", dict(expert_group_count=2), dict(renormalize=False, groups=2, group_top_k=1)),
+        ("nemotron_h_moe", dict(expert_weights_norm=True), BIASED | dict(activation="relu2")),
     ],
 )
 def test_architectures_without_a_preset(tmp_path, architecture, settings, fields):
     weights = random_weights(replace(SPEC, **fields))
     assert_same(load_layer(write(tmp_path, block(weights), weights.spec, architecture, **settings), 1), weights)
+
+
+def test_gemma_4_routes_from_the_experts_input(tmp_path):
+    weights = random_weights(replace(SPEC, activation="geglu", expert_scale=True, shared_experts=1))
+    gains = {"ffn_gate_inp.scale": np.full(64, 4, np.float32), "pre_ffw_norm_2.weight": np.full(64, -2, np.float32)}
+    tensors = block(weights) | gains | {"ffn_down_exps.scale": weights.expert_scale}
+    expected = replace(weights, router=weights.router * (4 / -2 / 64**0.5))
+    assert_same(load_layer(write(tmp_path, tensors, architecture="gemma4"), 1), expected)
+    tensors["pre_ffw_norm_2.weight"][7] = 0
+    with pytest.raises(ValueError, match="gain of zero"):
+        load_layer(write(tmp_path, tensors, architecture="gemma4"), 1)
+
+
+def test_a_format_without_kernels_has_a_spec_and_names_a_layer_that_loads(tmp_path):
+    spec = MoESpec(2, 1, 256, 256, "q4_0", name="model")
+    first = random_weights(replace(spec, down_weights="iq1_m"))
+    path = write(tmp_path, block(first), spec)
+    assert load_spec(path) == first.spec
+    with pytest.raises(ValueError, match=r"layer 1 .*iq1_m.*The nearest that would load is layer=2"):
+        load_layer(path, 1)
+    assert load_layer(path, 2).spec == spec
 
 
 @pytest.mark.parametrize("first", range(0, len(FORMATS), 3))
@@ -229,7 +252,7 @@ ONES = np.ones(4, np.float32)
         ({}, dict(expert_used_count=None), 1, "expert_used_count is missing"),
         ({}, dict(expert_gating_func=9), 1, "expert_gating_func must be one of"),
         ({}, dict(embedding_length=32), 1, r"ffn_gate_inp.weight .* shape \(4, 64\).*\(4, 32\)"),
-        ({}, dict(architecture="deepseek2", expert_group_count=2), 1, "scores a group by its best expert"),
+        ({}, dict(architecture="nemotron_h_moe", moe_latent_size=32), 1, "latent space"),
         ({"ffn_gate_tid2eid.weight": np.ones((9, 2), np.int32)}, {}, 1, "layer 1 is hash-routed.*layer=2"),
         ({"ffn_down_exps.scale": ONES}, {}, 1, "cannot apply blk.1.ffn_down_exps.scale"),
         ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, "exp_probs_b.bias .* holds NaN or infinity"),

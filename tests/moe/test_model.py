@@ -38,7 +38,7 @@ def test_random_weights_have_mean_zero_and_the_wanted_spread(format, spread):
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda: vklab.quantize(np.ones((1, 2, 256)), "iq2_s"), ValueError, "iq2_s but has no encoder.*q4_k"),
+        (lambda: vklab.quantize(np.ones((1, 2, 256)), "iq2_s"), ValueError, "no encoder for iq2_s.*q4_k"),
         (lambda: vklab.quantize(np.ones((1, 2, 33)), "q8_0"), ValueError, "multiple of 32"),
         (lambda: vklab.quantize(np.ones((1, 2, 32)), "q3"), ValueError, "format"),
         (lambda: vklab.quantize(np.full((1, 2, 32), 1e9), "q8_0"), ValueError, "too large for q8_0"),

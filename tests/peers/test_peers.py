@@ -38,6 +38,8 @@ SPECS = {
     "late-groups": replace(PLAIN, gating="topk_softmax", selection_bias=True, groups=2, groups_kept=2),
     "clamped": replace(PLAIN, gating="sqrt_softplus", activation="swiglu_clamped", glu_limit=0.5),
     "on-input": replace(PLAIN, weight_on_input=True, expert_bias=True),
+    "gemma-4": replace(PLAIN, activation="geglu", expert_scale=True, expert_bias=True),
+    "no-gate": replace(PLAIN, activation="relu2", groups=4, groups_kept=2, group_top_k=1),
     "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
     "top-12": replace(PLAIN, top_k=12),
 }
@@ -104,7 +106,7 @@ def prepare_as(peer, layout, x):
 def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
     weights, routers, x = problem(SPECS[name], 6)
     ggml.ask("load_layer", weights, routers, 2)
-    for layout in ("separate", "merged"):
+    for layout in ("separate", "merged")[: 1 + weights.spec.has_gate]:
         for tokens in (1, 6):
             assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
 

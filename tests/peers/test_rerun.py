@@ -36,6 +36,7 @@ def test_shapes_run_beside_their_pasted_times(device, points):
     assert table.error[0] < table.tolerance[0] and set(table.device) == {device.capabilities.label}
     assert [(point.spec.d_ff, point.spec.d_model, point.tokens, point.shared_input) for point in points] == [
         (33, 64, 3, False),
+        (32, 256, 3, False),
         (65536, 65536, 3, True),
     ]
 
@@ -70,6 +71,15 @@ def test_the_loggers_down_has_an_input_for_each_slot(device, products, shared):
     text = "".join("MUL_MAT_ID {} m={} n=2 k={} n_expert=4 batch=3: {} x 5 us\n".format(*shape) for shape in products)
     table = vklab.rerun(vklab.read_bench(text), variant="naive", device=device)
     assert list(table.shared_input) == shared and set(table.status) == {"ok"}
+
+
+@pytest.mark.slow
+def test_ggml_runs_the_formats_that_vklab_lacks(device):
+    rows = vklab.read_bench("\n".join(CASE.format(name, 1, 32, 256, 5) for name in ("iq1_s", "iq1_m", "nvfp4", "q9_z")))
+    table = vklab.rerun(rows, engine="ggml", device=device)
+    if "conda-forge" in table.reason[0]:
+        pytest.skip(table.reason[0])
+    assert list(table.status) == ["ok", "ok", "ok", "unsupported"] and "knows no q9_z" in table.reason[3]
 
 
 def test_one_row_of_a_filtered_table(device):

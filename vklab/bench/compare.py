@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.arguments import check_choice, check_int
+from vklab.arguments import check_int
 from vklab.bench.engine import Engine
 from vklab.bench.grid import RIVAL_AXES, axis_values, expand
 from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
@@ -27,7 +27,7 @@ from vklab.kernels.layer import MoELayer
 from vklab.kernels.names import find, named
 from vklab.kernels.plan import Policy
 from vklab.kernels.variant import BaseVariant
-from vklab.moe.presets import PRESETS, preset
+from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 
 MAX_ROWS = 1000  # of live sides
@@ -79,10 +79,9 @@ def face_each_other(before: Side, after: Side) -> list[Side]:
 
 
 def _preset(given: Any) -> MoESpec:
-    """From NAME or NAME:FORMAT."""
-    name, colon, format = given.partition(":") if isinstance(given, str) else (given, "", "")
-    check_choice("each of presets", name, PRESETS)
-    return preset(name, weights=format) if colon else preset(name)
+    from vklab.models import find_spec  # not part of the core
+
+    return find_spec(given if isinstance(given, os.PathLike) else str(given), "each of presets")
 
 
 def make_cases(

@@ -24,7 +24,17 @@ AXES = (*SPEC_FIELDS, "seed", "routing", "op", "shared_input", "tokens", *RIVAL_
 MAX_POINTS = 100_000
 _STAGES_OF = {"layer": ("logits", "gate_up", "down"), "mul_mat_id": ("mul_mat_id",), "topk_moe": ()}
 _FORMATS = ("weights", "up_weights", "down_weights")
-_FIXED_IN_A_LAYER = (*_FORMATS, "experts", "d_model", "d_ff", "router_bias", "selection_bias", "expert_bias", "routing")
+_FIXED_IN_A_LAYER = (
+    *_FORMATS,
+    "experts",
+    "d_model",
+    "d_ff",
+    "router_bias",
+    "selection_bias",
+    "expert_bias",
+    "expert_scale",
+    "routing",
+)
 
 
 def point_of(subject: MoESpec | MoELayer, tokens: int = 1, **settings: Any) -> Point:

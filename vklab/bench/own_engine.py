@@ -149,7 +149,7 @@ class OwnRunner(Runner):
         columns = {
             "variant": plan.variant,
             "router": plan.router,
-            "fuse_glu": len(plan.gate_up) == 1,
+            "fuse_glu": plan.fuses_glu,
             "tunables": tunables,
         }
         columns |= _lanes_columns(plan.lanes)

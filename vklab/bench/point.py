@@ -57,6 +57,8 @@ class Point:
         check_int("seed", self.seed, 0, 2**63)
         check_bool("shared_input", self.shared_input)
         check_choice("op", self.op, OPS)
+        if self.weights and self.weights.spec.has_gate != self.spec.has_gate:
+            raise ValueError(f"activation {self.spec.activation!r} does not suit this layer: only relu2 has no gate")
         if self.policy.subgroup_size is not None:
             check_choice("subgroup_size", self.policy.subgroup_size, SUBGROUP_SIZES)
 

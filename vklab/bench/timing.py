@@ -14,7 +14,7 @@ from vklab.bench.point import Point
 from vklab.bench.sizes import CACHE_BYTES, Method
 from vklab.errors import DeviceError
 from vklab.gpu.device import Device
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import GGML_FORMATS
 
 BELOW_FLOOR = "below the floor: this is faster than the device can read the weights or do the sums, so do not trust it"
 HOST_BOUND = "bound by the host: its wall time is well above gpu_us, the GPU's own"
@@ -31,7 +31,7 @@ def work(point: Point, active_experts: float) -> tuple[float, float]:
     if point.op == "mul_mat_id":
         weights, pairs = spec.d_ff * spec.d_model, tokens * spec.top_k
         activations = (tokens if point.shared_input else pairs) * spec.d_model + pairs * spec.d_ff
-        return active_experts * FORMATS[spec.weights].bytes_for(weights) + 4 * activations, 2 * pairs * weights
+        return active_experts * GGML_FORMATS[spec.weights].bytes_for(weights) + 4 * activations, 2 * pairs * weights
     if point.engine_name == "torch":
         spec = replace(spec, weights="bf16", up_weights=None, down_weights=None)
     return active_experts * spec.expert_bytes + 4 * spec.d_model * (spec.experts + 2 * tokens), spec.flops(tokens)

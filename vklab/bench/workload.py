@@ -106,7 +106,7 @@ class Workload:
             spec, rng = self.spec, np.random.default_rng(self.seed)
             shape = spec.experts, spec.d_ff, spec.d_model
             self._made["matrices"] = random_quantized(rng, shape, spec.weights, spec.d_model**-0.5)
-        return self.given.gate if self.given else self._made["matrices"]
+        return (self.given.gate or self.given.up) if self.given else self._made["matrices"]
 
     @cached_property
     def selection_bias(self) -> np.ndarray | None:

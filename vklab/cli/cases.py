@@ -11,14 +11,16 @@ from vklab.bench.sizes import default_cases
 from vklab.cli.options import GGML, MANY, SHAPE, add_own_shader, add_shape, given
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.variant import BaseVariant
-from vklab.moe.presets import PRESETS, preset
+from vklab.models import find_spec
+from vklab.moe.presets import PRESETS
 from vklab.moe.routing import PATTERNS
 from vklab.moe.spec import MoESpec
 from vklab.workbench.edits import spec_for
 
 
 def add_cases(parser: argparse.ArgumentParser) -> None:
-    names = f"NAME or NAME:FORMAT, of: {', '.join(PRESETS)} (default: to suit the device)"
+    names = f"NAME or NAME:FORMAT. NAME is a config.json, a GGUF file, a hub id, or one of: {', '.join(PRESETS)}"
+    names += " (default: to suit the device)"
     parser.add_argument("--preset", "--presets", metavar="NAME", help=names, **MANY)
     parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
     add_shape(parser, **MANY)
@@ -64,6 +66,6 @@ def cases(
     arguments: argparse.Namespace, own: BaseVariant | None, capabilities: Capabilities
 ) -> tuple[list[MoESpec], list[int]]:
     usual, tokens = default_cases(capabilities, "bench")
-    named = [name.partition(":") for name in arguments.preset or []]
-    specs = [preset(name, weights=format) if colon else spec_for(own, preset(name)) for name, colon, format in named]
+    named = [(name, find_spec(name)) for name in arguments.preset or []]
+    specs = [spec if name.endswith(f":{spec.weights}") else spec_for(own, spec) for name, spec in named]
     return specs or [spec_for(own, spec) for spec in usual], arguments.tokens or tokens

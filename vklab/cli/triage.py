@@ -14,8 +14,8 @@ from vklab.gpu.device import Device, open_device
 from vklab.kernels.names import find
 from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
-from vklab.moe.formats import FORMATS
-from vklab.moe.presets import preset
+from vklab.models import find_spec
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.spec import MoESpec
 from vklab.peers.ggml.engine import find_ggml
 from vklab.workbench.edits import spec_for
@@ -24,7 +24,7 @@ from vklab.workbench.options import time_limit_s
 
 def growing(point: Point) -> list[Point]:
     """First the widths grow at one token, then the batch."""
-    spec, block = point.spec, max(64, *(FORMATS[name].block for name in point.spec.formats))
+    spec, block = point.spec, max(64, *(GGML_FORMATS[name].block for name in point.spec.formats))
 
     def narrowed(width: int, shift: int) -> int:
         return min(width, max(block, (width >> shift) // block * block)) if shift else width
@@ -39,7 +39,7 @@ def run_triage(arguments: argparse.Namespace) -> int:
     own, asked = own_shader(arguments), find("--variant", arguments.variant)
     if own and asked and own.op == asked.op:
         raise ValueError("--shader takes the place of --variant")
-    spec = replace(spec_for(own, preset(arguments.preset or "granite-1b")), **given(arguments, SHAPE))
+    spec = replace(spec_for(own, find_spec(arguments.preset or "granite-1b")), **given(arguments, SHAPE))
     if arguments.engine:
         if own or asked or arguments.subgroup_size:
             raise ValueError("ggml chooses its own kernels: --engine takes no variant, shader or subgroup size")

@@ -61,7 +61,7 @@ class _OnMatrixUnits(OnTiles):
             "InputUnits": job.input.units,
             "InputPeaks": job.input.peaks,
             "HALF_OUTPUT": job.output.in_blocks,
-            "OUTPUT_PEAKS": kernel.product.matrices == 2,
+            "OUTPUT_PEAKS": kernel.product.activates,
             "OutputUnits": job.output.units,
             "OutputPeaks": job.output.peaks,
         }

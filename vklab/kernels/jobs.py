@@ -93,6 +93,7 @@ class RouterJob:
     def gating_glsl(self) -> dict[str, Any]:
         """What include/gating.glsl declares."""
         groups = {"GROUPS": self.spec.groups, "GROUPS_KEPT": self.spec.groups_kept}
+        groups |= {"GROUP_TOP_K": 1} if self.spec.group_top_k == 1 else {}
         return (
             self.scoring()
             | groups

@@ -58,7 +58,7 @@ class MoELayer:
     def from_arrays(
         cls,
         router: ArrayLike,
-        gate: ArrayLike | Quantized,
+        gate: ArrayLike | Quantized | None,
         up: ArrayLike | Quantized,
         down: ArrayLike | Quantized,
         top_k: int,
@@ -70,8 +70,9 @@ class MoELayer:
 
         `router` is [experts, d_model], `gate` and `up` are [experts, d_ff, d_model], and `down` is
         [experts, d_model, d_ff]. A float16 array stays f16 and any other becomes f32, unless `weights=` names a format
-        to quantize to. `options` are the fields of `MoESpec`, and these arrays: `router_bias` and `selection_bias`
-        [experts], `gate_bias` and `up_bias` [experts, d_ff], and `down_bias` [experts, d_model].
+        to quantize to. `options` are the fields of `MoESpec`, and these arrays: `router_bias`, `selection_bias` and
+        `expert_scale` [experts], `gate_bias` and `up_bias` [experts, d_ff], and `down_bias` [experts, d_model]. With
+        `activation="relu2"`, `gate` is None.
         """
         found = open_device(device)
         matrices = {"gate": gate, "up": up, "down": down}

@@ -91,8 +91,8 @@ class LayerSteps:
 
     def gate_up(self, experts: DeviceExperts, x: Activations) -> Activations:
         plan, options = self.plan, {"weigh_input": bool(self.spec.weight_on_input)}
-        parts = [(experts.gate, experts.gate_bias), (experts.up, experts.up_bias)]
-        if len(plan.gate_up) == 1:
+        parts = [(experts.gate, experts.gate_bias), (experts.up, experts.up_bias)][not self.spec.has_gate :]
+        if plan.fuses_glu:
             hidden = self._output("hidden activations", self.spec.d_ff, peaks=True)
             self._gather(plan.gate_up[0], hidden.peaks)
             self._gather(plan.down)  # now, where it needs no barrier of its own
@@ -103,9 +103,10 @@ class LayerSteps:
             return hidden
         count, workgroup = self.slots * padded(self.spec.d_ff), plan.lanes.workgroup(256)
         glu = glu_glsl(self.spec) | {"WORKGROUP": workgroup, "values": count}
-        for kernel, name, part in zip(plan.gate_up, ("Gate", "Up"), parts, strict=True):
+        for kernel, name, part in zip(plan.gate_up, ("Gate", "Up")[-len(parts) :], parts, strict=True):
             glu[name] = self.scratch.words(name.lower(), count)
             self._multiply(kernel, "gate_up", [part], x, Activations(glu[name]), **options)
+        glu.setdefault("Gate", glu["Up"])
         glu["Output"] = self.scratch.words("hidden activations", count)
         self._add(self.variant, Dispatch("glu", Shader("combine/glu.comp"), ceil_div(count, workgroup), glu))
         return self._operand("hidden", plan.down, glu["Output"])
@@ -113,6 +114,7 @@ class LayerSteps:
     def down(self, experts: DeviceExperts, hidden: Activations, x: Any, y: Any, residual: bool) -> None:
         kernel, parts, spec = self.plan.down, [(experts.down, experts.down_bias)], self.spec
         added, weighed = {"Residual": x, "RESIDUAL": residual}, bool(spec.weight_on_input)
+        added |= {"EXPERT_SCALE": True, "ExpertScale": experts.scale} if spec.expert_scale else {}
         if kernel.product.sums_slots:
             self._multiply(kernel, "down", parts, hidden, Activations(y), residual=added, weigh_input=weighed)
             return
@@ -123,7 +125,8 @@ class LayerSteps:
         values |= {"WORKGROUP": 128, "QUADS": quads, "IN_FLIGHT": min(8, next_power_of_two(spec.top_k))}
         values |= {"InputUnits": outputs.units} if self.in_halves else {}
         shader = Shader("combine/weighted_sum.comp", (("HALF_INPUT", self.in_halves),))
-        self._add(self.variant, Dispatch("sum", shader, ceil_div(self.plan.tokens * quads, 128), values))
+        offered = {"Ids": self.routing.ids, "ExpertScale": None}
+        self._add(self.variant, Dispatch("sum", shader, ceil_div(self.plan.tokens * quads, 128), values, None, offered))
 
 
 def layer_steps(

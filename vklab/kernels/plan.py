@@ -58,7 +58,7 @@ class Plan:
     routing: Router
     routed_by: str  # the stage that does the top-k: "top_k", "gate_up" or "gather"; or "caller" for given ids
     logits: Kernel | None  # None for the plain f32 kernel
-    gate_up: tuple[Kernel, ...]  # one if they are fused, else two
+    gate_up: tuple[Kernel, ...]  # one if they are fused or there is no gate, else two
     down: Kernel
     reason: str
     rejected: Mapping[str, str]  # variant → why not
@@ -76,6 +76,10 @@ class Plan:
         return TOLERANCES[self.down.variant.operands]
 
     @property
+    def fuses_glu(self) -> bool:
+        return self.gate_up[0].product.activates
+
+    @property
     def lanes(self) -> Lanes:
         return self.down.product.lanes
 
@@ -88,7 +92,7 @@ class Plan:
         spec, lanes = self.spec, self.lanes
         shape = f"{spec.experts} experts, top {spec.top_k}, {spec.d_model} × {spec.d_ff}"
         caveat = ": right answers, but no evidence about such hardware" if lanes.mode == "emulated" else ""
-        glu = "fused with gate and up" if len(self.gate_up) == 1 else "a dispatch of its own"
+        glu = "fused with gate and up" if self.fuses_glu else "a dispatch of its own"
         lines = [
             ("layer", f"{spec.name}: {shape}, {'/'.join(dict.fromkeys(spec.formats))}; tokens: {self.tokens}"),
             ("device", self.down.product.capabilities.label),
@@ -198,17 +202,17 @@ def check_spec(spec: Any) -> MoESpec:
 
 def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy, given_repeats: int = 0) -> Plan:
     """With `given_repeats`, the caller gives the ids, and a token names one expert at most that often."""
-    gate_format, up_format, down_format = check_spec(spec).formats
+    *first_formats, down_format = check_spec(spec).matrix_formats.values()
     tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
     gate = replace(gate_product(spec, tokens, capabilities, policy.subgroup_size), repeats=given_repeats or 1)
     down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, slots_per_input=1)
     router = choose_router(policy, spec, capabilities, gate.lanes)
-    may_fuse = check_bool("fuse_glu", policy.fuse_glu) and gate_format == up_format
+    may_fuse = check_bool("fuse_glu", policy.fuse_glu) and len(set(first_formats)) == 1
 
     def products(variant: ProductVariant) -> list[tuple[str, Product]]:
-        first = (
-            [replace(gate, matrices=2)] if may_fuse and variant.fuses_glu else [gate, replace(gate, format=up_format)]
-        )
+        first = [replace(gate, format=format) for format in first_formats]
+        if may_fuse and variant.fuses_glu:
+            first = [replace(first[0], matrices=len(first), activates=True)]
         return [*(("gate_up", each) for each in first), ("down", replace(down, sums_slots=variant.sums_slots))]
 
     (*gate_up, last), reason, rejected = choose_kernels({each: products(each) for each in candidates(policy)}, policy)
@@ -220,6 +224,6 @@ def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Po
         # Token and router row are each split into a high and a low f16 part, so that the choice is that of f32.
         split = Product(capabilities, gate.lanes, "f16", 1, 2 * spec.experts, spec.d_model, 2 * tokens, 1)
         logits = variant.configure(split, policy.tunables.get("logits"))
-    folded = variant.routing_stage(gate) if router.folds and len(gate_up) == 1 else "top_k"
+    folded = variant.routing_stage(gate) if router.folds and gate_up[0].product.activates else "top_k"
     routed_by = "caller" if given_repeats else folded
     return Plan(spec, tokens, router, routed_by, logits, tuple(gate_up), last, reason, rejected)

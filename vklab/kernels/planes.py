@@ -50,4 +50,5 @@ def product_step(shader: Shader, grid: int, kernel: Kernel, job: ProductJob, val
     values = {**shared, **job.glu, **kernel.launch.constants, **values}
     scans = {"serial": values.get("WORKGROUP", 1), "ballot": 1, "counted": 1}.get(kernel.variant.gather, 0)
     work = product.matrices * product.multiply_adds + grid * scans * product.slots
-    return Dispatch(job.stage, with_format(shader, product), grid, values, product.lanes.hardware, work=work)
+    offered = {"ExpertScale": None}
+    return Dispatch(job.stage, with_format(shader, product), grid, values, product.lanes.hardware, offered, work=work)

@@ -28,6 +28,10 @@ def require_loops(capabilities: Capabilities, turns: int, what: str) -> None:
     require(turns < limit, f"{what} may loop {turns:,} times, and this driver stops at {limit:,}; update Mesa")
 
 
+def require_format(format: str) -> None:
+    require(format in FORMATS, f'vklab\'s kernels do not read {format} weights; engine="ggml" may')
+
+
 @dataclass(frozen=True)
 class Product:
     """Each of `tokens` has `top_k` slots, and each slot multiplies an input by one expert's [rows, cols] matrix."""
@@ -44,6 +48,10 @@ class Product:
     matrices: int = 1  # 2 for gate and up together
     repeats: int = 1  # how often one token may name the same expert
     sums_slots: bool = False  # the kernel also adds up each token's slots
+    activates: bool = False  # the kernel also applies the activation
+
+    def __post_init__(self) -> None:
+        require_format(self.format)
 
     @property
     def slots(self) -> int:

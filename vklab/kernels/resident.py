@@ -9,7 +9,8 @@ from vklab.gpu.device import Device
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Copy
 from vklab.kernels.layout import ceil_div, device_bytes, gain_for, pad_last, repack
-from vklab.moe.formats import FORMATS
+from vklab.kernels.product import require_format
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
@@ -35,20 +36,22 @@ class DeviceExperts:
     gate_bias: Buffer | None = None
     up_bias: Buffer | None = None
     down_bias: Buffer | None = None
+    scale: Buffer | None = None
 
 
 def matrix_bytes(layout: str, format: str, experts: int, rows: int, cols: int) -> int:
     if layout == "planes":
+        require_format(format)
         return device_bytes(format, experts, rows, cols)
-    return 4 * ceil_div(FORMATS["f32" if layout == "f32" else format].bytes_for(experts * rows * cols), 4)
+    return 4 * ceil_div(GGML_FORMATS["f32" if layout == "f32" else format].bytes_for(experts * rows * cols), 4)
 
 
 def expert_sizes(spec: MoESpec, layout: str = "planes") -> dict[str, int]:
     """The bytes of gate, up and down on the device."""
     shapes = {"gate": (spec.d_ff, spec.d_model), "up": (spec.d_ff, spec.d_model), "down": (spec.d_model, spec.d_ff)}
     return {
-        f"the {name} weights": matrix_bytes(layout, format, spec.experts, *shape)
-        for format, (name, shape) in zip(spec.formats, shapes.items(), strict=True)
+        f"the {name} weights": matrix_bytes(layout, format, spec.experts, *shapes[name])
+        for name, format in spec.matrix_formats.items()
     }
 
 
@@ -76,9 +79,11 @@ def upload_router(device: Device, weights: LayerWeights, router: np.ndarray) -> 
 
 
 def upload_experts(device: Device, weights: LayerWeights, layout: str) -> DeviceExperts:
-    matrices = [upload_matrices(device, each, layout) for each in (weights.gate, weights.up, weights.down)]
-    biases = [upload_optional(device, each) for each in (weights.gate_bias, weights.up_bias, weights.down_bias)]
-    return DeviceExperts(*matrices, *biases)
+    matrices = [
+        upload_matrices(device, each, layout) if each else None for each in (weights.gate, weights.up, weights.down)
+    ]
+    arrays = weights.gate_bias, weights.up_bias, weights.down_bias, weights.expert_scale
+    return DeviceExperts(*matrices, *(upload_optional(device, each) for each in arrays))
 
 
 def duplicate(device: Device, buffer: Buffer) -> Buffer:

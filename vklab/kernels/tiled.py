@@ -91,7 +91,7 @@ class OnTiles(ProductVariant):
         values |= lists | {"WORKGROUP": lanes.workgroup(workgroup), "TILE_TOKENS": tile_tokens, "tile_limit": tiles}
         values |= {"experts": product.experts, "PADDED_EXPERTS": next_power_of_two(product.experts)}
         values |= {"slice_pairs": ceil_div(product.slots, sorters), "OutputPeaks": peaks}
-        values["CLEAR_PEAKS"] = self.stores_halves and product.matrices == 2
+        values["CLEAR_PEAKS"] = self.stores_halves and product.activates
         if routing:
             values |= routing.top_k_glsl()
             values |= lanes.constants(max(workgroup, next_power_of_two(product.tokens) * lanes.size))

@@ -40,7 +40,7 @@ def shape_key(spec: MoESpec, tokens: int, variant: ProductVariant | None) -> str
     shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
     batches = f"tokens<={1 << (tokens - 1).bit_length()}"
     asked = "+".join(filter(None, [variant.name, variant.digest])) if variant else "any"
-    return f"{shape} weights={'/'.join(spec.formats)} {batches} variant={asked}"
+    return f"{shape} weights={'/'.join(spec.matrix_formats.values())} {batches} variant={asked}"
 
 
 def read_tuning(capabilities: Capabilities) -> dict[str, Any]:

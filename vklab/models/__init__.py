@@ -2,15 +2,18 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from vklab.models import config, gguf_files, safetensors_files
 from vklab.models.files import File, Folder, LocalFolder, local_file
 from vklab.models.layouts import StoredLayer
+from vklab.moe.formats import GGML_FORMATS
+from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
-__all__ = ["load_layer", "load_spec"]
+__all__ = ["find_spec", "load_layer", "load_spec"]
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/|/tree/main)?", re.ASCII)
 _PART_OF_FOLDER = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -33,9 +36,20 @@ def load_spec(source: str | os.PathLike[str], layer: int | None = None) -> MoESp
     if not isinstance(found, Path):
         return config.read_spec(found.open("config.json"), found.name, layer)
     if _is_gguf(local_file(found)):
-        return gguf_files.find_layer(found, layer).spec
+        return gguf_files.find_layer(found, layer, GGML_FORMATS).spec
     name = LocalFolder(found.parent).name if found.name == "config.json" else found.stem
     return config.read_spec(local_file(found), name, layer)
+
+
+def find_spec(model: str | os.PathLike[str], argument: str = "name") -> MoESpec:
+    """What `--preset` stands for: a preset's name or a source of `load_spec`, either with :FORMAT after it."""
+    source, format = os.fspath(model), None
+    if not os.path.exists(source) and (match := re.fullmatch(r"(.+):(\w+)", source)):
+        source, format = match.groups()
+    if source not in PRESETS and not os.path.exists(source) and not re.search(r"[/\\~]|\.(gguf|json)$", source, re.I):
+        raise ValueError(f"{argument} must be one of {', '.join(PRESETS)}, a model's file or a hub id; not {source!r}")
+    spec = PRESETS.get(source) or load_spec(source)
+    return replace(spec, weights=format, up_weights=None, down_weights=None) if format else spec
 
 
 def _find_layer(found: Path | Folder, layer: int) -> StoredLayer:

@@ -7,7 +7,16 @@ from functools import partial
 from typing import Any
 
 from vklab.arguments import check_choice, check_int
-from vklab.models.families import BY_MODEL_TYPE, DENSE, HASH_ROUTED, MAX_LAYERS, Family, choose_layer, find_family
+from vklab.models.families import (
+    BY_MODEL_TYPE,
+    DENSE,
+    HASH_ROUTED,
+    MAX_LAYERS,
+    Family,
+    choose_layer,
+    find_family,
+    refuse_latent_experts,
+)
 from vklab.models.files import File
 from vklab.moe.spec import MoESpec
 
@@ -57,7 +66,9 @@ def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESp
     }
     with file.blamed():
         family = find_family(BY_MODEL_TYPE, _value(config, "model_type"), _mentions_experts(config))
-        layers = check_int("num_hidden_layers", _value(config, "num_hidden_layers"), 1, MAX_LAYERS)
+        layers = check_int(
+            "num_hidden_layers", _value(config, "num_hidden_layers", len(_blocks(config)) or None), 1, MAX_LAYERS
+        )
         _obstacle(config, 0)  # checks the keys that it reads
     layer = choose_layer(layer, layers, partial(_obstacle, config))
     with file.blamed():
@@ -65,6 +76,8 @@ def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESp
 
 
 def _mentions_experts(config: dict[str, Any]) -> bool:
+    if config.get("enable_moe_block") is False or not any(_blocks(config) or [True]):
+        return False
     if counts := [config[key] for key in _KEYS["experts"].split() if key in config]:
         return any(counts)
     return any(
@@ -86,6 +99,7 @@ def _value(config: dict[str, Any], keys: str, default: Any = None) -> Any:
 def _spec(config: dict[str, Any], family: Family, name: str, layer: int) -> MoESpec:
     for key, choices in (_ONLY | family.only).items():
         check_choice(key, config.get(key, choices[0]), choices)
+    refuse_latent_experts(config)
     keys = _KEYS | ({"d_ff": "intermediate_size"} if family.one_width else {})
     given = [field for field in family.reads.split() if config.keys() & keys[field].split()]
     fields = dict(family.spec)
@@ -94,11 +108,21 @@ def _spec(config: dict[str, Any], family: Family, name: str, layer: int) -> MoES
         fields[field] = value[layer] if isinstance(value, list) and layer < len(value) else value  # one for each layer
     if fields.get("gating") == "sqrtsoftplus":
         fields["gating"] = "sqrt_softplus"
+    if "topk_method" in family.only:  # DeepSeek-V2 takes each group's best expert, or ignores its groups
+        is_grouped = config.get("topk_method") == "group_limited_greedy"
+        fields |= {"group_top_k": 1} if is_grouped else {"groups": 1, "groups_kept": 1}
     try:
         return MoESpec(name=name, **fields)
     except (TypeError, ValueError) as error:
         culprit = [key for key in keys.get(str(error).split()[0], "").split() if key in config]
         raise ValueError(f"{error} (set by {culprit[0]})" if culprit else error) from None
+
+
+def _blocks(config: dict[str, Any]) -> list[bool]:
+    """In Nemotron, a layer is attention, Mamba or experts. This says which have experts."""
+    kinds = config.get("hybrid_override_pattern") or config.get("layers_block_type")
+    found = [kind in ("E", "moe") for kind in kinds] if isinstance(kinds, str | list) else []
+    return found if config.get("model_type") == "nemotron_h" else []
 
 
 def _obstacle(config: dict[str, Any], layer: int) -> str | None:
@@ -116,6 +140,8 @@ def _obstacle(config: dict[str, Any], layer: int) -> str | None:
         return {"dense": DENSE, "hash_moe": HASH_ROUTED}.get(kinds[layer]) if layer < len(kinds) else DENSE
     if isinstance(config.get("moe_layer_freq"), list):
         return None if listed("moe_layer_freq", int)[layer : layer + 1] == [1] else DENSE
+    if blocks := _blocks(config):
+        return None if any(blocks[layer : layer + 1]) else DENSE
     if "moe_layers" in config:
         return None if layer in listed("moe_layers", int) else DENSE
     is_dense = (

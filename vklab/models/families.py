@@ -54,8 +54,12 @@ FAMILIES = (
         "deepseek_v2",
         "deepseek2",
         _NO_NORM,
-        reads="scale shared_experts",
-        only={"topk_method": ("greedy",), "norm_topk_prob": (False,), "scoring_func": ("softmax",)},
+        reads=_GROUPED,
+        only={
+            "topk_method": ("greedy", "group_limited_greedy"),
+            "norm_topk_prob": (False,),
+            "scoring_func": ("softmax",),
+        },
     ),
     Family(
         "deepseek_v3 deepseek_v32 kimi_k2 glm4_moe glm4_moe_lite glm_moe_dsa",
@@ -79,6 +83,21 @@ FAMILIES = (
     Family("ernie4_5_moe", "ernie4_5-moe", {"selection_bias": True}, reads="shared_experts"),
     Family("hunyuan_v1_moe", "hunyuan-moe", _SHARED, one_width=True),
     Family(
+        "nemotron_h",
+        "nemotron_h_moe",
+        _SIGMOID | {"activation": "relu2"},
+        reads=f"{_GROUPED} renormalize",
+        only={"mlp_hidden_act": ("relu2",), "mlp_bias": (False,)},
+        gguf_spec=_NO_NORM,
+    ),
+    Family(
+        "gemma4 gemma4_text",
+        "gemma4",
+        _SHARED | {"activation": "geglu", "expert_scale": True},
+        only={"hidden_activation": ("gelu_pytorch_tanh",)},
+        block=r"((?:router|experts|pre_feedforward_layernorm_2)\..+)",
+    ),
+    Family(
         "llama4 llama4_text",
         "llama4",
         _NO_NORM | _SHARED | {"gating": "sigmoid", "weight_on_input": True},
@@ -89,6 +108,11 @@ FAMILIES = (
 
 BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types.split()}
 BY_ARCHITECTURE = {name: family for family in FAMILIES for name in family.architectures.split()}
+
+
+def refuse_latent_experts(settings: dict[str, Any]) -> None:
+    if settings.get("moe_latent_size"):
+        raise ValueError("unknown architecture: its experts work in a latent space that is narrower than the router's")
 
 
 def find_family(known: dict[str, Family], name: Any, has_experts: bool) -> Family:

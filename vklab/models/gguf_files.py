@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,19 @@ from vklab.models.families import (
     MAX_LAYERS,
     choose_layer,
     find_family,
+    refuse_latent_experts,
 )
 from vklab.models.files import local_file
 from vklab.models.gguf_header import read_header
 from vklab.models.layouts import StoredLayer
 from vklab.models.tensors import Tensor
+from vklab.moe.formats import FORMATS, GGML_FORMATS
 from vklab.moe.spec import MoESpec
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_ROUTED = re.compile(r"blk\.(\d+)\.((?:ffn_gate_inp|ffn_gate_tid2eid|exp_probs_b|ffn_\w+_exps|ffn_\w+\.\d+)(?:\..+)?)")
+_ROUTED = re.compile(
+    r"blk\.(\d+)\.((?:ffn_gate_inp|ffn_gate_tid2eid|exp_probs_b|pre_ffw_norm_2|ffn_\w+_exps|ffn_\w+\.\d+)(?:\..+)?)"
+)
 _GATINGS = {1: "softmax", 2: "sigmoid", 3: "topk_softmax", 4: "sqrt_softplus"}
 _OPTIONAL_KEYS = {
     "scale": "expert_weights_scale",
@@ -33,18 +37,20 @@ _OPTIONAL_KEYS = {
 }
 
 
-def find_layer(path: Path, layer: int | None) -> StoredLayer:
-    layers, stored, obstacle = _open(path)
+def find_layer(path: Path, layer: int | None, formats: Collection[str] = FORMATS) -> StoredLayer:
+    layers, stored, obstacle = _open(path, formats)
     return stored(choose_layer(layer, layers, obstacle))
 
 
 def moe_specs(path: Path) -> list[MoESpec]:
     """One for each layer that has experts. Their formats may differ."""
-    layers, stored, obstacle = _open(path)
+    layers, stored, obstacle = _open(path, GGML_FORMATS)
     return [stored(choose_layer(index, layers, obstacle)).spec for index in range(layers) if obstacle(index) != DENSE]
 
 
-def _open(path: Path) -> tuple[int, Callable[[int], StoredLayer], Callable[[int], str | None]]:
+def _open(
+    path: Path, formats: Collection[str]
+) -> tuple[int, Callable[[int], StoredLayer], Callable[[int], str | None]]:
     """The number of layers, a function that gives one, and one that says what is wrong with it."""
     name, metadata, tensors = _read_parts(path)
     blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -68,7 +74,7 @@ def _open(path: Path) -> tuple[int, Callable[[int], StoredLayer], Callable[[int]
         # DeepSeek-V2 shares its architecture with V3 and GLM-4.7-Flash, which have a selection bias.
         own = BY_MODEL_TYPE["deepseek_v3"] if architecture == "deepseek2" and has_bias else family
         fields = own.spec | own.gguf_spec | {"selection_bias": has_bias, "name": name}
-        return StoredLayer(_spec(fields, settings, index), blocks[index])
+        return StoredLayer(_spec(fields, settings, index), blocks[index], formats=formats)
 
     def obstacle(index: int) -> str | None:
         if not blocks[index] or any("tid2eid" in part for part in blocks[index]):
@@ -119,7 +125,8 @@ def _spec(fields: dict[str, Any], settings: dict[str, Any], layer: int) -> MoESp
         check_choice("expert_gating_func", code, _GATINGS)
         fields["gating"] = _GATINGS[code]
     if fields.get("gating", "softmax") == "softmax" and fields.get("groups", 1) != 1:
-        raise ValueError("unknown architecture: this model scores a group by its best expert, vklab by its best two")
+        fields["group_top_k"] = 1  # DeepSeek-V2
+    refuse_latent_experts(settings)
     if fields.get("activation") == "swiglu_clamped":
         fields["glu_limit"] = setting("swiglu_clamp_exp")
     return MoESpec(

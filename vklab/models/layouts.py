@@ -1,24 +1,26 @@
 """The ways in which checkpoints name and arrange a layer's tensors, and how each becomes LayerWeights."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from vklab.models.tensors import Tensor, read_groups
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import FORMATS, GGML_FORMATS
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
 # What each part can be called within its block. "{}" stands for the expert, where each has a tensor of its own.
 _NAMES = {
-    "router": "ffn_gate_inp.weight gate.weight router.weight router.layer.weight gate.wg.weight",
+    "router": "ffn_gate_inp.weight gate.weight router.weight router.layer.weight gate.wg.weight router.proj.weight",
     "router_bias": "ffn_gate_inp.bias router.bias",
     "selection_bias": "exp_probs_b.bias gate.e_score_correction_bias gate.bias e_score_correction_bias expert_bias "
     "moe_statics.e_score_correction_bias gate.moe_statics.e_score_correction_bias",
     "gate": "ffn_gate_exps.weight ffn_gate.{}.weight experts.{}.gate_proj.weight experts.{}.w1.weight",
-    "up": "ffn_up_exps.weight ffn_up.{}.weight experts.{}.up_proj.weight experts.{}.w3.weight",
+    "up": "ffn_up_exps.weight ffn_up.{}.weight experts.{}.up_proj.weight experts.{}.w3.weight experts.up_proj",
     "gate_up": "ffn_gate_up_exps.weight experts.gate_up_proj experts.gate_up_proj_blocks input_linear.weight",
     "down": "ffn_down_exps.weight ffn_down.{}.weight experts.{}.down_proj.weight experts.{}.w2.weight "
     "experts.down_proj experts.down_proj_blocks output_linear.weight",
@@ -30,6 +32,9 @@ _NAMES = {
     "up_bias": "ffn_up_exps.bias",
     "gate_up_bias": "ffn_gate_up_exps.bias experts.gate_up_proj_bias",
     "down_bias": "ffn_down_exps.bias experts.down_proj_bias",
+    "expert_scale": "ffn_down_exps.scale router.per_expert_scale",
+    "router_gain": "ffn_gate_inp.scale router.scale",
+    "input_gain": "pre_ffw_norm_2.weight pre_feedforward_layernorm_2.weight",
 }
 
 
@@ -42,35 +47,46 @@ class StoredLayer:
             would change the model's result.
         transposed: Stacked float matrices are [experts, cols, rows]. Unless they are square, their shape decides.
         interleaved: Merged gate and up rows alternate. Otherwise gate is the first half.
+        formats: Those to accept. `read` needs the default, which vklab's kernels can run.
     """
 
     def __init__(
-        self, spec: MoESpec, tensors: dict[str, Tensor], transposed: bool = False, interleaved: bool = False
+        self,
+        spec: MoESpec,
+        tensors: dict[str, Tensor],
+        transposed: bool = False,
+        interleaved: bool = False,
+        formats: Collection[str] = FORMATS,
     ) -> None:
         self._experts, self._interleaved = spec.experts, interleaved
-        self._unused = dict(tensors)
+        self._unused, self._formats = dict(tensors), formats
         self._parts: dict[str, list[Tensor]] = {}
         self._whole_shapes: dict[str, tuple[int, ...]] = {}
         self._transposed: set[str] = set()
 
         self._take("router", spec.experts, spec.d_model)
-        for part in ("router_bias", "selection_bias"):
+        for part in ("router_bias", "selection_bias", "expert_scale"):
             if getattr(spec, part):
                 self._take(part, spec.experts)
-        first = {"gate_up": 2 * spec.d_ff} if self._names("gate_up") else {"gate": spec.d_ff, "up": spec.d_ff}
+        if self._names("router_gain") or self._names("input_gain"):
+            self._take("router_gain", spec.d_model)
+            self._take("input_gain", spec.d_model)
+        first = dict.fromkeys(list(spec.matrix_formats)[:-1], spec.d_ff)
+        first = {"gate_up": 2 * spec.d_ff} if spec.has_gate and self._names("gate_up") else first
         self._shapes = {part: (rows, spec.d_model) for part, rows in first.items()}
         self._shapes["down"] = (spec.d_model, spec.d_ff)
         if (stacked := tensors.get("experts.down_proj")) and spec.d_ff != spec.d_model:
             transposed = stacked.shape[1:2] == (spec.d_ff,)
-        formats = []
+        found = []
         for part, (rows, cols) in self._shapes.items():
-            formats.append(self._take_matrices(part, rows, cols, transposed))
+            found.append(self._take_matrices(part, rows, cols, transposed))
             if spec.expert_bias:
                 self._take(f"{part}_bias", spec.experts, rows)
-        if self._unused:
+        # NVFP4's further scales do not change the spec, and its weights are never read.
+        if self._unused and "nvfp4" not in found:
             raise ValueError(f"it has an unknown format: vklab cannot apply {self._unused.popitem()[1].name}")
 
-        gate, up, down = formats[0], formats[-2], formats[-1]
+        gate, up, down = found[0], found[-2], found[-1]
         self.spec = replace(
             spec, weights=gate, up_weights=None if up == gate else up, down_weights=None if down == gate else down
         )
@@ -92,7 +108,7 @@ class StoredLayer:
         self._parts[part] = tensors = [self._unused.pop(name) for name in names]
         self._whole_shapes[part] = shape
         expected = shape if names[0] in _NAMES[part].split() else shape[1:]
-        readable = ["u8", "i8", "f8_e8m0"] if raw_bytes else list(FORMATS)
+        readable = ["u8", "i8", "f8_e8m0"] if raw_bytes else list(self._formats)
         for tensor in tensors:
             label = f"{tensor.name} in {tensor.file.name}"
             if tensor.format not in readable:
@@ -102,7 +118,7 @@ class StoredLayer:
             if tensor.shape not in (expected, (1, *expected)):
                 raise ValueError(f"{label} has shape {tensor.shape}, but the model's settings say {expected}")
             count = math.prod(expected)
-            if tensor.size != (count if raw_bytes else FORMATS[tensor.format].bytes_for(count)):
+            if tensor.size != (count if raw_bytes else GGML_FORMATS[tensor.format].bytes_for(count)):
                 raise ValueError(f"{label} is damaged: {tensor.size:,} bytes do not fit its shape {tensor.shape}")
         return tensors[0].format
 
@@ -136,11 +152,27 @@ class StoredLayer:
                 halves = (merged[:, 0::2], merged[:, 1::2]) if self._interleaved else np.split(merged, 2, axis=1)
                 arrays[f"gate{suffix}"], arrays[f"up{suffix}"] = (half.copy() for half in halves)
 
+        if "router_gain" in arrays:
+            arrays["router"] = _fold_gains(arrays["router"], arrays.pop("router_gain"), arrays.pop("input_gain"))
+
         spec = self.spec
-        gate = Quantized.from_ggml(arrays.pop("gate"), spec.formats[0], (spec.experts, spec.d_ff, spec.d_model))
-        up = Quantized.from_ggml(arrays.pop("up"), spec.formats[1], gate.shape)
-        down = Quantized.from_ggml(arrays.pop("down"), spec.formats[2], (spec.experts, spec.d_model, spec.d_ff))
-        return LayerWeights(spec, gate=gate, up=up, down=down, **arrays)
+        parts: dict[str, Any] = {"gate": None, **arrays}
+        for part, format in spec.matrix_formats.items():
+            shape = (spec.d_model, spec.d_ff) if part == "down" else (spec.d_ff, spec.d_model)
+            parts[part] = Quantized.from_ggml(arrays[part], format, (spec.experts, *shape))
+        return LayerWeights(spec, **parts)
+
+
+def _fold_gains(router: np.ndarray, router_gain: np.ndarray, input_gain: np.ndarray) -> np.ndarray:
+    """Gemma 4's router and experts read the same normalized vector, each with gains of its own.
+
+    The result gives the router's logits from the experts' input.
+    """
+    with np.errstate(all="ignore"):
+        folded = router * (router_gain / input_gain / math.sqrt(router.shape[1]))
+    if not np.isfinite(folded).all():
+        raise ValueError("the norm before the experts has a gain of zero, so their input lacks part of the router's")
+    return folded
 
 
 def _ggml_mxfp4(codes: np.ndarray, scales: np.ndarray, experts: int) -> np.ndarray:

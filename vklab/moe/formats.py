@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as GGMLType
 
+from vklab.errors import Unsupported
 from vklab.moe import codebooks, k_quants, planes
 
 
@@ -62,7 +63,12 @@ class Format:
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
         """uint8 [rows, bytes] → float32 [rows, cols], by the gguf package: the kernels are checked against this."""
-        return gguf.quants.dequantize(rows, self.ggml_type)
+        try:
+            return gguf.quants.dequantize(rows, self.ggml_type)
+        except NotImplementedError:
+            raise Unsupported(
+                f"The gguf package cannot decode {self.ggml_type.name}, so no result can be checked"
+            ) from None
 
 
 def _with_scale(ggml_type: GGMLType, bits: int, half_peak: float) -> Format:
@@ -76,6 +82,10 @@ def _with_offset(ggml_type: GGMLType, bits: int) -> Format:
 def _k_with_minimum(ggml_type: GGMLType, bits: int) -> Format:
     encoder = partial(k_quants.encode_with_minimum, bits=bits)
     return Format(ggml_type, bits, partial(planes.split_k, bits=bits), 4, 4, encoder, units=(0, 2))
+
+
+def _no_kernels(blocks: np.ndarray) -> planes.Planes:
+    raise Unsupported("vklab's kernels do not read this format")
 
 
 _with_codebook = partial(Format, can_encode=False, has_codebook=True, half_peak=8.0)
@@ -106,4 +116,11 @@ FORMATS = {
         _with_codebook(GGMLType.IQ2_XS, 2, codebooks.split_iq2_xs, 4, 2),
         _with_codebook(GGMLType.IQ2_XXS, 2, codebooks.split_iq2_xxs, 2, 2),
     )
+}
+
+# With those that only the ggml engine runs. Q8_1 and Q8_K are for activations.
+GGML_FORMATS = FORMATS | {
+    type.name.lower(): Format(type, 0, _no_kernels, units=(), can_encode=False)
+    for type, (block, _) in gguf.GGML_QUANT_SIZES.items()
+    if block > 1 and type.name.lower() not in (*FORMATS, "q8_1", "q8_k")
 }

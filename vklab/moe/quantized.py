@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vklab.arguments import check_array, check_choice, check_int
-from vklab.moe.formats import FORMATS, Format
+from vklab.moe.formats import FORMATS, GGML_FORMATS, Format
 from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
 
@@ -35,7 +35,7 @@ class Quantized:
         data = np.frombuffer(raw, np.uint8) if isinstance(raw, bytes | bytearray | memoryview) else np.asarray(raw)
         if data.dtype != np.uint8:
             raise TypeError(f"raw must be bytes or a uint8 array, not {data.dtype}")
-        if data.size != (expected := FORMATS[format].bytes_for(experts * rows * cols)):
+        if data.size != (expected := GGML_FORMATS[format].bytes_for(experts * rows * cols)):
             raise ValueError(f"raw has {data.size} bytes, but {format} of shape {tuple(shape)} takes {expected}")
         return cls(data.reshape(experts, rows, -1), format, (experts, rows, cols))
 
@@ -49,21 +49,23 @@ class Quantized:
 
 def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
     """One expert's matrix as float32 [rows, cols]."""
-    format = FORMATS[weights.format]
+    format = GGML_FORMATS[weights.format]
     # The decoder works on 16 rows at a time: longer rows mean fewer, larger calls.
     rows = weights.shape[1]
     return format.decode(weights.raw[expert].reshape(rows // math.gcd(rows, 16), -1)).reshape(weights.shape[1:])
 
 
 def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int, int]:
-    check_choice("format", format, FORMATS)
+    check_choice("format", format, GGML_FORMATS)
     if np.shape(shape) != (3,):
         raise ValueError(f"{name} must be (experts, rows, cols), not {shape!r}")
     experts = check_int(f"the experts of {name}", shape[0], 1, MAX_EXPERTS)
     rows = check_int(f"the rows of {name}", shape[1], 1, MAX_WIDTH)
     cols = check_int(f"the cols of {name}", shape[2], 1, MAX_WIDTH)
-    if cols % FORMATS[format].block:
-        raise ValueError(f"the cols of {name} must be a multiple of {FORMATS[format].block} for {format}, not {cols}")
+    if cols % GGML_FORMATS[format].block:
+        raise ValueError(
+            f"the cols of {name} must be a multiple of {GGML_FORMATS[format].block} for {format}, not {cols}"
+        )
     return experts, rows, cols
 
 
@@ -77,11 +79,11 @@ def quantize(array: ArrayLike, format: str) -> Quantized:
 
 def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
     shape = check_shape(name, values.shape, format)
-    encoding = FORMATS[format]
+    encoding = GGML_FORMATS[format]
     if not encoding.can_encode:
         encodable = ", ".join(name for name, other in FORMATS.items() if other.can_encode)
         raise ValueError(
-            f"vklab can run {format} but has no encoder for it. Load a layer from a GGUF file, wrap its blocks with "
+            f"vklab has no encoder for {format}. Load a layer from a GGUF file, wrap its blocks with "
             f"Quantized.from_ggml, or quantize to one of {encodable}."
         )
 
@@ -114,13 +116,22 @@ def arbitrary_blocks(rng: np.random.Generator, format: Format, spreads: np.ndarr
     return np.vstack([with_units(units), with_units(-units)])
 
 
+def _nearest_blocks(rng: np.random.Generator, format: Format, count: int, spread: float) -> np.ndarray:
+    """For a format whose layout vklab does not know: of many random blocks, those that decode to about `spread`."""
+    blocks = rng.integers(256, size=(max(32 * count, 1024), format.block_bytes), dtype=np.uint8)
+    blocks[:, :4] = blocks[:, :1] & 0x7F  # NVFP4's four unsigned scales would seldom all fit by chance
+    with np.errstate(all="ignore"):
+        misfit = np.abs(np.log(np.square(format.decode(blocks)).mean(axis=1) / spread**2))
+    return blocks[np.argsort(misfit)[:count]]
+
+
 def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
     """Weights with mean zero and standard deviation `spread`. They are roughly normal if the format has an encoder.
 
     Blocks are drawn from a small pool, which takes a second where encoding a full-size layer would take minutes.
     Their scales differ, so that a kernel that reads the wrong one fails.
     """
-    encoding = FORMATS[format]
+    encoding = GGML_FORMATS[format]
     run = max(encoding.block, math.gcd(shape[2], 32))
     count = math.prod(shape) // run
     pool_size = min(4 * count, (1 << 17) // run)
@@ -128,6 +139,8 @@ def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], form
         pool = rng.standard_normal((pool_size, run)) * rng.uniform(0.5, 1.43, (pool_size, 1)) * spread
         pool -= pool.mean() if pool.size > 1024 else 0  # a pool's mean would add up along every row
         blocks = encoding.encode(pool.astype(np.float32).reshape(1, -1)).reshape(pool_size, -1)
+    elif not encoding.units:
+        blocks = _nearest_blocks(rng, encoding, pool_size, spread)
     else:
         blocks = arbitrary_blocks(rng, encoding, rng.uniform(0.5, 1.43, (pool_size // 2, 1)) * spread)
     return Quantized.from_ggml(blocks.take(rng.integers(pool_size, size=count), axis=0), format, shape)

@@ -51,7 +51,9 @@ def choose(spec: MoESpec, ranking: np.ndarray) -> np.ndarray:
     order = np.argsort(-ranking, axis=1, kind="stable")
     if spec.groups > 1:
         size = spec.experts // spec.groups
-        group_losses = np.sort(-ranking.reshape(len(ranking), spec.groups, size), axis=2)[..., :2].sum(axis=2)
+        group_losses = np.sort(-ranking.reshape(len(ranking), spec.groups, size), axis=2)[..., : spec.group_top_k].sum(
+            2
+        )
         dropped = np.argsort(np.argsort(group_losses, axis=1, kind="stable"), axis=1) >= spec.groups_kept
         kept_first = np.argsort(np.take_along_axis(dropped, order // size, axis=1), axis=1, kind="stable")
         order = np.take_along_axis(order, kept_first, axis=1)
@@ -77,6 +79,10 @@ def router_logits(weights: LayerWeights, x: np.ndarray) -> np.ndarray:
 
 
 def glu(spec: MoESpec, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    if spec.activation == "relu2":
+        return np.maximum(up, 0) ** 2
+    if spec.activation == "geglu":
+        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
     if spec.activation != "swiglu":
         gate, up = np.minimum(gate, spec.glu_limit), np.clip(up, -spec.glu_limit, spec.glu_limit)
     alpha, shift = (spec.glu_alpha, 1) if spec.activation == "swiglu_oai" else (1, 0)
@@ -120,9 +126,10 @@ def layer(
     def expert_output(expert: int, tokens: np.ndarray, slots: np.ndarray) -> np.ndarray:
         share = routing_weights[tokens, slots, None]
         inputs = x[tokens] * share if spec.weight_on_input else x[tokens]
-        gate = _project(weights.gate, expert, inputs, weights.gate_bias)
         up = _project(weights.up, expert, inputs, weights.up_bias)
+        gate = _project(weights.gate, expert, inputs, weights.gate_bias) if weights.gate else up
         output = _project(weights.down, expert, glu(spec, gate, up), weights.down_bias)
+        output *= 1 if weights.expert_scale is None else weights.expert_scale[expert]
         return output if spec.weight_on_input else output * share
 
     return _by_expert(ids, spec.d_model, expert_output).sum(axis=1)

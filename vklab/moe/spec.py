@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from vklab.arguments import check_bool, check_choice, check_float, check_int
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import GGML_FORMATS
 
 MAX_EXPERTS = 1024
 MAX_WIDTH = 65_536
@@ -12,7 +12,7 @@ MAX_GROUPS = 32
 
 # The shaders number these by position.
 GATINGS = ("softmax", "topk_softmax", "sigmoid", "sqrt_softplus")
-ACTIVATIONS = ("swiglu", "swiglu_oai", "swiglu_clamped")
+ACTIVATIONS = ("swiglu", "swiglu_oai", "swiglu_clamped", "geglu", "relu2")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,12 @@ class MoESpec:
         selection_bias: A bias per expert changes the choice, never the weight.
         router_bias: A bias per expert is added to the logits.
         groups: Experts form this many equal groups, and a token chooses from its `groups_kept` best. A group's
-            score is the sum of its two best.
-        activation: "swiglu" is silu(gate)·up. The others first cap gate at `glu_limit` and clamp up to ±`glu_limit`;
-            "swiglu_oai" then takes gate·sigmoid(`glu_alpha`·gate)·(up + 1).
+            score is the sum of its `group_top_k` best, one or two.
+        activation: "swiglu" is silu(gate)·up. "swiglu_clamped" and "swiglu_oai" first cap gate at `glu_limit` and clamp
+            up to ±`glu_limit`; "swiglu_oai" then takes gate·sigmoid(`glu_alpha`·gate)·(up + 1). "geglu" is
+            gelu(gate)·up, in the tanh approximation. "relu2" is relu(up)², for experts with no gate matrix.
         expert_bias: Gate, up and down each add a bias.
+        expert_scale: A factor per expert multiplies its output.
         weight_on_input: The routing weight multiplies an expert's input, not its output.
     """
 
@@ -54,6 +56,8 @@ class MoESpec:
     expert_bias: bool = False
     weight_on_input: bool = False
     shared_experts: int = 0
+    group_top_k: int = 2
+    expert_scale: bool = False
     name: str = "custom"
 
     def __post_init__(self) -> None:
@@ -64,11 +68,12 @@ class MoESpec:
             "d_ff": (1, MAX_WIDTH),
             "groups": (1, MAX_GROUPS),
             "groups_kept": (1, self.groups),
+            "group_top_k": (1, 2),
             "shared_experts": (0, MAX_EXPERTS),
         }
         for name, (low, high) in ranges.items():
             object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
-        for name in ("renormalize", "selection_bias", "router_bias", "expert_bias", "weight_on_input"):
+        for name in ("renormalize", "selection_bias", "router_bias", "expert_bias", "expert_scale", "weight_on_input"):
             check_bool(name, getattr(self, name))
         check_float("scale", self.scale)
         check_float("glu_limit", self.glu_limit, above=0)
@@ -79,10 +84,10 @@ class MoESpec:
         for field, format, width in zip(
             ("weights", "up_weights", "down_weights"), self.formats, ("d_model", "d_model", "d_ff"), strict=True
         ):
-            check_choice(field, format, FORMATS)
-            if getattr(self, width) % FORMATS[format].block:
+            check_choice(field, format, GGML_FORMATS)
+            if getattr(self, width) % GGML_FORMATS[format].block:
                 raise ValueError(
-                    f"{width} must be a multiple of {FORMATS[format].block} for {format} weights, "
+                    f"{width} must be a multiple of {GGML_FORMATS[format].block} for {format} weights, "
                     f"not {getattr(self, width)}"
                 )
 
@@ -100,10 +105,19 @@ class MoESpec:
         return self.weights, self.up_weights or self.weights, self.down_weights or self.weights
 
     @property
+    def has_gate(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
+    def matrix_formats(self) -> dict[str, str]:
+        """The matrices that an expert has, with their formats."""
+        return dict(list(zip(("gate", "up", "down"), self.formats, strict=True))[not self.has_gate :])
+
+    @property
     def expert_bytes(self) -> int:
-        """The size of one expert's three matrices in a GGUF file."""
-        return sum(FORMATS[format].bytes_for(self.d_model * self.d_ff) for format in self.formats)
+        """The size of one expert's matrices in a GGUF file."""
+        return sum(GGML_FORMATS[format].bytes_for(self.d_model * self.d_ff) for format in self.matrix_formats.values())
 
     def flops(self, tokens: int) -> int:
         """The multiplications and additions of the router and the chosen experts."""
-        return 2 * tokens * self.d_model * (self.experts + 3 * self.top_k * self.d_ff)
+        return 2 * tokens * self.d_model * (self.experts + len(self.matrix_formats) * self.top_k * self.d_ff)

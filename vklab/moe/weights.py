@@ -21,17 +21,18 @@ _AXES = {
     "gate_bias": ("experts", "d_ff"),
     "up_bias": ("experts", "d_ff"),
     "down_bias": ("experts", "d_model"),
+    "expert_scale": ("experts",),
 }
 _FORMAT_FIELDS = {"gate": "weights", "up": "up_weights", "down": "down_weights"}
 
 
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
-    """The arrays are float32. A bias is present exactly when the spec says so."""
+    """The arrays are float32. A bias, the gate or the scale is present exactly when the spec says so."""
 
     spec: MoESpec
     router: np.ndarray  # [experts, d_model]
-    gate: Quantized  # [experts, d_ff, d_model]
+    gate: Quantized | None  # [experts, d_ff, d_model]
     up: Quantized  # [experts, d_ff, d_model]
     down: Quantized  # [experts, d_model, d_ff]
     router_bias: np.ndarray | None = None  # [experts]
@@ -39,6 +40,7 @@ class LayerWeights:
     gate_bias: np.ndarray | None = None  # [experts, d_ff]
     up_bias: np.ndarray | None = None  # [experts, d_ff]
     down_bias: np.ndarray | None = None  # [experts, d_model]
+    expert_scale: np.ndarray | None = None  # [experts]
 
     def read_only(self) -> "LayerWeights":
         """The device has its own copy, which an edit here would not reach."""
@@ -59,6 +61,11 @@ def weights_from_arrays(
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"unexpected argument {unknown[0]!r}; the options are {', '.join(known)}")
     settings = {name: value for name, value in options.items() if name not in _AXES}
+    if (matrices["gate"] is None) != (options.get("activation") == "relu2"):
+        raise ValueError('gate must be None with activation="relu2", and only then')
+    matrices = {name: part for name, part in matrices.items() if name != "gate" or part is not None}
+    if "gate" not in matrices and options.get("gate_bias") is not None:
+        raise ValueError("gate_bias needs a gate")
     biases = {
         name: value for name, value in options.items() if name in _AXES and value is not None and value is not False
     }
@@ -74,7 +81,7 @@ def weights_from_arrays(
 
     formats: dict[str, Any] = {}
     for name, field in _FORMAT_FIELDS.items():
-        part, asked = parts[name], settings.pop(field, None)
+        part, asked = parts.get(name, parts["up"]), settings.pop(field, None)
         if isinstance(part, Quantized) and asked not in (None, part.format):
             raise ValueError(f"{field} is {asked!r}, but {name} is already quantized to {part.format}")
         natural = "f16" if getattr(part, "dtype", None) == np.float16 else "f32"
@@ -82,7 +89,9 @@ def weights_from_arrays(
     formats |= {field: None for field in ("up_weights", "down_weights") if formats[field] == formats["weights"]}
     has_bias = any(f"{name}_bias" in parts for name in matrices)
     implied: dict[str, Any] = (
-        sizes | {"expert_bias": has_bias} | {name: name in parts for name in ("router_bias", "selection_bias")}
+        sizes
+        | {"expert_bias": has_bias}
+        | {name: name in parts for name in ("router_bias", "selection_bias", "expert_scale")}
     )
     if clash := [name for name in implied if settings.pop(name, implied[name]) != implied[name]]:
         raise ValueError(f"{clash[0]} is {options[clash[0]]!r}, but the arrays make it {implied[clash[0]]}")
@@ -91,8 +100,9 @@ def weights_from_arrays(
 
     if has_bias:
         parts = {f"{name}_bias": np.zeros(parts[name].shape[:2]) for name in matrices} | parts
-    format_of = dict(zip(_FORMAT_FIELDS, spec.formats, strict=True))
-    return LayerWeights(spec, **{name: _finite_copy(name, part, format_of.get(name)) for name, part in parts.items()})
+    copies: dict[str, Any] = {"gate": None}
+    copies |= {name: _finite_copy(name, part, spec.matrix_formats.get(name)) for name, part in parts.items()}
+    return LayerWeights(spec, **copies)
 
 
 def _finite_copy(name: str, part: Any, format: str | None) -> Any:
@@ -123,7 +133,7 @@ def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> Lay
     """
     rng = np.random.default_rng(seed)
     experts, d_model, d_ff = spec.experts, spec.d_model, spec.d_ff
-    output = 1 / (16 * share_norm)
+    output = 1 / ((16 if spec.has_gate else 32) * share_norm)  # relu² is twice as large as a GLU
 
     def bias(present: bool, spread: float, *shape: int) -> np.ndarray | None:
         return rng.normal(0, spread, shape).astype(np.float32) if present else None
@@ -131,12 +141,13 @@ def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> Lay
     return LayerWeights(
         spec,
         random_router(rng, spec),
-        random_quantized(rng, (experts, d_ff, d_model), spec.formats[0], d_model**-0.5),
+        random_quantized(rng, (experts, d_ff, d_model), spec.formats[0], d_model**-0.5) if spec.has_gate else None,
         random_quantized(rng, (experts, d_ff, d_model), spec.formats[1], d_model**-0.5),
         random_quantized(rng, (experts, d_model, d_ff), spec.formats[2], d_ff**-0.5 * output),
         router_bias=bias(spec.router_bias, 0.02, experts),
         selection_bias=bias(spec.selection_bias, 0.2 / experts if spec.gating == "softmax" else 0.002, experts),
-        gate_bias=bias(spec.expert_bias, 0.2, experts, d_ff),
+        gate_bias=bias(spec.expert_bias and spec.has_gate, 0.2, experts, d_ff),
         up_bias=bias(spec.expert_bias, 0.2, experts, d_ff),
         down_bias=bias(spec.expert_bias, 0.1 * output, experts, d_model),
+        expert_scale=rng.uniform(0.5, 1.5, experts).astype(np.float32) if spec.expert_scale else None,
     )

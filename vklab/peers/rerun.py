@@ -14,7 +14,7 @@ from vklab.bench.results import COLUMNS
 from vklab.bench.sweep import collect, open_bench
 from vklab.gpu.device import DeviceChoice
 from vklab.kernels.plan import Policy
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.spec import MoESpec
 
 _SIZES = {"experts": "experts", "top_k": "top_k", "d_model": "cols", "d_ff": "rows", "tokens": "tokens"}
@@ -109,8 +109,8 @@ def _infer_shared_input(products: list[dict[Any, Any]]) -> None:
 def _make_point(template: Point, shape: Mapping[str, Any]) -> Point:
     if missing := [_SIZES.get(name, name) for name, value in shape.items() if value is None]:
         raise ValueError(f"the pasted row does not give {', '.join(missing)}")
-    if shape["weights"] not in FORMATS:
-        raise ValueError(f"vklab has no {shape['weights']} weights")
+    if shape["weights"] not in GGML_FORMATS:
+        raise ValueError(f"the gguf package knows no {shape['weights']} weights")
     fields = {name: shape[name] for name in ("experts", "top_k", "d_model", "d_ff", "weights")}
     spec = MoESpec(**fields, down_weights="f16")  # no down: any number of rows will do
     return replace(template, spec=spec, tokens=shape["tokens"], shared_input=shape["shared_input"])

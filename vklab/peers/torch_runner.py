@@ -22,7 +22,7 @@ from vklab.peers.peer import PeerRunner
 
 
 class _Experts(NamedTuple):
-    gate_up: torch.Tensor  # [experts, 2·d_ff, d_model]
+    gate_up: torch.Tensor  # [experts, 2·d_ff, d_model], or up alone
     down: torch.Tensor  # [experts, d_model, d_ff]
 
 
@@ -42,13 +42,14 @@ class Chain:
         self._spec = spec = weights.spec
         if spec.d_model % 8 or spec.d_ff % 8:
             raise Unsupported("torch's grouped matmul needs d_model and d_ff to be multiples of 8")
-        first = _Experts(torch.cat([dequantize(weights.gate), dequantize(weights.up)], 1), dequantize(weights.down))
+        gate_up = torch.cat([dequantize(matrices) for matrices in (weights.gate, weights.up) if matrices], 1)
+        first = _Experts(gate_up, dequantize(weights.down))
         self._copies = [first, *(_Experts(first.gate_up.clone(), first.down.clone()) for _ in range(copies - 1))]
         self._routers = [upload(router) for router in routers]
         self._router_bias, self._selection_bias = upload(weights.router_bias), upload(weights.selection_bias)
         biases = [bias for bias in (weights.gate_bias, weights.up_bias) if bias is not None]
         self._gate_up_bias = upload(np.hstack(biases) if biases else None, torch.bfloat16)
-        self._down_bias = upload(weights.down_bias)
+        self._down_bias, self._scale = upload(weights.down_bias), upload(weights.expert_scale)
         self._all_ids = torch.arange(spec.experts, dtype=torch.int32, device=device)
 
     def __call__(self, x: torch.Tensor, chained: bool = True) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -72,7 +73,9 @@ class Chain:
         gate_up = torch._grouped_mm(rows, experts.gate_up.mT, offs=ends)
         if self._gate_up_bias is not None:
             gate_up += self._gate_up_bias.index_select(0, row_ids)
-        hidden = _glu(spec, *gate_up.chunk(2, dim=1))
+        hidden = _glu(spec, *gate_up.chunk(2, dim=1)) if spec.has_gate else gate_up.relu().square()
+        if self._scale is not None:
+            hidden *= self._scale.index_select(0, row_ids).bfloat16()[:, None]
         if not spec.weight_on_input:
             hidden *= row_shares  # before down, where rows are usually shortest
         rows = torch._grouped_mm(hidden, experts.down.mT, offs=ends)
@@ -82,6 +85,7 @@ class Chain:
         y = x + y if residual else y
         if self._down_bias is not None:
             bias_shares = torch.ones_like(shares) if spec.weight_on_input else shares
+            bias_shares = bias_shares if self._scale is None else bias_shares * self._scale[ids]
             y.addmm_(x.new_zeros(len(x), spec.experts).scatter_(1, ids, bias_shares), self._down_bias)
         return y, ids
 
@@ -99,7 +103,7 @@ def _route(spec: MoESpec, logits: torch.Tensor, bias: torch.Tensor | None) -> tu
     ranking = scores if bias is None else scores + bias
     if spec.groups > 1:
         grouped = ranking.view(len(ranking), spec.groups, -1)
-        sums = grouped.topk(2).values.sum(2)
+        sums = grouped.topk(spec.group_top_k).values.sum(2)
         dropped = sums.topk(spec.groups - spec.groups_kept, largest=False).indices
         ranking = grouped.scatter(1, dropped[:, :, None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(1)
     shares, ids = ranking.topk(spec.top_k, sorted=False)
@@ -114,6 +118,8 @@ def _route(spec: MoESpec, logits: torch.Tensor, bias: torch.Tensor | None) -> tu
 
 
 def _glu(spec: MoESpec, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    if spec.activation == "geglu":
+        return functional.gelu(gate, approximate="tanh") * up
     if spec.activation != "swiglu":
         gate, up = gate.clamp(max=spec.glu_limit), up.clamp(-spec.glu_limit, spec.glu_limit)
     if spec.activation == "swiglu_oai":

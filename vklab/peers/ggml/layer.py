@@ -22,6 +22,7 @@ class Router(NamedTuple):
 class Projection(NamedTuple):
     matrices: Tensor
     bias: Tensor | None
+    scale: Tensor | None = None  # [experts, 1]
 
 
 def max_tensors(spec: MoESpec) -> int:
@@ -38,7 +39,7 @@ def add_layer(
     x: Tensor,
     residual: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Append moe(x) or x + moe(x), and return it and the ids. `gate_up` is gate and up, or one projection with both."""
+    """Append moe(x) or x + moe(x), and return it and the ids. `gate_up` is gate and up, up alone, or both in one."""
     tokens = shape_of(x)[2]
     logits = graph.mul_mat(router.matrix, x)
     if router.bias:
@@ -48,19 +49,22 @@ def add_layer(
 
     def project(projection: Projection, inputs: Tensor) -> Tensor:
         product = graph.mul_mat_id(projection.matrices, inputs, ids)
-        return graph.add_id(product, projection.bias, ids) if projection.bias else product
+        product = graph.add_id(product, projection.bias, ids) if projection.bias else product
+        if not projection.scale:
+            return product
+        return graph.mul(product, graph.get_rows(graph.repeat_4d(projection.scale, 1, spec.experts, tokens, 1), ids))
 
     inputs = graph.reshape(x, tokens, 1, spec.d_model)
     if spec.weight_on_input:
         inputs = graph.mul(graph.repeat_4d(inputs, spec.d_model, spec.top_k, tokens, 1), shares)
     halves = [project(projection, inputs) for projection in gate_up]
-    if len(halves) == 1:
+    if len(halves) == 1 and spec.has_gate:
         _, token_bytes, slot_bytes, _ = strides_of(halves[0])
         halves = [
             graph.view_3d(halves[0], spec.d_ff, spec.top_k, tokens, slot_bytes, token_bytes, offset)
             for offset in (0, slot_bytes // 2)
         ]
-    outputs = project(down, _glu(graph, spec, *halves))
+    outputs = project(down, _glu(graph, spec, *halves) if spec.has_gate else graph.sqr(graph.relu(*halves)))
     if not spec.weight_on_input:
         outputs = graph.mul(outputs, shares)
 
@@ -109,14 +113,17 @@ def _mask_groups(graph: Context, spec: MoESpec, ranking: Tensor) -> Tensor:
     """The ranking, with −inf for the experts outside each token's best groups."""
     tokens, size = shape_of(ranking)[2], spec.experts // spec.groups
     grouped = graph.reshape(ranking, tokens, spec.groups, size)
-    best_two = graph.get_rows(graph.reshape(grouped, tokens, spec.groups, size, 1), graph.argsort_top_k(grouped, 2))
-    sums = graph.sum_rows(graph.reshape(best_two, tokens, spec.groups, 2))
+    best = graph.argsort_top_k(grouped, spec.group_top_k)
+    scores = graph.get_rows(graph.reshape(grouped, tokens, spec.groups, size, 1), best)
+    sums = graph.sum_rows(graph.reshape(scores, tokens, spec.groups, spec.group_top_k))
     kept = graph.argsort_top_k(graph.reshape(sums, tokens, spec.groups), spec.groups_kept)
     masked = graph.set_rows(graph.fill(grouped, -math.inf), graph.get_rows(grouped, kept), kept)
     return graph.reshape(masked, tokens, spec.experts)
 
 
 def _glu(graph: Context, spec: MoESpec, gate: Tensor, up: Tensor) -> Tensor:
+    if spec.activation == "geglu":
+        return graph.geglu_split(gate, up)
     if spec.activation == "swiglu_oai":
         return graph.swiglu_oai(gate, up, spec.glu_alpha, spec.glu_limit)
     if spec.activation == "swiglu_clamped":

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as GGMLType
 
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import check_path
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.quantized import Quantized
 
 Tensor = int  # the address of a ggml_tensor
@@ -77,8 +77,8 @@ _SIGNATURES = {
     "i:ppp": "backend_tensor_alloc",
     "-:ppzz": "backend_tensor_set backend_tensor_get",
     "p:pillll": "new_tensor_4d",
-    "p:pp": "backend_alloc_ctx_tensors soft_max sigmoid softplus sqrt sum_rows cont",
-    "p:ppp": "add mul div mul_mat get_rows swiglu_split",
+    "p:pp": "backend_alloc_ctx_tensors soft_max sigmoid softplus sqrt sqr relu sum_rows cont",
+    "p:ppp": "add mul div mul_mat get_rows swiglu_split geglu_split",
     "p:pppp": "mul_mat_id add_id set_rows",
     "p:ppi": "argsort_top_k",
     "p:ppf": "scale fill",
@@ -201,7 +201,7 @@ class Context:
     def constant(self, values: Quantized | np.ndarray) -> Tensor:
         """A tensor that `upload` will fill. An array becomes float32, unless it is int32."""
         if isinstance(values, Quantized):
-            type, data = FORMATS[values.format].ggml_type, values.raw
+            type, data = GGML_FORMATS[values.format].ggml_type, values.raw
         elif values.dtype == np.int32:
             type, data = GGMLType.I32, values
         else:

@@ -82,12 +82,10 @@ class GgmlRunner(PeerRunner):
         biases = [_optional(store, bias) for bias in (weights.router_bias, weights.selection_bias)]
         self._routers = [Router(store.constant(router), *biases) for router in routers]
         store.upload()
-        self._down = self._upload(weights.down, weights.down_bias, copies)
-        gate, up = (
-            self._upload(weights.gate, weights.gate_bias, copies),
-            self._upload(weights.up, weights.up_bias, copies),
-        )
-        self._layouts, self._obstacles = {"separate": [gate, up]}, {}
+        self._down = self._upload(weights.down, weights.down_bias, copies, weights.expert_scale)
+        parts = (weights.gate, weights.gate_bias), (weights.up, weights.up_bias)
+        self._layouts = {"separate": [self._upload(matrices, bias, copies) for matrices, bias in parts if matrices]}
+        self._obstacles = {}
         try:
             self._layouts |= {"merged": [self._upload(*_merge(weights), copies)]} if self.merges else {}
         except Unsupported as error:
@@ -195,9 +193,12 @@ class GgmlRunner(PeerRunner):
         self._drop_batch()
         self._weights_memory.close()
 
-    def _upload(self, matrices: Quantized, bias: np.ndarray | None, copies: int) -> list[Projection]:
-        store = self._context(self._weights_memory, 2 * copies)
-        projections = [Projection(store.constant(matrices), _optional(store, bias)) for _ in range(copies)]
+    def _upload(
+        self, matrices: Quantized, bias: np.ndarray | None, copies: int, scale: np.ndarray | None = None
+    ) -> list[Projection]:
+        store = self._context(self._weights_memory, 2 * copies + 1)
+        scales = None if scale is None else store.constant(scale[:, None])
+        projections = [Projection(store.constant(matrices), _optional(store, bias), scales) for _ in range(copies)]
         store.upload()
         return projections
 
@@ -230,6 +231,8 @@ def _optional(store: Context, array: np.ndarray | None) -> Tensor | None:
 
 def _merge(weights: LayerWeights) -> tuple[Quantized, np.ndarray | None]:
     """Each expert's gate above its up, as one matrix and one bias."""
+    if not weights.gate:
+        raise Unsupported("there is no gate")
     (experts, d_ff, d_model), format = weights.gate.shape, weights.gate.format
     if weights.up.format != format:
         raise Unsupported("their formats differ")

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from vklab.errors import Unsupported
-from vklab.moe.formats import FORMATS
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.quantized import Quantized, random_quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_router, random_weights
@@ -68,7 +68,7 @@ def _tensors(spec: MoESpec, architecture: str, body: Body) -> dict[str, Quantize
     dense = "q8_0" if spec.weights == "mxfp4" else spec.weights  # as in gpt-oss's own files
 
     def matrix(rows: int, cols: int, gain: float = 1.0) -> Quantized:
-        format = "q8_0" if cols % FORMATS[dense].block else dense
+        format = "q8_0" if cols % GGML_FORMATS[dense].block else dense
         return random_quantized(rng, (1, rows, cols), format, gain * cols**-0.5)
 
     def ones(size: int) -> np.ndarray:
@@ -156,7 +156,7 @@ def write_stand_in(spec: MoESpec, path: Path) -> None:
     for name, tensor in _tensors(spec, architecture, body).items():
         if isinstance(tensor, Quantized):
             raw = tensor.raw if "_exps" in name else tensor.raw[0]
-            writer.add_tensor(name, raw, raw_dtype=FORMATS[tensor.format].ggml_type)
+            writer.add_tensor(name, raw, raw_dtype=GGML_FORMATS[tensor.format].ggml_type)
         else:
             writer.add_tensor(name, tensor)
     try:

@@ -58,7 +58,7 @@ def quantization_errors(distribution: str = "normal") -> pd.DataFrame:
     """How far each format moves a small layer's output from that of the f32 weights. All in float64, with no kernel."""
     spec = replace(SMALL, experts=2, weights="f32")
     layer, x = random_weights(spec), np.random.default_rng(0).standard_normal((32, spec.d_model))
-    originals = [draw_weights(distribution, layer.gate.shape, seed) for seed in range(3)]  # the matrices are square
+    originals = [draw_weights(distribution, layer.up.shape, seed) for seed in range(3)]  # the matrices are square
     outputs = {}
     for name in LESSON_FORMATS:
         gate, up, down = (quantize(matrices, name) for matrices in originals)

@@ -13,7 +13,7 @@ from vklab.arguments import check_choice
 from vklab.errors import Unsupported
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS, check_own_name
-from vklab.moe.presets import preset
+from vklab.models import find_spec
 from vklab.ui.workbench.page import render
 from vklab.workbench.edits import read_start
 from vklab.workbench.exercises import EXERCISES
@@ -28,7 +28,7 @@ _PARSER.add_argument("name", help="yours, for sweeps and the playground")
 add_shader_options(_PARSER)
 _PARSER.add_argument("--file", type=Path, help="with %%shader: work in this file, which is made if it is missing")
 _PARSER.add_argument("--case", action="append", default=[], help='also try this hard case, or "all"')
-_PARSER.add_argument("--preset", help="the model to time")
+_PARSER.add_argument("--preset", help="the model to time: a preset, a file or a hub id")
 _PARSER.add_argument("--weights", metavar="FORMAT", help="to check and time; with --grid, f32 unless given")
 _PARSER.add_argument("--tokens", type=int, metavar="N", help="the batch to time")
 _PARSER.add_argument("--subgroup-size", type=int, metavar="N")
@@ -78,7 +78,7 @@ class Workbench(Magics):
         if options.tunable and not options.grid:
             raise ValueError("--tunable goes with --grid")
         ours = read_shader(read_start(options.start or "plain")[1])
-        spec = preset(options.preset) if options.preset else None
+        spec = find_spec(options.preset) if options.preset else None
         path = options.file and options.file.expanduser()
         # A cell's first line is the command: count it, so that errors name the lines that the editor shows.
         source = path if path and path.exists() else "\n" + (ours if cell is None else cell)
