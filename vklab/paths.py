@@ -1,6 +1,7 @@
 """Where things are. The notebooks and shaders are inside an installed package, and beside it in a checkout."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -29,3 +30,11 @@ def data_folders() -> list[Path]:
     """The folder to write to, then the XDG folder if that is another: the first release used it on every system."""
     xdg = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "vklab")
     return list(dict.fromkeys([_user_folder(platformdirs.user_data_path), xdg]))
+
+
+def short_name(device_name: str) -> str:
+    """What the names of a device's recordings in DATA begin with."""
+    name = re.sub(r"\((r|tm|llvm .*)\)", " ", device_name.lower())
+    if re.match(r"[^(]*\d", name):  # without a model number, only the chip in brackets tells devices apart
+        name = name.partition("(")[0]
+    return "h100" if "H100" in device_name else "-".join(re.findall(r"[a-z0-9]+", name))

@@ -230,7 +230,7 @@ def test_the_paste_box_follows_its_text():
     assert list(box.rows.tokens_per_s) == [10] and "<b>" not in box.summary.value
     assert [row["figure"] for rows in box.view.spec["datasets"].values() for row in rows] == [10]
     box.text.value += "\n| m | tg64 |"
-    assert "line 4" in box.summary.value and not box.view.spec
+    assert "line 4" in box.summary.value
     box.text.value = __file__
     assert "pasted text" in box.summary.value
     box.text.value = ""

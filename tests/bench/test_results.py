@@ -302,3 +302,9 @@ def test_a_point_that_could_not_run_is_tried_again(path, sweep, monkeypatch):
         patch.setattr(Bench, "measure", lambda bench, points: [bench.failed(points[0], vklab.Unsupported("no memory"))])
         assert [sweep(1).status[0] for _ in range(2)] == ["unsupported"] * 2
     assert list(sweep(1).status) == ["ok"] and list(vklab.load_results(path).status) == ["unsupported", "ok"]
+
+
+def test_a_notebook_shows_the_columns_that_matter_of_a_wide_table():
+    with pd.option_context("display.max_columns", 20):  # a notebook's default
+        page = vklab.load_results(Path(__file__).parent / "data/results-v1.csv")._repr_html_()
+    assert all(f"<th>{name}</th>" in page for name in ("...", "variant", "status", "time_us", "reason"))

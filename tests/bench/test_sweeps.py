@@ -163,7 +163,9 @@ def test_a_huge_batch_needs_only_what_its_op_reads_or_is_refused_before_anything
 
 def test_weights_are_not_made_again_for_another_k_or_routing(device, monkeypatch):
     made, real = [], workload.random_weights
-    monkeypatch.setattr(workload, "random_weights", lambda *arguments: made.append(1) or real(*arguments))
+    monkeypatch.setattr(
+        workload, "random_weights", lambda *arguments, **options: made.append(1) or real(*arguments, **options)
+    )
     table = vklab.sweep(SPEC, top_k=[1, 2, 4], routing=["uniform", "zipf"], variant="matvec", quick=True, device=device)
     assert set(table.status) == {"ok"} and len(made) == 1
 

@@ -6,6 +6,7 @@ import pytest
 
 import vklab
 from vklab.kernels.layout import device_bytes, repack
+from vklab.moe import quantized
 from vklab.moe.accuracy import judge
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import arbitrary_blocks
@@ -76,3 +77,12 @@ def test_weights_take_little_more_room_than_in_their_file(format):
     assert repack(w).nbytes == device_bytes(format, *w.shape)
     for cols in (256, 512, 768, 2048):
         assert 1 <= device_bytes(format, 16, 256, cols) / FORMATS[format].bytes_for(16 * 256 * cols) <= 1.15
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_pooled_weights_repack_and_decode_as_their_bytes_do(format, monkeypatch):
+    monkeypatch.setattr(quantized, "_POOLED_FROM", 0)
+    pooled = quantized.random_pooled(np.random.default_rng(0), (3, 128, 256), format, 0.1)
+    plain = quantized.Quantized(pooled.raw, format, pooled.shape)
+    assert isinstance(pooled, quantized.Pooled) and len(np.unique(pooled.picks, axis=0)) == 3
+    assert np.array_equal(repack(pooled), repack(plain)) and np.array_equal(pooled.dequantize(), plain.dequantize())

@@ -53,26 +53,34 @@ class Lab:
             polling=100,
         )
 
-    def drag(self, page, label, share):
-        """Take the handle of the slider with this label to a share of its length. Returns its readout."""
-        slider = page.locator(".widget-slider", has=page.get_by_text(label, exact=True))
-        slider.locator(".noUi-handle").hover()
-        track = slider.locator(".noUi-base").bounding_box()
-        page.mouse.down()
-        page.mouse.move(track["x"] + share * track["width"], track["y"], steps=3)
-        page.mouse.up()
-        return slider.locator(".widget-readout").inner_text()
+    def execute(self, page, code):
+        """Run code in the notebook's kernel, and return what it prints."""
+        return page.evaluate(
+            """async (code) => {
+              const running = jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({ code });
+              let text = "";
+              running.onIOPub = ({ content }) => { text += content.text ?? content.evalue ?? "" };
+              await running.done;
+              return text.trim();
+            }""",
+            code,
+        )
+
+    def leave(self, page):
+        """End the page and its kernel."""
+        page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.close()
 
     def _refuse(self, route):
         self.problems.append(f"a request to {route.request.url}")
         route.abort()
 
 
-@pytest.fixture
-def lab(tmp_path):
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
     if not (chromium := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the browser tests need chromium on the PATH")
-    with open_lab(tmp_path, chromium) as lab:
+    with open_lab(tmp_path_factory.mktemp("lab"), chromium) as lab:
         yield lab
 
 

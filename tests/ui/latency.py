@@ -1,51 +1,50 @@
-"""The time from letting go of a slider to the new point on the page, in real JupyterLab.
+"""The time from a move of the playground's controls until its worker reports the new point, on the default device.
 
     ./run python tests/ui/latency.py
 
-The caches start empty, so the first round compiles shaders and builds pipelines, and the later ones do not.
+Each move is made once the work before it is done, and again while that work is still going on.
 """
 
-import os
-import random
-import shutil
-import statistics
-import tempfile
-from pathlib import Path
+import queue
+import time
+from contextlib import closing
+from dataclasses import replace
 
-from conftest import open_lab
+import vklab
+from vklab.ui.playground.meter import kernels, live_source
+from vklab.ui.playground.settings import PEER, Cell, View
+from vklab.ui.playground.worker import Worker
 
-ROUNDS = 4
-# Each slider goes away from the default shape and comes back, as shares of its length.
-MOVES = {"experts": (0.3, 0.44), "top k": (0.2, 0.47), "batch": (1.0, 0.375), "subgroup": (0.4, 0.2)}
-STOPWATCH = """() => {
-  const view = document.querySelector('.vklab-throughput');
-  const point = () => view.querySelector('[aria-label^="your setting"]')?.getAttribute('aria-label');
-  let start, before;
-  addEventListener('mouseup', () => { start = performance.now(); before = point(); window.seconds = 0 }, true);
-  new MutationObserver(() => {
-    if (!window.seconds && point() !== before) window.seconds = (performance.now() - start) / 1000;
-  }).observe(view, { childList: true });
-}"""
+QWEN = {"model": "qwen3.6-35b", "weights": "q4_k", "experts": 256, "top_k": 8}
+GPT_OSS = {"model": "gpt-oss-20b", "weights": "mxfp4", "experts": 32, "top_k": 4}
+WHEN_DONE = [{"tokens": 32}, {"top_k": 4}, QWEN]
+WHILE_BUSY = [{"tokens": 4}, {"top_k": 6}, {"tokens": 16}, {"top_k": 2}, {"routing": "zipf"}, GPT_OSS]
 
 
 def main():
-    pauses = random.Random(0)  # so that moves land at different moments of the work in the background
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = str(Path(folder, "cache"))
-        print(f"load before: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
-        with open_lab(Path(folder), shutil.which("chromium")) as lab:
-            page = lab.run("00_playground.ipynb")
-            page.wait_for_selector(".vklab-errors svg")
-            page.evaluate(STOPWATCH)
-            seconds = {label: [] for label in MOVES}
-            for label, share in [(label, share) for label, shares in MOVES.items() for share in shares] * ROUNDS:
-                page.wait_for_timeout(pauses.uniform(500, 4000))
-                lab.drag(page, label, share)
-                seconds[label].append(page.wait_for_function("window.seconds", polling=200).json_value())
-        for label, (first, *later) in seconds.items():
-            print(
-                f"{label:<9} first {first:.2f} s; then median {statistics.median(later):.2f}, most {max(later):.2f} s"
-            )
+    source, reports = live_source(vklab.open_device()), queue.Queue()
+    cell = Cell("granite-3b", "q8_0", "uniform", 40, 8, 8, source.native_size)
+    view = View(source, cell, kernels(source), (PEER, "matvec", "tiled_sorted"))
+
+    def wait(what, condition):
+        start = time.perf_counter()
+        while True:
+            survey, problem = reports.get(timeout=120)
+            assert not problem, problem
+            if survey.view == view and condition(survey):
+                row = survey.current
+                return print(f"{time.perf_counter() - start:6.2f} s  {what}: {row.get('time_us') or row['reason']}")
+
+    print(source.label)
+    with closing(Worker(view, lambda *report: reports.put(report))) as worker:
+        wait("the first point", lambda survey: survey.current)
+        for move in WHEN_DONE + WHILE_BUSY:
+            if move in WHEN_DONE:
+                worker.request(view)
+                wait("  the rest of the view", lambda survey: not (survey.jobs or survey.spare_jobs))
+            time.sleep(2 if move in WHEN_DONE else 0.5)  # as a person would; an idle GPU slows down meanwhile
+            worker.request(view := replace(view, cell=view.cell._replace(**move)))
+            wait(move, lambda survey: survey.current)
 
 
 if __name__ == "__main__":

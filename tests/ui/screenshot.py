@@ -1,4 +1,4 @@
-"""Make docs/images/playground.png. Do it on an idle machine: the picture shows timings.
+"""Make docs/images/playground.png, from the recorded device.
 
 ./run python tests/ui/screenshot.py
 """
@@ -11,8 +11,8 @@ from conftest import NOTEBOOKS, open_lab
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), shutil.which("chromium")) as lab:
-        page = lab.run("00_playground.ipynb", width=1700)
-        done = "document.querySelector('.vklab-status')?.innerText.startsWith('Done')"
-        page.wait_for_function(done, polling=1000, timeout=600_000)
-        page.wait_for_timeout(1000)
+        page = lab.run("00_playground.ipynb", width=1720, height=880)
+        page.get_by_label("device", exact=True).select_option(label="Recorded on an H100")
+        page.wait_for_selector(".vklab-main :text('recorded on')")
+        page.wait_for_timeout(2000)  # for the other charts
         page.locator(".vklab-playground").screenshot(path=NOTEBOOKS.parent / "docs" / "images" / "playground.png")

@@ -1,42 +1,239 @@
+"""The playground in JupyterLab. The tests share one page, and each first sets the controls that it depends on."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
 from playwright.sync_api import expect
 
-expect.set_options(timeout=90_000)
-CHARTS = ("throughput", "load", "stages", "errors")
+import vklab
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=120_000)
+RECORDED = "Recorded on an H100"
+SETTLE = """
+import time
+from vklab.ui.playground.settings import SLIDERS
+
+def _settled(survey):
+    view, cell = survey.view, survey.view.cell
+    shown = (cell.experts, cell.tokens, cell.top_k, cell.subgroup_size), len(view.ticked), SLIDERS[view.x]
+    return shown == {shown} and view == playground._controls.view() and not survey.jobs
+
+_deadline = time.monotonic() + 240
+while not _settled(playground._shown):
+    assert time.monotonic() < _deadline, "the page never settled"
+    time.sleep(0.05)
+"""
 
 
-def test_each_slider_changes_the_charts(lab):
-    page = lab.run("00_playground.ipynb")
-    throughput, load, stages, errors = (page.locator(f".vklab-{name} svg") for name in CHARTS)
-    expect(errors).to_contain_text("pass")
-    expect(page.locator(".vklab-note")).to_contain_text("32 experts, top 8")
-    marked_point = throughput.locator('[aria-label^="your setting"]')
+class Page:
+    def __init__(self, lab):
+        self.lab, self.page = lab, lab.run("00_playground.ipynb", 1280, 720)
 
-    def move(label, share):
-        before = marked_point.get_attribute("aria-label")
-        value = lab.drag(page, label, share)
-        expect(marked_point).not_to_have_attribute("aria-label", before)
-        return value
+    def __getitem__(self, name):
+        return self.page.locator(f".vklab-{name}")
 
-    experts = move("experts", 0.3)
-    expect(load).to_contain_text(f"of {experts} experts are read")
-    assert experts == "16"
+    def type(self, **numbers):
+        for label, number in numbers.items():
+            box = self.page.get_by_role("textbox", name=label.replace("_", " "), exact=True)
+            box.fill(str(number))
+            box.press("Enter")
 
-    assert move("batch", 0) == "1"
-    expect(stages).to_contain_text("Time per stage at batch 1")
-    expect(load).to_contain_text("8 of 16 experts are read")
+    def choose(self, **labels):
+        for name, label in labels.items():
+            self.page.get_by_label(name.rstrip("_"), exact=True).select_option(label=label)
 
-    page.get_by_role("button", name="Pin curves").click()
-    expect(throughput).to_contain_text("pinned: 16 experts, top 8")
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
 
-    assert move("top k", 0) == "1"
-    expect(load).to_contain_text("1 of 16 experts are read")
+    def tick(self, on, *names):
+        for name in names:
+            self.page.get_by_role("checkbox", name=name, exact=True).set_checked(on)
 
-    size, mode = move("subgroup", 1).split()
-    assert size == "128"
-    expect(errors).to_contain_text(f"{mode} subgroups" if mode != "native" else "pass")
-    expect(page.locator(".vklab-note")).to_contain_text(f"subgroup 128 {mode}")
-    expect(page.locator(".vklab-headline")).to_contain_text("pass")
+    def start(self, device, **numbers):
+        """Curves over the batch, with nothing pinned. On the recording, the first three kernels are ticked."""
+        self.page.get_by_label("device", exact=True).select_option(index=device)
+        expect(self["notes"]).to_contain_text("Nothing runs here" if device == 2 else "A CPU")
+        if self.page.get_by_role("button", name="Unpin").count():
+            self.press("Unpin")
+        self.choose(show="curves", over="batch", weights="q8_0")
+        self.tick(device == 2, "llama.cpp", "matvec", "tiled_sorted")
+        self.type(**{"experts": 40, "top_k": 8, "batch": 8, "subgroup": 32 if device == 2 else 8} | numbers)
+        self.settle()
 
-    assert page.locator(".vklab-problem").count() == 0
-    assert page.locator(".vklab-playground").bounding_box()["height"] < 800
-    assert lab.problems == []
+    def settle(self):
+        """Until the kernel has drawn the view that the page's controls show, and the browser has its words."""
+        numbers = tuple(int(box.input_value()) for box in self["slider"].get_by_role("textbox").all())
+        shown = (
+            numbers,
+            self["ticks"].locator("input:checked").count(),
+            self["bar"].locator("select").nth(1).input_value(),
+        )
+        assert not self.lab.execute(self.page, SETTLE.format(shown=shown))
+        points = self.lab.execute(self.page, "print(len(playground.results))")
+        expect(self["status"]).to_contain_text(f"Done: {points} points")
+
+    def rate(self):
+        """The headline's tokens/s, once the page shows the kernel's latest figure."""
+        text = self.lab.execute(
+            self.page, "from vklab.ui.playground import panels; print(panels.rate(playground._shown.current))"
+        )
+        expect(self["rate"].locator("b")).to_have_text(text)
+        return float(text.replace(",", ""))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_devices(tmp_path_factory):
+    """Lavapipe and a copy of its library, which is a second device to Vulkan. The server's kernels inherit both."""
+    folders, second = [Path(sys.prefix, "share"), Path("/usr/share")], tmp_path_factory.mktemp("driver") / "lvp.json"
+    first = next(path for folder in folders for path in folder.glob("vulkan/icd.d/lvp_icd*.json"))
+    manifest = json.loads(first.read_text())
+    manifest["ICD"]["library_path"] = shutil.copy(manifest["ICD"]["library_path"], second.parent)
+    second.write_text(json.dumps(manifest))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VK_DRIVER_FILES", f"{first}{os.pathsep}{second}")
+        yield
+
+
+@pytest.fixture(scope="module")
+def ui(two_devices, lab):
+    ui = Page(lab)
+    expect(ui["headline"]).to_contain_text("pass")
+    yield ui
+    assert lab.problems == [] and ui["problem"].count() == 0
+    lab.leave(ui.page)
+
+
+def test_the_first_view_is_calm_and_fits_a_small_window(ui):
+    expect(ui["kernels"].locator("td:first-child")).to_contain_text(["the plan", "llama.cpp", "matvec", "tiled_sorted"])
+    assert ui["kernels"].locator("tr").count() == 5
+    notebook, page = ui.page.locator(".jp-WindowedPanel-outer").bounding_box(), ui["page"].bounding_box()
+    assert page["height"] <= notebook["height"] and page["width"] <= notebook["width"]
+    assert ui["page"].evaluate("page => page.scrollHeight <= page.clientHeight && page.scrollWidth <= page.clientWidth")
+
+
+def test_the_recording_is_labelled_and_every_slider_can_be_the_axis(ui):
+    ui.start(2)
+    expect(ui["peer"]).to_contain_text(re.compile(r"\d×llama.cpp's speed"))
+    for label, title in (("experts", "experts"), ("top k", "(top_k)"), ("subgroup", "64 emulated"), ("batch", "512")):
+        ui.choose(over=label)
+        expect(ui["main"]).to_contain_text(title)
+        expect(ui["main"]).to_contain_text("recorded on NVIDIA H100")
+        expect(ui["errors"]).to_contain_text(f" at {label} ")
+    ui.choose(show="map of the winner")
+    expect(ui["main"]).to_contain_text(re.compile(r"(?=.*The fastest kernel recorded on)(?=.*tiled_sorted|.*coopmat)"))
+    ui.choose(show="map of the speed-up", over="experts")  # the other axis was experts, so the two swap
+    expect(ui["main"]).to_contain_text(re.compile(r"(?=.*Speed-up over llama.cpp)(?=.*batch \(tokens\))(?=.*\d×)"))
+
+
+def test_a_dragged_or_typed_number_moves_the_point_and_the_error_chart(ui):
+    ui.start(2)
+    ui.page.get_by_role("slider", name="batch").fill("0")
+    expect(ui["errors"]).to_contain_text(re.compile(r"e-\d\d at batch 1(?!\d)"))
+    ui.press("Expert load")
+    for typed, taken in (("130", 128), ("many", 128), ("9", 8)):
+        ui.type(experts=typed)
+        expect(ui.page.get_by_role("textbox", name="experts")).to_have_value(str(taken))
+        expect(ui["detail"]).to_contain_text(f"8 of {taken} experts are read")
+
+
+def test_a_pin_compares_headline_with_headline_and_follows_the_ticks(ui):
+    ui.start(2, batch=16)
+    pinned = ui.rate()
+    ui.press("Pin")
+    ui.type(experts=128, batch=1)
+    ui.settle()
+    expect(ui["pinned"]).to_have_text(f"{ui.rate() / pinned:.2f}×pinned: {pinned:,.0f}")
+    expect(ui["pin"]).to_have_text("Pinned: 40 experts, batch 16.")
+    dotted = ui["main"].locator('.mark-line [stroke-dasharray="1,4"]')
+    expect(dotted).to_have_count(4)
+    ui.tick(False, "llama.cpp")
+    expect(dotted).to_have_count(3)
+
+
+def test_the_stage_bars_add_up_to_the_tables_time(ui):
+    ui.start(2)
+    ui.press("Stages")
+    expect(ui["detail"]).to_contain_text("separate run")
+    bars = ui["detail"].locator('[aria-roledescription="bar"][aria-label*="the plan"]')
+    total = sum(float(re.search(r"µs\): ([\d.]+)", bar.get_attribute("aria-label"))[1]) for bar in bars.all())
+    assert total == pytest.approx(1e6 * 8 / ui.rate(), rel=0.002)
+
+
+def test_the_current_point_has_a_tooltip_and_no_bar_hides_behind_the_axis(ui):
+    ui.start(2, experts=128, top_k=4, batch=512)
+    ui.press("Expert load")
+    expect(ui["detail"]).to_contain_text("128 of 128")
+    first = ui["detail"].locator('[aria-roledescription="bar"]').first.bounding_box()
+    axis = ui["detail"].locator('[aria-label^="Y-axis"] .role-axis-domain line').bounding_box()
+    assert first["x"] > axis["x"] + axis["width"] + 1
+    point = ui["main"].locator('[aria-roledescription="point"][aria-label*="kernel: llama.cpp"]').last
+    point.hover(force=True)
+    expect(ui.page.locator("#vg-tooltip-element")).to_contain_text(re.compile(r"llama.cpp\s*batch\s*512"))
+
+
+def test_a_curve_that_a_crash_cuts_is_marked(ui):
+    ui.start(2, experts=8, top_k=1, batch=32)
+    crash = (
+        "playground._shown.rounds[playground._shown.view.cell]['matvec'] = dict(status='failed', reason='<it> died')"
+    )
+    ui.lab.execute(ui.page, f"{crash}; playground._moved()")
+    expect(ui["kernels"]).to_contain_text("failed<it> died")
+    expect(ui["main"].locator('.mark-text [aria-label*="failed: <it> died"]')).to_have_text("✕")
+
+
+def test_the_points_download_and_the_notebooks_advice_keeps_them(ui):
+    ui.start(2)
+    with ui.page.expect_download() as download:
+        ui.press("Download CSV")
+    table = vklab.load_results(download.value.path())
+    assert set(table["device"].str[:11]) == {"recorded on"} and set(table["engine"]) == {"vklab", "ggml"}
+    assert "read `playground.results` in a new cell" in (ui.lab.folder / "00_playground.ipynb").read_text("utf-8")
+    assert ui.lab.execute(ui.page, "print(len(playground.results))") == str(len(table))
+    expect(ui["status"]).to_contain_text(f"Done: {len(table)} points")
+
+
+def test_the_second_device_measures_and_the_plan_stays_open_meanwhile(ui):
+    ui.start(2)
+    ui.press("Plan")
+    ui.choose(over="experts")
+    ui.type(batch=1, top_k=1)
+    ui.tick(False, "matvec", "tiled_sorted")
+    ui.page.get_by_label("device", exact=True).select_option(index=1)
+    expect(ui["notes"]).to_contain_text("A CPU")
+    ui.press("Pin")  # llama.cpp has yet to start, and then to run at ten expert counts
+    expect(ui["pin"]).to_contain_text("pinned while measuring")
+    ui.settle()
+    expect(ui["peer"]).to_contain_text(re.compile(r"\d×"))
+    expect(ui["text"]).to_contain_text("lavapipe")
+    text, side = ui["text"].bounding_box(), ui["right"].bounding_box()
+    assert text["y"] + text["height"] <= side["y"] + side["height"] + 1
+    assert ui.lab.execute(ui.page, "print(playground._worker._here._bench.device.index)") == "1"
+
+
+def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):
+    ui.start(0, batch=1, top_k=1)
+    ui.press("Pin")
+    ui.choose(weights="q4_k")
+    expect(ui["pin"]).to_have_text("Pinned: q8_0.")
+    expect(ui["pinned"]).to_contain_text("×")
+    ui.choose(device=RECORDED)
+    expect(ui["pin"]).to_contain_text("cannot be compared")
+    expect(ui["pinned"]).not_to_contain_text("×")
+
+
+def test_the_paste_box_keeps_what_tells_rows_apart(lab):
+    page = lab.run("07_bring_your_own.ipynb")
+    lab.wait_until_idle(page)
+    assert page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Error").count() == 0
+    rows = "".join(f"| m | {backend} | pp512 | 100 ± 1 |\n" for backend in ("Vulkan", "ROCm"))
+    page.locator(".widget-textarea textarea").fill(f"| model | backend | test | t/s |\n|-|-|-|-|\n{rows}")
+    chart = page.locator(".vklab-chart", has_text="Pasted figures")
+    expect(chart).to_contain_text("m, pp512, ROCm")
+    expect(chart.locator("text", has_text=re.compile("^100$"))).to_have_count(1)
+    lab.leave(page)

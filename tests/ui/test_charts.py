@@ -148,11 +148,6 @@ def test_no_name_becomes_markup_or_stops_the_renderer(tmp_path):
     assert vl_convert.svg_to_png((tmp_path / "chart.svg").read_text("utf-8"), scale=0.1).startswith(b"\x89PNG")
 
 
-def test_expert_load_counts_idle_experts_too():
-    records = drawn(charts.expert_load(np.array([[0, 2], [2, 1]]), 4, "lavapipe"))
-    assert [record["tokens"] for record in records] == [1, 1, 2, 0]
-
-
 @pytest.mark.parametrize("damage", [lambda stored: stored[:-9], lambda stored: b"", lambda stored: stored[::-1]])
 def test_a_damaged_copy_of_vega_is_made_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -34,3 +34,8 @@ def test_a_long_paste_is_paired_before_it_is_cut():
     assert list(sides) == [("before", "after")] * 10 + [("before",)] * 50
     assert box.summary.value.count("<td>77</td>") == 10
     assert "Rows read: 110; 70 are shown" in box.summary.value
+
+
+def test_lines_that_were_passed_over_are_named(recwarn):
+    box = PasteBox(PRODUCT.format(1, 20) + "\n| <b>fruit | price |\n|-|-|\n| fig | 2 |")
+    assert "passed over line 3" in box.summary.value and "<b>" not in box.summary.value and not recwarn

@@ -1,3 +1,4 @@
+import copy
 import gc
 import queue
 import threading
@@ -5,43 +6,59 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 import ipywidgets
 import psutil
 import pytest
 
-from vklab.bench.limits import Limits
-from vklab.bench.measure import Result
+from vklab.bench.child import ChildError
 from vklab.gpu.binding import live_objects
-from vklab.gpu.capabilities import Capabilities
-from vklab.kernels.names import VARIANTS
+from vklab.gpu.shader import read_shader
+from vklab.kernels.names import USER_SHADERS
 from vklab.moe.presets import PRESETS
 from vklab.ui import Playground
-from vklab.ui.playground import figures, panels, remote
-from vklab.ui.playground.controls import EXPERT_COUNTS, Controls, subgroup_options
-from vklab.ui.playground.settings import PEER, Budget, Settings, formats_for, scale_down
+from vklab.ui.playground import figures, panels, recording, worker
+from vklab.ui.playground.controls import Controls
+from vklab.ui.playground.meter import Meter, kernels, live_source
+from vklab.ui.playground.settings import PEER, PLAN, Budget, Cell, View, formats_for
 from vklab.ui.playground.survey import Survey
-from vklab.ui.playground.worker import Worker
+from vklab.ui.workbench import add_shader
 
 PATIENCE_S = 120
+H100 = recording.recordings().get("Recorded on an H100")
+GPU = Budget.of("discrete", 24 << 30)
 
 
 @pytest.fixture
-def settings(device):
-    return Settings(device, "granite-1b", "q8_0", "uniform", 32, 8, 2, device.capabilities.subgroup_size, True)
+def view(device):
+    source = live_source(device)
+    cell = Cell("granite-3b", "q8_0", "uniform", 8, 2, 2, source.native_size)
+    return View(source, cell, kernels(source), (PEER, "matvec", "tiled_sorted"))
 
 
-def made_up(settings, job, time_us, **changes):
-    row = settings.point(*job).columns() | dict(variant=job[0], status="ok", reason="", error=1e-7, tolerance=1e-5)
-    row |= dict(time_us=time_us, tokens_per_s=1e6 * job[1] / time_us, gb_per_s=1.0, tflop_per_s=0.01, device="made up")
-    return Result(row | changes)
+def moved(view, **changes):
+    return replace(view, cell=view.cell._replace(**changes))
 
 
-def surveyed(settings, result_of):
-    survey = Survey(settings, limits=Limits(2.0, {64: 100.0}, 10.0, 0.0))
-    while jobs := survey.jobs():
-        survey = survey.with_result(jobs[0], result_of(jobs[0]))
+def made_up(cell, kernel, time_us=10.0, **changes):
+    row = cell._asdict() | dict(engine=PEER if kernel == PEER else PLAN, variant="matvec" if kernel == PLAN else kernel)
+    row |= dict(status="ok", reason="", error=1e-7, tolerance=1e-5, over_floor=2.0, spread=0.0)
+    return row | dict(time_us=time_us, median_us=time_us, tokens_per_s=1e6 * cell.tokens / time_us) | changes
+
+
+def surveyed(view, row_of=made_up, log=None):
+    survey = Survey.of(view)
+    while survey.jobs:
+        cell, names = survey.jobs[0]
+        survey = survey.with_round(cell, {name: row_of(cell, name) for name in names})
+        if log is not None:
+            log.append((cell, names))
     return survey
+
+
+def records(chart, column):
+    return [row for rows in chart.to_dict()["datasets"].values() for row in rows if column in row]
 
 
 def until(condition):
@@ -51,118 +68,209 @@ def until(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "discrete"])
-def test_every_choice_of_model_format_and_experts_is_scaled_into_the_budget(kind):
-    budget = Budget.of(Capabilities("any", kind=kind))
-    for model, full in PRESETS.items():
-        for weights in formats_for(model):
-            spec = scale_down(replace(full, weights=weights, experts=EXPERT_COUNTS[-1]), budget)
-            assert spec.experts * spec.expert_bytes <= budget.layer_bytes or spec.d_model == spec.d_ff == 256
-            assert spec.d_model <= full.d_model and spec.d_ff <= full.d_ff
+def test_a_models_widths_on_a_cpu_hold_for_every_format():
+    budget = Budget.of("cpu", 1 << 30)
+    for model in PRESETS:
+        small = budget.scaled(model)
+        assert small.experts * small.expert_bytes <= budget.layer_bytes or small.d_model == small.d_ff == 256
+        specs = [budget.spec(Cell(model, weights, "uniform", 16, 1, 1, 32)) for weights in formats_for(model)]
+        assert {(spec.d_model, spec.d_ff) for spec in specs} == {(small.d_model, small.d_ff)}
 
 
-@pytest.mark.parametrize("model", ["granite-3b", "gpt-oss-20b", "qwen3.6-35b"])
-def test_a_gpu_runs_these_at_full_size(model):
-    assert scale_down(PRESETS[model], Budget.of(Capabilities("any"))) == PRESETS[model]
+def test_a_gpu_runs_these_at_full_size_and_refuses_what_is_far_larger():
+    assert all(GPU.scaled(model) == PRESETS[model] for model in ("granite-3b", "gpt-oss-20b", "qwen3.6-35b"))
+    with pytest.raises(ValueError, match="take 6,144 MiB, and the playground stops at 2,048"):
+        GPU.spec(Cell("qwen3.6-35b", "f32", "uniform", 512, 8, 1, 32))
 
 
-def test_scaling_and_emulation_are_announced(settings):
-    note = panels.layer_note(Survey(replace(settings, model="deepseek-v3", subgroup_size=128)))
-    assert "deepseek-v3 is really 7168 × 2048" in note and "shared experts are left out" in note
-    assert "no evidence about such hardware" in note
+def test_scaling_emulation_and_noise_are_announced(view):
+    view = moved(view, model="deepseek-v3", subgroup_size=128)
+    notes = panels.notes(surveyed(view), None)
+    assert "scaled down from 7168 × 2048, without its shared experts" in notes
+    assert "no evidence about such hardware" in notes and "noisy" not in notes
+    noisy = surveyed(view, lambda cell, name: made_up(cell, name, median_us=15.0))
+    assert "too noisy to rank kernels: samples spread by 50%" in panels.notes(noisy, None)
 
 
 def test_controls_follow_each_other_and_report_once(device):
     seen = []
-    controls = Controls(device, lambda: seen.append(controls.settings()))
-    controls.model.value = "gpt-oss-20b"
-    controls.experts.value = 2
-    assert [(each.weights, each.experts, each.top_k) for each in seen] == [("mxfp4", 32, 4), ("mxfp4", 2, 2)]
-    assert "q4_k" not in controls.weights.options  # 2880 is no multiple of 256
+    controls = Controls(device, lambda: seen.append(controls.view()))
+    controls.cell["model"].value = "gpt-oss-20b"
+    controls.cell["experts"].value = 2
+    controls.x.value = "experts"
+    controls.all.click()
+    assert [(each.cell.weights, *each.cell[3:5]) for each in seen[:2]] == [("mxfp4", 32, 4), ("mxfp4", 2, 2)]
+    assert "q4_k" not in controls.cell["weights"].options  # 2880 is no multiple of 256
+    assert len(seen) == 4 and controls.y.value == "tokens" and seen[-1].ticked == tuple(seen[-1].kernels)
 
 
-def test_subgroup_sizes_are_labelled_and_impossible_ones_left_out():
-    assert [label for label, _ in subgroup_options(Capabilities("any"))[2:5]] == [
-        "16 clustered",
-        "32 native",
-        "64 emulated",
-    ]
-    assert [size for _, size in subgroup_options(Capabilities("any", subgroup_clustered=False))] == [32, 64, 128]
+@pytest.mark.parametrize(("x", "y"), [("tokens", None), ("experts", None), ("top_k", "subgroup_size")])
+def test_the_current_point_comes_first_and_every_cell_ends_with_all_kernels_in_turns(view, x, y):
+    view, log = replace(view, x=x, y=y), []
+    survey = surveyed(view, log=log)
+    assert log[0] == (view.cell, (PLAN,))
+    assert next(cell for cell, names in log if PEER in names) == view.cell
+    assert dict(log) == dict.fromkeys(view.cells, view.shown)
+    assert len(survey.table) == 3 * len(view.cells)  # the plan's pick is ticked too, and counts once
 
 
-def test_the_current_point_comes_first_and_the_peer_last(settings):
-    order, batches = list(surveyed(settings, lambda job: made_up(settings, job, 10)).results), settings.budget.batches
-    assert order[0] == (settings.plan.variant, 2)
-    assert order[-len(batches) :] == [(PEER, tokens) for tokens in batches]
-    assert len(order) == len(VARIANTS) * len(batches)
-    assert PEER not in dict(Survey(replace(settings, with_peer=False)).jobs())
+def test_points_are_kept_until_the_device_or_a_shader_changes(view):
+    survey = surveyed(view)
+    assert survey.moved_to(moved(view, experts=16)).moved_to(moved(view, tokens=16)).jobs == []
+    edited = view.kernels | {"matvec": copy.copy(view.kernels["matvec"])}
+    for change in ({"attempt": 1}, {"source": replace(view.source)}, {"kernels": edited}):
+        assert survey.moved_to(replace(view, **change)).rounds == {}
 
 
-def test_a_slow_kernel_is_cut_off_visibly(settings):
-    slow_us = settings.budget.run_us / 7
-    survey = surveyed(settings, lambda job: made_up(settings, job, slow_us * job[1] if job[0] == "naive" else 10))
-    assert sorted(tokens for kernel, tokens in survey.results if kernel == "naive") == [1, 2, 4]
-    assert survey.cut_off[["kernel", "tokens"]].values.tolist() == [["naive", 4]]
-    assert "✕ cut off" in figures.throughput(survey, None).to_dict()["title"]["subtitle"][1]
-    assert "too slow to go on" in panels.kernels(survey.moved_to(replace(settings, tokens=64)))
+@pytest.mark.parametrize(
+    ("ending", "reason"), [({"time_us": 2e5}, "too slow to go on"), ({"status": "failed", "reason": "died"}, "died")]
+)
+def test_a_slow_or_crashed_kernel_is_cut_off_visibly(view, ending, reason):
+    def row_of(cell, name):
+        row = made_up(cell, name, **(ending if (name, cell.tokens) == ("tiled_sorted", 4) else {}))
+        return row if row["status"] == "ok" else cell._asdict() | ending
+
+    survey = surveyed(view, row_of)
+    assert sorted(cell.tokens for cell, rows in survey.rounds.items() if "tiled_sorted" in rows) == [1, 2, 4]
+    (mark,) = figures.throughput(survey, None).layer[-1].data["values"]
+    assert mark["kernel"] == "tiled_sorted" and reason in mark["reason"]
+    assert reason in panels.kernels(survey.moved_to(moved(view, tokens=64)))
 
 
-def test_a_wrong_point_fails_and_has_no_speed(settings):
-    survey = surveyed(settings, lambda job: made_up(settings, job, 10, status="wrong", reason="<far> off"))
-    headline = panels.headline(survey, None)
+def test_a_wrong_point_fails_and_has_no_speed(view):
+    wrong = dict(status="wrong", reason="<far> off", error=0.5, tolerance=1e-5, variant="matvec")
+    survey = surveyed(replace(view, y="top_k"), lambda cell, name: cell._asdict() | wrong)
+    headline = panels.headline(survey, survey)
     assert "FAIL" in headline and "&lt;far&gt; off" in headline and "tokens/s" not in headline
-    assert not any(figures.throughput(survey, survey).to_dict()["datasets"].values())
-    assert "FAIL" in figures.details(survey)["errors"].to_json()
+    assert {row["tokens_per_s"] for row in records(figures.throughput(survey, survey), "tokens_per_s")} == {None}
+    assert {row["text"] for row in records(figures.cell_map(survey, winner=True), "text")} == {"✕ FAIL"}
+    assert len(figures.errors(survey).layer[-1].data["values"]) == 4 * len(view.values("tokens"))
 
 
-def test_only_a_move_of_the_batch_keeps_the_curves(settings):
-    survey = surveyed(settings, lambda job: made_up(settings, job, 10))
-    assert survey.moved_to(replace(settings, tokens=16, with_peer=False)).jobs() == []
-    for change in ({"experts": 16}, {"top_k": 2}, {"subgroup_size": 128}, {"routing": "hot"}, {"weights": "f16"}):
-        assert survey.moved_to(replace(settings, **change)).results == {}
+def test_a_map_has_the_winners_lead_or_the_speed_up_and_a_tie_is_neither(view):
+    def row_of(cell, name):
+        time_us = {PEER: 40, "tiled_sorted": 20 / cell.tokens}.get(name, 10)
+        return made_up(cell, name, time_us, median_us=time_us * (3 if cell.tokens == 4 else 1))
+
+    survey = surveyed(replace(view, y="top_k"), row_of)
+    winners = {row["x"]: (row["fill"], row["text"]) for row in records(figures.cell_map(survey, winner=True), "text")}
+    assert [winners[n] for n in (1, 2, 4, 8)] == [
+        ("matvec", "2.0×"),
+        ("tie", "≈"),
+        ("tie", "≈"),
+        ("tiled_sorted", "4.0×"),
+    ]
+    assert {row["text"] for row in records(figures.cell_map(survey, winner=False), "text")} == {"4.0×"}
+    assert "4.00×</b>llama.cpp" in panels.headline(survey, None)
 
 
-def test_the_headline_compares_with_the_floor_and_the_pin(settings):
-    survey = surveyed(settings, lambda job: made_up(settings, job, 10))
-    headline = panels.headline(survey, surveyed(settings, lambda job: made_up(settings, job, 5)))
-    assert "0.50×</b>pinned" in headline
-    floor_us = survey.limits.floor_us("layer", 10_000, 100_000)
-    assert f"{10 / floor_us:.1f}×</b>the floor" in headline
+def test_the_python_call_repeats_the_view(view):
+    source = replace(view.source, grid=view.source.grid | {"tokens": [1, 2]})
+    names = {}
+    exec(panels.sweep_call(replace(view, source=source, ticked=("naive",))), names)
+    rows = names["table"][["experts", "top_k", "d_model", "d_ff", "tokens", "status"]].values.tolist()
+    assert rows == [[8, 2, 256, 256, tokens, "ok"] for tokens in (1, 1, 2, 2)]
+    assert list(names["table"]["variant"][1::2]) == ["naive"] * 2
 
 
-def test_a_missing_peer_says_how_to_get_it(settings, tmp_path, monkeypatch):
+def test_the_recording_is_right_and_labelled():
+    source = recording.load(H100)
+    cells = View(source, next(iter(source.rounds)), {}).over(*recording.GRID)
+    assert source.grid == recording.GRID and set(source.rounds) <= set(cells)
+    assert all(cell in source.rounds for cell in cells if cell.experts == 40)  # the first view and its neighbours
+    assert all(rows[name]["status"] == "ok" for rows in source.rounds.values() for name in (PLAN, PEER))
+    rows = [row for rows in source.rounds.values() for row in rows.values()]
+    assert {row["status"] for row in rows} <= {"ok", "unsupported"}
+    assert {row["device"] for row in rows} == {source.label} and source.label.startswith("recorded on NVIDIA H100")
+
+
+@pytest.mark.slow
+def test_a_recording_that_was_cut_short_loads_and_says_what_it_lacks(view, tmp_path):
+    grid = {name: [value] for name, value in view.cell._asdict().items()} | {"experts": [40], "top_k": [8]}
+    recording.record(view.source.device, path := tmp_path / "grid.gz", grid | {"tokens": [1, 2]}, ("naive",))
+    path.write_bytes(path.read_bytes()[:-40])
+    source = recording.load(path)
+    survey = Survey.of(View(source, view.cell._replace(experts=40, top_k=8, tokens=1), kernels(source), ("naive",)))
+    assert [row["status"] for row in survey.along("tokens", ("naive",))] == ["ok", "not recorded"]
+    assert survey.jobs == [] and "recorded on lavapipe" in panels.notes(survey, None)
+
+
+@pytest.mark.slow
+def test_a_gpu_sized_layer_keeps_its_weights_when_k_or_routing_changes(view, monkeypatch):
+    from vklab.moe import weights
+
+    made, make = [], weights.random_pooled
+    monkeypatch.setattr(weights, "random_pooled", lambda *given: made.append(given[1]) or make(*given))
+    cell = view.cell._replace(experts=40, tokens=1)
+    with closing(Meter(view.source.device.index, True, GPU)) as meter:
+        for each in (cell, cell._replace(top_k=4), cell._replace(routing="zipf")):
+            row = meter.measure(each, {PLAN: None}, None)[PLAN]
+            assert (row["status"], row["d_model"], row["d_ff"], sum(row["loads"])) == ("ok", 1536, 512, each.top_k)
+    assert len(made) == 3  # gate, up and down
+
+
+@pytest.mark.slow
+def test_a_users_shader_or_router_is_ticked_measured_and_dropped_after_an_edit(view):
+    controls, naive = Controls(view.source.device, lambda: None), read_shader("matvec/naive.comp")
+    with patch.dict(USER_SHADERS), closing(Meter(view.source.device.index, True, view.source.budget)) as meter:
+        add_shader("mine", "naive", naive)
+        add_shader("router", "fused", read_shader("router/fused.comp"))
+        controls.again.click()
+        before = controls.view()
+        assert before.ticked[-2:] == ("mine", "router") and "router=[None, 'router']" in panels.sweep_call(before)
+        rows = meter.measure(view.cell, {name: before.kernels[name] for name in ("mine", "router")}, None)
+        assert (rows["mine"]["status"], rows["router"]["router"]) == ("ok", "router")
+        add_shader("mine", "naive", naive.replace("    store_output(", "sums *= 2; store_output("))
+        after = replace(before, kernels=kernels(view.source))
+        assert Survey(before, {view.cell: rows}).moved_to(after).rounds == {}
+        assert meter.measure(view.cell, {"mine": after.kernels["mine"]}, None)["mine"]["status"] == "wrong"
+
+
+class StandInChild:
+    """Answers with made-up rows. It crashes with "naive", and never finishes at a batch of 256."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def call(self, method, cell=None, shown=(), limits=None, watch=None):
+        while cell and cell.tokens == 256:
+            self.busy.set()
+            watch()
+        if "naive" in shown:
+            raise ChildError("The child process died.")
+        return {name: made_up(cell, name, turn=tuple(shown)) for name in shown} if cell else self.limits
+
+    def close(self):
+        pass
+
+
+def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatch):
+    StandInChild.busy, StandInChild.limits = threading.Event(), recording.load(H100).limits
+    monkeypatch.setattr(worker, "Child", StandInChild)
+    reports, view = queue.Queue(), replace(view, ticked=("naive", "matvec"))
+
+    def next_where(condition):
+        while not condition(survey := reports.get(timeout=PATIENCE_S)):
+            pass
+        return survey
+
+    impossible = moved(view, model="deepseek-v3", experts=4)
+    with closing(worker.Worker(impossible, lambda survey, problem: reports.put(problem or survey))) as working:
+        assert "experts must divide into 8 groups" in next_where(lambda survey: survey.current).current["reason"]
+        assert StandInChild.busy.wait(PATIENCE_S)
+        working.request(newest := replace(moved(view, top_k=3), x="top_k"))
+        first = next_where(lambda survey: survey.view == newest and survey.current)
+        assert (first.current["status"], sum(first.current["loads"])) == ("ok", 6)
+        rows = next_where(lambda survey: not survey.jobs).rounds[newest.cell]
+    assert rows["naive"]["status"] == "failed" and rows["matvec"]["turn"] == (PLAN, "matvec")
+
+
+@pytest.mark.slow
+def test_a_missing_peer_says_how_to_get_it(view, tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
-    with closing(remote.Remote(settings.device, lambda: False)) as child:
-        result = child.call("measure", settings.point(PEER, 1))
-    assert "conda-forge" in panels.kernels(Survey(settings).with_result((PEER, 1), result))
-
-
-def test_a_call_that_is_superseded_ends_its_process(settings):
-    superseded = threading.Event()
-    with closing(remote.Remote(settings.device, superseded.is_set)) as child:
-        assert child.call("measure", settings.point("matvec", 1)).row["status"] == "ok"
-        process = child._child
-        superseded.set()
-        with pytest.raises(remote.Superseded):
-            child.call("measure", settings.point("naive", 16_384))
-        assert not process.alive and not child.ready
-
-
-def test_the_newest_settings_win_and_an_impossible_one_is_explained(settings):
-    reports, held = queue.Queue(), threading.Event()
-
-    def report(progress):
-        reports.put(progress)
-        held.wait(PATIENCE_S)
-
-    with closing(Worker(replace(settings, model="deepseek-v3", experts=4, top_k=2), report)) as worker:
-        assert "experts must divide into 8 groups" in reports.get(timeout=PATIENCE_S).problem
-        for top_k in range(1, 6):
-            worker.request(replace(settings, top_k=top_k))
-        held.set()
-        first, second = (reports.get(timeout=PATIENCE_S).survey for _ in range(2))
-    assert first.settings.top_k == 5
-    assert (second.current.row["status"], second.current.ids.shape) == ("ok", (2, 5))
+    with closing(Meter(view.source.device.index, True, view.source.budget)) as meter:
+        rows = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
+    assert "conda-forge" in panels.kernels(Survey.of(view).with_round(view.cell, rows))
 
 
 def census():
@@ -182,7 +290,7 @@ def resident_mib():
 def run_cell(device):
     playground = Playground(device)
     until(lambda: len(playground.results))
-    assert playground.results["status"][0] == "ok"
+    assert playground.results["status"].iloc[0] == "ok"
     return playground
 
 
@@ -201,10 +309,10 @@ def test_running_the_cell_again_leaks_nothing(device, runs):
 def test_a_thousand_moves_leak_nothing(device):
     def play(rounds):
         playground = run_cell(device)
-        controls = playground._controls
+        cell = playground._controls.cell
         for _ in range(rounds):
             for experts, top_k, tokens in product((16, 32), (2, 3, 4, 6, 8), (1, 2, 4, 8, 16)):
-                controls.experts.value, controls.top_k.value, controls.tokens.value = experts, top_k, tokens
+                cell["experts"].value, cell["top_k"].value, cell["tokens"].value = experts, top_k, tokens
                 time.sleep(0.04)
             until(lambda: (playground.results[["experts", "top_k", "tokens"]] == (32, 8, 16)).all(axis=1).any())
         playground.close()

@@ -102,13 +102,40 @@ def test_an_exercise_still_applies_and_its_solution_is_in_the_notebook(number):
 
 
 @pytest.mark.slow
+def test_a_loop_that_the_driver_removes_is_pointed_out(shell):
+    command = "%%shader mine --from naive --device lavapipe --time-limit 10\n"
+    cell = command + NAIVE.replace("void main() {", "void main() {\n    while (true) { /* break */ }")
+    line = 1 + cell[: cell.index("while (true)")].count("\n")
+    assert shell.run(cell)["text/plain"].startswith(f"⚠ The loop on line {line} cannot end")
+    forgetful = NAIVE.replace("step++", "").replace("void main() {", "void main() {\nfor (;;) { if (true) { break; } }")
+    output = shell.run(command + forgetful)["text/plain"]
+    assert "⚠" not in output and ("a forgotten step++" in output or "time limit" in output)  # as the driver decides
+
+
+@pytest.mark.slow
+def test_the_command_spares_the_rest_of_its_cell_in_jupyterlab(lab):
+    source = "%load_ext vklab.ui.workbench\nmine = 1\n%shader mine --from plain"
+    notebook = json.loads((lab.folder / "08_workbench.ipynb").read_text("utf-8"))
+    notebook["cells"] = [notebook["cells"][1] | {"source": source}]
+    (lab.folder / "shared.ipynb").write_text(json.dumps(notebook))
+    page = lab.run("shared.ipynb")
+    cells = page.locator(".jp-CodeCell .cm-content")
+    cells.filter(has_text="%%shader mine --from plain").wait_for()
+    assert cells.first.inner_text() == source
+    lab.leave(page)
+
+
+@pytest.mark.slow
 def test_the_notebook_fills_its_cells_in_jupyterlab(lab):
     page = lab.run("08_workbench.ipynb")
     lab.wait_until_idle(page)
     assert page.locator(".jp-CodeCell .cm-content", has_text="%%shader").count() == 5
     outputs = page.locator(".jp-OutputArea")
-    assert outputs.filter(has_text="the original's time").count() == 1
+    assert outputs.filter(has_text="the time of naive").count() == 1
     assert outputs.filter(has_text="values are wrong").locator("svg[role=img]").count() == 4
+    colours = "cell => new Set([...cell.querySelectorAll('span')].map(span => getComputedStyle(span).color)).size"
+    assert page.locator(".cm-content", has_text="%%shader mine").evaluate(colours) == 1
+    assert page.locator(".cm-content", has_text="import vklab").evaluate(colours) > 1
     assert not lab.problems
 
 

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import warnings
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +15,6 @@ from vklab.gpu.shader import read_shader, run_glslc, shader_files
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import ROUTERS, USER_SHADERS, VARIANTS
 from vklab.kernels.plan import Policy, make_plan
-from vklab.ui.playground.remote import Remote
-from vklab.ui.playground.settings import Settings
-from vklab.ui.playground.survey import Survey
 from vklab.ui.workbench import add_shader, check
 from vklab.workbench.battery import ORDINARY
 from vklab.workbench.check import GuardedBattery, run_alone
@@ -230,27 +226,6 @@ def test_a_users_shader_is_tuned_and_compared_but_never_becomes_the_default(devi
         assert "tuned" not in vklab.explain(SPEC, 1, variant="mine", device=device).reason
     add_naive()
     assert vklab.compare("naive", "mine", [SPEC], [1], device=device).table["speedup"].notna().all()
-
-
-@pytest.mark.slow
-def test_the_playground_measures_a_users_shader_and_drops_its_curve_after_an_edit(device):
-    def settings():
-        return Settings(device, "granite-1b", "q8_0", "uniform", 2, 1, 1, device.capabilities.subgroup_size, False)
-
-    add_naive()
-    before = settings()
-    assert ("mine", 1) in Survey(before).jobs()
-    with closing(Remote(device, lambda: False)) as remote:
-        assert remote.call("measure", before.point("mine", 1)).row["status"] == "ok"
-        add_naive(statement="sums *= 2;")
-        assert remote.call("measure", settings().point("mine", 1)).row["status"] == "wrong"
-        add_shader("router", "fused", read_shader("router/fused.comp"))
-        assert ("router", 1) in Survey(settings()).jobs()
-        assert remote.call("measure", settings().point("router", 1)).row["router"] == "router"
-        survey = Survey(settings())
-        del USER_SHADERS["router"]
-        assert "router" not in dict(survey.jobs()) and "mine" in dict(survey.jobs())
-    assert not settings().same_curves(before)
 
 
 def test_an_interrupt_ends_the_child(lavapipe, monkeypatch):

@@ -112,9 +112,10 @@ class Bench:
             self._workload = workload
         return self._workload
 
-    def blank_row(self, point: Point) -> dict[str, Any]:
+    def blank_row(self, point: Point, shaders: str = "") -> dict[str, Any]:
+        """`shaders` is their hash, if the caller has it already."""
         limits = self.device.capabilities
-        shaders = "+".join([shader_hash(), *(each.digest for each in point.policy.user_shaders)])
+        shaders = "+".join([shaders or shader_hash(), *(each.digest for each in point.policy.user_shaders)])
         place = {"device": limits.label, "driver": limits.driver, "shader_hash": shaders, "device_kind": limits.kind}
         if (label := getattr(point.engine, "label", point.engine_name)) != point.engine_name:
             place["build"] = label  # until the engine describes itself
@@ -136,7 +137,8 @@ class Bench:
         return [results[point] for point in points]
 
     def _measure_together(self, points: Sequence[Point]) -> list[Result]:
-        attempts = [_Attempt(point, self._engine(point), self.blank_row(point)) for point in points]
+        shaders = shader_hash()
+        attempts = [_Attempt(point, self._engine(point), self.blank_row(point, shaders)) for point in points]
         if len(here := [each.point for each in attempts if each.engine == OwnEngine()]) > 1:
             build_ahead(here, self.device, self.method)
         uses: Counter[Engine] = Counter()

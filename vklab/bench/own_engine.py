@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -139,11 +140,14 @@ class OwnRunner(Runner):
                 plan, *weights, scratch, output(layer - 1) if layer and chained else x, output(layer), chained
             )
 
+        @cache
+        def active_experts(layers: int) -> float:
+            return statistics.mean(len(np.unique(scratch.read(f"ids {n}", tokens, np.int32))) for n in range(layers))
+
         def read(layers: int) -> Output:
-            ids = [scratch.read(f"ids {layer}", tokens, np.int32) for layer in range(layers)]
             finite = layers == 1 or bool(np.isfinite(device.read(output(layers - 1), np.float32)).all())
             y = scratch.read("output 0", tokens)[:, : spec.d_model]
-            return Output(y, ids[0], finite, statistics.mean(len(np.unique(each)) for each in ids))
+            return Output(y, scratch.read("ids 0", tokens, np.int32), finite, active_experts(layers))
 
         tunables = "; ".join(f"{stage}: {describe_tunables(kernel.tunables)}" for stage, kernel in plan.kernels.items())
         columns = {

@@ -10,10 +10,15 @@ STAGE_COLUMNS = tuple(
 )
 # docs/measuring.md says what each means.
 COLUMNS: dict[str, Any] = {
+    # A notebook shows only the first and the last ten.
     **dict.fromkeys(["model", "weights"], "string"),
-    **dict.fromkeys(["experts", "top_k", "d_model", "d_ff", "tokens"], "int64"),
-    **dict.fromkeys(["routing", "op", "engine", "variant", "router", "status", "reason"], "string"),
-    **dict.fromkeys(["time_us", "error", "tolerance", "median_us", "best_us", "spread", "gpu_us"], "float64"),
+    **dict.fromkeys(["experts", "top_k", "tokens"], "int64"),
+    **dict.fromkeys(["engine", "variant", "status"], "string"),
+    "time_us": "float64",
+    "reason": "string",
+    **dict.fromkeys(["d_model", "d_ff"], "int64"),
+    **dict.fromkeys(["routing", "op", "router"], "string"),
+    **dict.fromkeys(["error", "tolerance", "median_us", "best_us", "spread", "gpu_us"], "float64"),
     **dict.fromkeys(["tokens_per_s", "gb_per_s", "tflop_per_s", "floor_us", "over_floor", "active_experts"], "float64"),
     **dict.fromkeys(STAGE_COLUMNS, "float64"),
     **dict.fromkeys(["samples", "dispatches", "barriers", "registers", "subgroup_size"], "Int64"),

@@ -72,7 +72,12 @@ _RECIPES: dict[str, tuple[dict[str, Any], ...]] = {
         dict(layers=8, warm_up_s=0.02, budget_s=0.2, submission_s=0.02),
         dict(warm_up_s=0, budget_s=0.05),
     ),
-    "live": (dict(clock="wall", floor=False), dict(samples=6, layers=8, budget_s=0.3), dict(samples=5, budget_s=0.15)),
+    # ggml needs all 32 layers to spread the cost of a submission. Our kernels get as many as fill a millisecond.
+    "live": (
+        dict(clock="wall", floor=False, samples=6),
+        dict(warm_up_s=0.01, budget_s=0.3, submission_s=0.001),
+        dict(budget_s=0.15),
+    ),
     "once": (dict(_BARE, cache="warm", clock="wall", layers=1, samples=1, warm_up_s=0), {}, {}),
 }
 

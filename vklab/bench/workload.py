@@ -96,7 +96,7 @@ class Workload:
     @cached_property
     def weights(self) -> LayerWeights:
         if not self.given and "layer" not in self._made:
-            self._made["layer"] = random_weights(*self._recipe)
+            self._made["layer"] = random_weights(*self._recipe, pooled=True)
         return replace(self.given or self._made["layer"], spec=self.spec, router=self.routers[0])
 
     @property

@@ -9,7 +9,7 @@ from vklab.arguments import check_choice
 from vklab.cli.options import add_command, keep_earlier, path
 from vklab.files import check_writable
 from vklab.gpu.device import open_device
-from vklab.paths import DATA
+from vklab.paths import DATA, short_name
 
 
 def add_parser(subparsers: Any) -> None:
@@ -20,10 +20,26 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(subparsers, "record", run, "record the lessons' experiments on this device", description)
     parser.add_argument("names", metavar="NAME", nargs="*", help="experiments (default: all)")
     parser.add_argument("--list", action="store_true", help="name the experiments, and run none")
+    parser.add_argument("--playground", action="store_true", help="record the playground's grid instead")
     parser.add_argument("--output", metavar="DIR", type=path, default=DATA, help="default: the notebooks' data folder")
 
 
+def _record_playground(arguments: argparse.Namespace) -> int:
+    from vklab.ui.playground import recording
+
+    if arguments.names or arguments.list:
+        raise ValueError("--playground goes without NAME and --list")
+    device = open_device(arguments.device)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    keep_earlier(file := check_writable(arguments.output / f"{short_name(device.name)}{recording.SUFFIX}"))
+    counts = recording.record(device, file, recording.GRID, recording.KERNELS)
+    print(f"{', '.join(f'{count} {status}' for status, count in counts.items())} → {file}")
+    return int("wrong" in counts or "failed" in counts)
+
+
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.playground:
+        return _record_playground(arguments)
     from vklab.ui.lessons.experiments import experiments, recording_path, run_experiment, save_recording  # loads altair
 
     known = experiments()

@@ -4,9 +4,8 @@ import argparse
 import os
 import secrets
 import shutil
-import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from vklab.arguments import check_int
 from vklab.paths import NOTEBOOKS
@@ -16,6 +15,7 @@ PLAYGROUND = "00_playground.ipynb"
 
 def add_parser(subparsers: Any) -> None:
     demo = subparsers.add_parser("demo", help="serve the playground with its code hidden, for a projector")
+    demo.add_argument("--theme", choices=("light", "dark"), default="light", help="default: %(default)s")
     lab = subparsers.add_parser(
         "lab",
         help="open JupyterLab on a working copy of the notebooks",
@@ -53,25 +53,31 @@ def _server_options(arguments: argparse.Namespace) -> list[str]:
     return [*port, *["--no-browser"] * arguments.no_browser]
 
 
-def _become(*command: str) -> NoReturn:
-    """The server takes this process's place, so that Ctrl-C reaches it and it ends its kernels."""
-    os.execv(sys.executable, [sys.executable, "-P", "-m", *command])
+def _set_xsrf_cookie(request: Any, **_: Any) -> None:
+    """A closing page asks Voilà to end its kernel, which is refused without this cookie. Reading the token sets it."""
+    _ = request.xsrf_token
 
 
-def run_demo(arguments: argparse.Namespace) -> NoReturn:
-    options = [
-        "--Voila.ip=127.0.0.1",
-        "--token",
-        "--strip_sources=True",
-        "--VoilaExporter.exclude_markdown=True",
-        *_server_options(arguments),
-    ]
-    _become("voila", str(NOTEBOOKS / PLAYGROUND), *options)
+def run_demo(arguments: argparse.Namespace) -> int:
+    from traitlets.config import Config
+    from voila.app import Voila
+
+    options = ["--Voila.ip=127.0.0.1", "--token", f"--theme={arguments.theme}", *_server_options(arguments)]
+    settings = {
+        "VoilaConfiguration": {"strip_sources": True, "prelaunch_hook": _set_xsrf_cookie},
+        "VoilaExporter": {"exclude_markdown": True},
+        "MappingKernelManager": {"cull_idle_timeout": 60, "cull_interval": 10},  # for a page that could not ask
+    }
+    Voila.launch_instance([str(NOTEBOOKS / PLAYGROUND), *options], config=Config(settings))
+    return 0
 
 
-def run_lab(arguments: argparse.Namespace) -> NoReturn:
+def run_lab(arguments: argparse.Namespace) -> int:
     options, folder = _server_options(arguments), arguments.folder.expanduser().absolute()
     print(f"Added {len(add_missing(folder))} files to {folder}; those already there are untouched.", flush=True)
     os.chdir(folder)
+    from jupyterlab.labapp import LabApp
+
     start = f"--LabApp.default_url=/lab/tree/{PLAYGROUND}"
-    _become("jupyterlab", "--ip=127.0.0.1", "--allow-root", f"--ServerApp.root_dir={folder}", start, *options)
+    LabApp.launch_instance(["--ip=127.0.0.1", "--allow-root", f"--ServerApp.root_dir={folder}", start, *options])
+    return 0

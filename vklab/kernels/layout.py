@@ -18,7 +18,7 @@ from functools import cache
 import numpy as np
 
 from vklab.moe.formats import FORMATS, Format
-from vklab.moe.quantized import Quantized
+from vklab.moe.quantized import Pooled, Quantized
 from vklab.parallel import parallel_map
 
 STEP = 64  # columns; rows are padded to a multiple of this too, as they are the next product's columns
@@ -162,6 +162,10 @@ def repack(weights: Quantized, applied_gain: float = 1) -> np.ndarray:
     codebook = _codebook_words(weights.format)
     words[: len(codebook)] = codebook
     strips = words[len(codebook) :].reshape(experts, padded(rows) // STRIP, -1)
+    if isinstance(weights, Pooled):  # a strip does not depend on its neighbours
+        bands = repack(weights.pool, applied_gain)[len(codebook) :].reshape(weights.pool.shape[0], -1)
+        bands.take(weights.picks, axis=0, out=strips.reshape(*weights.picks.shape, -1), mode="clip")  # unbuffered
+        return words
     strips[..., _gain_word(format, cols)] = np.float32(applied_gain).view(np.uint32)
     batch = ceil_div(_WEIGHTS_PER_TASK, rows * cols)
 

@@ -16,7 +16,15 @@ from vklab.kernels.plan import Plan, Policy, make_plan
 from vklab.kernels.product import require
 from vklab.kernels.recording import Recording
 from vklab.kernels.resident import upload_experts, upload_router
-from vklab.kernels.tuning_file import DAMAGE, earlier_tunings, read_tuning, shape_key, tuning_path, write_tuning
+from vklab.kernels.tuning_file import (
+    DAMAGE,
+    earlier_tunings,
+    read_tuning,
+    shape_key,
+    tuning_files,
+    tuning_path,
+    write_tuning,
+)
 from vklab.kernels.variant import ProductVariant
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
@@ -30,6 +38,8 @@ def tuned_plan(spec: MoESpec, tokens: int, device: Device, policy: Policy, given
     """The stored winner is used wherever the policy leaves room for it."""
     plan = make_plan(spec, tokens, device.capabilities, policy, given_repeats)
     if policy.tunables or not policy.fuse_glu or plan.lanes.size != device.capabilities.subgroup_size:
+        return plan
+    if not tuning_files(device.capabilities):  # which saves reading every shader for its hash
         return plan
     for asked in dict.fromkeys([policy.variant, None]):
         try:

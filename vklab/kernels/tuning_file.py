@@ -35,6 +35,11 @@ def tuning_path(capabilities: Capabilities) -> Path:
     return data_folders()[0] / "tuning" / f"{_identity(capabilities)}-{shader_hash()}.json"
 
 
+def tuning_files(capabilities: Capabilities) -> list[Path]:
+    """All that were made on this device, with any state of the shaders."""
+    return [path for folder in data_folders() for path in folder.glob(f"tuning/{_identity(capabilities)}-*.json")]
+
+
 def shape_key(spec: MoESpec, tokens: int, variant: ProductVariant | None) -> str:
     """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
     shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
@@ -56,8 +61,7 @@ def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
 
 def earlier_tunings(capabilities: Capabilities) -> Iterator[tuple[Path, dict[str, Any]]]:
     """The files that were made on this device with other shaders, newest first, each with its "shapes"."""
-    pattern, current = f"tuning/{_identity(capabilities)}-*.json", tuning_path(capabilities)
-    paths = [path for folder in data_folders() for path in folder.glob(pattern) if path != current]
+    paths = set(tuning_files(capabilities)) - {tuning_path(capabilities)}
     for path in sorted(paths, key=os.path.getmtime, reverse=True):
         with suppress(*DAMAGE):
             yield path, dict(_parse(path.read_bytes()))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from vklab.arguments import check_array, check_choice, check_int
 from vklab.moe.formats import FORMATS, GGML_FORMATS, Format
 from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
+
+BAND = 64  # rows
+_POOLED_FROM = 1 << 24  # weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,8 +51,22 @@ class Quantized:
         return f"Quantized({self.format}, shape={self.shape}, {self.raw.size:,} bytes)"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Pooled(Quantized):
+    """Matrices whose bands of rows are copies from a small pool, so only the pool has to be decoded or repacked."""
+
+    pool: Quantized  # [bands, BAND, cols]
+    picks: np.ndarray  # [experts, rows / BAND]
+
+    @cached_property
+    def decoded_pool(self) -> np.ndarray:
+        return self.pool.dequantize()
+
+
 def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
     """One expert's matrix as float32 [rows, cols]."""
+    if isinstance(weights, Pooled):
+        return weights.decoded_pool[weights.picks[expert]].reshape(weights.shape[1:])
     format = GGML_FORMATS[weights.format]
     # The decoder works on 16 rows at a time: longer rows mean fewer, larger calls.
     rows = weights.shape[1]
@@ -123,6 +141,18 @@ def _nearest_blocks(rng: np.random.Generator, format: Format, count: int, spread
     with np.errstate(all="ignore"):
         misfit = np.abs(np.log(np.square(format.decode(blocks)).mean(axis=1) / spread**2))
     return blocks[np.argsort(misfit)[:count]]
+
+
+def random_pooled(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
+    """Like `random_quantized`, but a large stack is `Pooled`. Any two experts still differ in almost every band."""
+    experts, rows, cols = shape
+    if rows % BAND or math.prod(shape) < _POOLED_FROM:
+        return random_quantized(rng, shape, format, spread)
+    pool = random_quantized(rng, (min(61, max(13, (1 << 16) // cols)), BAND, cols), format, spread)
+    picks = rng.integers(pool.shape[0], size=(experts, rows // BAND))
+    pooled = Pooled(pool.raw[picks].reshape(experts, rows, -1), format, shape, pool, picks)
+    _ = pooled.decoded_pool  # now, and not in each of the reference's threads
+    return pooled
 
 
 def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:

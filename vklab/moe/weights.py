@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vklab.arguments import check_array, to_float32
-from vklab.moe.quantized import Quantized, decode_expert, encode_array, random_quantized
+from vklab.moe.quantized import Quantized, decode_expert, encode_array, random_pooled, random_quantized
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
 
@@ -125,7 +125,7 @@ def random_router(rng: np.random.Generator, spec: MoESpec) -> np.ndarray:
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> LayerWeights:
+def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0, pooled: bool = False) -> LayerWeights:
     """Weights for standard normal inputs.
 
     If a token's routing weights have about the length `share_norm`, the output is some 4% of the input: small enough
@@ -134,6 +134,7 @@ def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> Lay
     rng = np.random.default_rng(seed)
     experts, d_model, d_ff = spec.experts, spec.d_model, spec.d_ff
     output = 1 / ((16 if spec.has_gate else 32) * share_norm)  # relu² is twice as large as a GLU
+    matrices = random_pooled if pooled else random_quantized
 
     def bias(present: bool, spread: float, *shape: int) -> np.ndarray | None:
         return rng.normal(0, spread, shape).astype(np.float32) if present else None
@@ -141,9 +142,9 @@ def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0) -> Lay
     return LayerWeights(
         spec,
         random_router(rng, spec),
-        random_quantized(rng, (experts, d_ff, d_model), spec.formats[0], d_model**-0.5) if spec.has_gate else None,
-        random_quantized(rng, (experts, d_ff, d_model), spec.formats[1], d_model**-0.5),
-        random_quantized(rng, (experts, d_model, d_ff), spec.formats[2], d_ff**-0.5 * output),
+        matrices(rng, (experts, d_ff, d_model), spec.formats[0], d_model**-0.5) if spec.has_gate else None,
+        matrices(rng, (experts, d_ff, d_model), spec.formats[1], d_model**-0.5),
+        matrices(rng, (experts, d_model, d_ff), spec.formats[2], d_ff**-0.5 * output),
         router_bias=bias(spec.router_bias, 0.02, experts),
         selection_bias=bias(spec.selection_bias, 0.2 / experts if spec.gating == "softmax" else 0.002, experts),
         gate_bias=bias(spec.expert_bias and spec.has_gate, 0.2, experts, d_ff),

@@ -19,7 +19,7 @@ from vklab.arguments import check_choice
 from vklab.bench.limits import Limits
 from vklab.bench.results import COLUMNS, STAGE_COLUMNS
 from vklab.moe.spec import MoESpec
-from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS, SHAPES, STAGES, colour, colour_scale, in_order, shape_scale
+from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS, SHAPES, STAGES, colour_scale, in_order, shape_scale
 from vklab.ui.view import ChartView
 
 TITLES = {
@@ -297,17 +297,6 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
         ),
     )
     return frame(chart, table[table["status"] != "wrong"], title, height=26 * max(1, len(rows)))
-
-
-def expert_load(ids: np.ndarray, experts: int, device: str, *, title: str = "Tokens per expert") -> alt.Chart:
-    """How many tokens chose each expert, from `ids` [tokens, top_k]. `device` says where they come from."""
-    counts = np.bincount(np.ravel(ids), minlength=experts)
-    step = 1 << max(0, (experts - 1).bit_length() - 3)
-    x = alt.X("expert:N").axis(values=list(range(0, experts, step)), labelAngle=0)
-    y = alt.Y("tokens:Q").axis(tickCount=min(4, int(counts.max())), format="d", gridColor=GRID)
-    chart = plot(pd.DataFrame({"expert": range(experts), "tokens": counts})).mark_bar(color=colour("fused"))
-    note = f"{np.count_nonzero(counts)} of {experts} experts are read"
-    return frame(chart.encode(x, y), pd.DataFrame({"device": [device]}), title, note, height=160)
 
 
 def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: str = "Roofline") -> alt.LayerChart:

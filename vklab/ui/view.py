@@ -30,14 +30,15 @@ function render({ model, el }) {
     drawing = true;
     while (outdated) {
       outdated = false;
-      const sheet = document.createElement("div"), previous = drawn;
+      const sheet = document.createElement("div"), previous = drawn, fills = model.get("spec").width === "container";
       try {
         const id = model.get("library"), vegaEmbed = await (libraries[id] ??= load(model, id));
         const spec = structuredClone(model.get("spec"));
-        if (spec.width === "container") {
-          spec.width = el.clientWidth;
+        if (fills) {
+          const zoom = parseFloat(getComputedStyle(el).fontSize) / 12.5;
+          [spec.width, spec.height] = [el.clientWidth, el.clientHeight].map((size) => Math.floor(size / zoom));
           spec.autosize = { type: "fit", contains: "padding" };
-          if (spec.title?.text) spec.title.limit = spec.width - 10;
+          spec.title.limit = spec.width - 10;
         }
         if (spec.$schema) drawn = await vegaEmbed(sheet, spec, { renderer: "svg", actions: false });
       } catch (error) {
@@ -45,6 +46,7 @@ function render({ model, el }) {
       }
       sheet.style.maxWidth = "100%";  // in a narrow window, a wide chart shrinks
       Object.assign(sheet.querySelector("svg")?.style ?? {}, { maxWidth: "100%", height: "auto" });
+      if (fills) sheet.style.width = (sheet.querySelector("svg") ?? sheet).style.width = "100%";
       el.replaceChildren(sheet);
       previous?.finalize();
     }
@@ -52,11 +54,7 @@ function render({ model, el }) {
   }
   el.classList.add("vklab-chart");
   model.on("change:spec", draw);
-  let width = el.clientWidth;
-  const resizing = new ResizeObserver(() => {
-    if (el.clientWidth && el.clientWidth !== width && model.get("spec").width === "container") draw();
-    width = el.clientWidth;
-  });
+  const resizing = new ResizeObserver(() => el.clientWidth && model.get("spec").width === "container" && draw());
   resizing.observe(el);
   draw();
   return () => {
@@ -81,7 +79,7 @@ def _library() -> ipywidgets.Label:
 
 
 class ChartView(anywidget.AnyWidget):
-    """A chart whose width is "container" takes that of the view, and its height then includes titles and axes."""
+    """A chart whose width is "container" fills the view, and its text grows with the page's font."""
 
     _esm = _SCRIPT
     library = traitlets.Unicode().tag(sync=True)

@@ -6,6 +6,11 @@ import numpy as np
 
 from vklab.workbench.battery import Trial
 
+_NOTHING_WRITTEN = (
+    "Every value is NaN, as before the run, so probably nothing was written. Look for an early return, or for a loop "
+    "that cannot end, as with a forgotten step++: a driver may remove such a loop, and all that comes after it."
+)
+
 
 def _ranges(found: np.ndarray) -> str:
     """Such as "0–7, 16"."""
@@ -49,4 +54,6 @@ def find_mismatch(trial: Trial) -> Mismatch | None:
             if flag[place]
         ]
         examples.append(f"{where}: {'; '.join(values)}")
+    if all(np.isnan(result).all() for name, (result, _) in trial.compared.items() if name != "id"):
+        examples = [_NOTHING_WRITTEN]
     return Mismatch(wrong, axes, examples)

@@ -1,7 +1,9 @@
 """The verdict on a user's shader: checked under the validation layer and, only if it is right, timed beside ours."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from vklab.arguments import check_choice
@@ -26,6 +28,21 @@ class Review:
     names: tuple[str, str]  # of our variant and the user's
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)  # rows by case, up to the first that failed
     timings: list[dict[str, Any]] = field(default_factory=list)  # our row, then the user's
+    warning: str = ""
+
+
+def _endless_loop(glsl: str) -> str:
+    """A warning for a `while (true)` or `for (;;)` with no way out. A driver may drop one, and the check then pass."""
+    code = re.sub(r"//.*|/\*(?s:.*?)\*/", lambda comment: "\n" * comment[0].count("\n"), glsl)
+    for loop in re.finditer(r"\b(?:while\s*\(\s*true\s*|for\s*\([^;]*;\s*;[^)]*)\)\s*\{", code):
+        depths = accumulate((character == "{") - (character == "}") for character in code[loop.end() :])
+        length = next((place for place, depth in enumerate(depths) if depth < 0), 0)
+        if not re.search(r"\b(break|return)\b", code[loop.end() : loop.end() + length]):
+            line = 1 + code.count("\n", 0, loop.start())
+            return (
+                f"The loop on line {line} cannot end. One driver removes such a loop, and on another it hangs the GPU."
+            )
+    return ""
 
 
 def review(
@@ -51,6 +68,8 @@ def review(
     point = Point(spec, (many if is_router or rival.gather else few) if tokens is None else tokens)
     policy = Policy(VARIANTS["matvec"] if is_router else rival, subgroup_size=subgroup_size)
     outcome = Review(f"{limits.label}; subgroup {lanes.size}, {lanes.mode}", (rival.name, variant.name))
+    if source := variant.edit.source if variant.edit else getattr(variant, "source", None):
+        outcome.warning = _endless_loop(source.text)
     battery = GuardedBattery(device, subgroup_size, weights)
     with battery.child:
         for case in cases_for(variant) if "all" in cases else dict.fromkeys([ORDINARY, *cases]):

@@ -2,6 +2,7 @@
 
 import html
 import re
+import warnings
 
 import altair as alt
 import ipywidgets as widgets
@@ -15,7 +16,7 @@ from vklab.ui.view import ChartView
 
 _MOST_CASES = 60
 _FIRST = ["model", "test", "op", "weights", "experts", "top_k", "rows", "cols", "tokens", "sequences", "device"]
-_FIGURES = ["tokens_per_s", "time_us"]
+_FIGURES = ["tokens_per_s", "time_us", "generation_tokens_per_s", "prompt_tokens_per_s", "flops_per_s"]
 # Every other column is a setting, whichever the tool had.
 _NOT_SETTINGS = re.compile(r"side|line|table|note|banner|runs|repeats|test_time|samples.*|.*_(s|us|ns|ts)")
 
@@ -47,7 +48,7 @@ def _first_cases(paired: pd.DataFrame) -> pd.DataFrame:
 
 
 def pasted_chart(rows: pd.DataFrame) -> alt.Chart | None:
-    """A dot for each row of `read_bench`: the speeds of whole models if there are any, else the times of operations."""
+    """A dot for each row of `read_bench`: the speeds of whole models if there are any, else those of operations."""
     figures = [name for name in _FIGURES if name in rows and (rows[name] > 0).any()]
     if not figures:
         return None
@@ -84,15 +85,21 @@ class PasteBox:
 
     def _refresh(self, change: object = None) -> None:
         try:
-            rows = self.rows if self.text.value.strip() else None
+            with warnings.catch_warnings(record=True, action="always") as passed_over:
+                rows = self.rows if self.text.value.strip() else None
         except ValueError as error:
-            rows, self.summary.value = None, f'<p style="color: var(--jp-error-color1)">{html.escape(str(error))}</p>'
+            rows, self.summary.value = None, _message(error, "error")
         else:
-            self.summary.value = "" if rows is None else _summary(rows)
+            notes = "".join(_message(warning.message, "warn") for warning in passed_over)
+            self.summary.value = "" if rows is None else notes + _summary(rows)
         self.view.draw(None if rows is None else pasted_chart(rows))
 
     def _ipython_display_(self) -> None:
         display(self.widget)
+
+
+def _message(text: object, kind: str) -> str:
+    return f'<p class="tex2jax_ignore" style="color: var(--jp-{kind}-color0)">{html.escape(str(text))}</p>'
 
 
 def _summary(rows: pd.DataFrame) -> str:

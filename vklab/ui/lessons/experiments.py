@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from vklab.files import replace_file
 from vklab.gpu.device import Device
 from vklab.moe import reference
 from vklab.moe.spec import MoESpec
-from vklab.paths import DATA
+from vklab.paths import DATA, short_name
 
 Experiment = Callable[[Device], pd.DataFrame]
 _EXPERIMENTS: dict[str, Experiment] = {}
@@ -55,11 +54,7 @@ def run_experiment(function: Experiment, device: Device) -> pd.DataFrame:
 
 def recording_path(function: Experiment, device_name: str = "H100", folder: Path = DATA) -> Path:
     """The lessons read the H100's files. Another device's have its own name, so they never replace those."""
-    name = re.sub(r"\((r|tm|llvm .*)\)", " ", device_name.lower())
-    if re.match(r"[^(]*\d", name):  # without a model number, only the chip in brackets tells devices apart
-        name = name.partition("(")[0]
-    short = "h100" if "H100" in device_name else "-".join(re.findall(r"[a-z0-9]+", name))
-    return folder / f"{short}-{function.__name__}.csv"
+    return folder / f"{short_name(device_name)}-{function.__name__}.csv"
 
 
 def save_recording(table: pd.DataFrame, path: Path) -> None:

@@ -1,1 +1,1 @@
-"""The playground: controls give settings, a worker fills a survey of them, and the page draws it."""
+"""The playground: the controls give a view, a worker measures its cells into a survey, and the page draws that."""

@@ -1,20 +1,34 @@
-"""Where the controls stand, and the layer that this makes on a device."""
+"""Where the controls stand, and the layers that this asks for."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
 
-from vklab.bench.point import Point
-from vklab.gpu.capabilities import Capabilities
+from vklab.bench.limits import Limits
 from vklab.gpu.device import Device
-from vklab.kernels.names import USER_SHADERS, find
-from vklab.kernels.plan import Plan, Policy
-from vklab.kernels.tuned import tuned_plan
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
 
-PEER = "ggml"
+PLAN, PEER = "vklab", "ggml"  # they stand among the kernels, under the names of their engines
+SLIDERS = {"experts": "experts", "top_k": "top k", "tokens": "batch", "subgroup_size": "subgroup"}
+
+Row = dict[str, Any]
+Round = dict[str, Row]  # by kernel: rows that were timed in turns
+
+
+class Cell(NamedTuple):
+    """One setting of the choices and the sliders."""
+
+    model: str
+    weights: str
+    routing: str
+    experts: int
+    top_k: int
+    tokens: int
+    subgroup_size: int
 
 
 @dataclass(frozen=True)
@@ -23,30 +37,39 @@ class Budget:
 
     most_tokens: int
     matrix_weights: int  # in one matrix of one expert
-    layer_bytes: int
+    layer_bytes: int  # for a model's own experts and format; other choices may take four times as much
     run_us: float  # a curve ends where its next point would take longer
     quick_flops: float  # a point with more is too slow to run where it cannot be stopped
+    patience_s: float  # how long a measurement that is no longer wanted may go on, to save restarting its process
 
     @classmethod
-    def of(cls, capabilities: Capabilities) -> "Budget":
-        if capabilities.kind == "cpu":
-            return cls(256, 1 << 14, 64 << 20, 250_000, 6e7)
-        return cls(4096, 1 << 26, min(512 << 20, capabilities.memory_bytes // 16), 50_000, 5e9)
+    def of(cls, kind: str, memory_bytes: int) -> "Budget":
+        if kind == "cpu":
+            return cls(256, 1 << 16, 64 << 20, 250_000, 3e8, 0.5)
+        return cls(4096, 1 << 26, min(512 << 20, memory_bytes // 32), 20_000, 5e9, 3.0)
 
-    @property
-    def batches(self) -> list[int]:
-        return [1 << power for power in range(self.most_tokens.bit_length())]
+    def scaled(self, model: str) -> MoESpec:
+        """The model with the wider of d_model and d_ff halved until it fits.
 
+        The widths depend on no other control, and stay whole blocks of every format that the model can have.
+        """
+        spec = PRESETS[model]
+        step = max(64, *(FORMATS[name].block for name in formats_for(model)))
+        while spec.d_model * spec.d_ff > self.matrix_weights or spec.experts * spec.expert_bytes > self.layer_bytes:
+            if max(spec.d_model, spec.d_ff) <= step:
+                break
+            half = max(step, max(spec.d_model, spec.d_ff) // 2 // step * step)
+            spec = replace(spec, d_ff=half) if spec.d_ff >= spec.d_model else replace(spec, d_model=half)
+        return spec
 
-def scale_down(spec: MoESpec, budget: Budget) -> MoESpec:
-    """Halve the wider of d_model and d_ff, in whole blocks, until the layer is within the budget or cannot shrink."""
-    step = max(64, FORMATS[spec.weights].block)
-    while spec.d_model * spec.d_ff > budget.matrix_weights or spec.experts * spec.expert_bytes > budget.layer_bytes:
-        if max(spec.d_model, spec.d_ff) <= step:
-            break
-        half = max(step, max(spec.d_model, spec.d_ff) // 2 // step * step)
-        spec = replace(spec, d_ff=half) if spec.d_ff >= spec.d_model else replace(spec, d_model=half)
-    return spec
+    def spec(self, cell: Cell) -> MoESpec:
+        """Raises ValueError if the model's rules for routing forbid the cell, or if its weights are too large."""
+        spec = replace(self.scaled(cell.model), experts=cell.experts, top_k=cell.top_k, weights=cell.weights)
+        if (size := spec.experts * spec.expert_bytes) > 4 * self.layer_bytes:
+            raise ValueError(
+                f"its weights take {size >> 20:,} MiB, and the playground stops at {self.layer_bytes >> 18:,}"
+            )
+        return spec
 
 
 def formats_for(model: str) -> list[str]:
@@ -55,55 +78,61 @@ def formats_for(model: str) -> list[str]:
     return [name for name, format in FORMATS.items() if not (spec.d_model % format.block or spec.d_ff % format.block)]
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: Device
-    model: str
-    weights: str
-    routing: str
-    experts: int
-    top_k: int
-    tokens: int
-    subgroup_size: int
-    with_peer: bool
-    drafts: tuple[BaseVariant, ...] = field(
-        default_factory=lambda: tuple(USER_SHADERS.values())
-    )  # an edit outdates the curves
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A device to measure on or, with no `device`, the `rounds` that were recorded on one."""
+
+    label: str
+    budget: Budget
+    grid: dict[str, list[Any]]  # the values of each field of a cell
+    modes: dict[int, str]  # how each subgroup size is run
+    device: Device | None = None
+    rounds: dict[Cell, Round] = field(default_factory=dict)
+    limits: Limits | None = None
 
     @property
-    def budget(self) -> Budget:
-        return Budget.of(self.device.capabilities)
-
-    @cached_property
-    def spec(self) -> MoESpec:
-        """Raises ValueError if the model's rules for routing forbid these experts and this top_k."""
-        full = replace(PRESETS[self.model], experts=self.experts, top_k=self.top_k, weights=self.weights)
-        return scale_down(full, self.budget)
-
-    @cached_property
-    def plan(self) -> Plan:
-        return tuned_plan(self.spec, self.tokens, self.device, Policy(subgroup_size=self.subgroup_size))
-
-    @property
-    def own_kernels(self) -> list[str]:
-        """Those not edited or forgotten since. A user's router runs in front of the variant that the plan picks."""
-        return [draft.name for draft in self.drafts if USER_SHADERS.get(draft.name) == draft]
-
-    def same_curves(self, other: "Settings") -> bool:
-        """The batch only picks a point on the curves, and the peer only adds one."""
-        return self == replace(other, tokens=self.tokens, with_peer=self.with_peer)
-
-    def point(self, kernel: str, tokens: int) -> Point:
-        if kernel == PEER:
-            return Point(self.spec, tokens, self.routing, engine=PEER)
-        return Point(
-            self.spec,
-            tokens,
-            self.routing,
-            policy=Policy(subgroup_size=self.subgroup_size).using(find("kernel", kernel)),
+    def native_size(self) -> int:
+        return (
+            self.device.capabilities.subgroup_size if self.device else {v: k for k, v in self.modes.items()}["native"]
         )
 
-    def describe(self) -> str:
-        spec, lanes = self.spec, self.plan.lanes
-        shape = f"{spec.experts} experts, top {spec.top_k}, {spec.d_model} × {spec.d_ff} {spec.weights}"
-        return f"{shape}, {self.routing}, subgroup {lanes.size} {lanes.mode}"
+    def options(self, name: str, model: str) -> list[Any]:
+        if name == "weights":
+            return [each for each in self.grid[name] if each in formats_for(model)]
+        if name in ("experts", "top_k"):
+            return sorted({*self.grid[name], getattr(PRESETS[model], name)})
+        return self.grid[name]
+
+
+@dataclass(frozen=True)
+class View:
+    """Curves against `x` or, with `y`, a map over both."""
+
+    source: Source
+    cell: Cell
+    kernels: dict[str, BaseVariant | None]  # all that can be ticked
+    ticked: tuple[str, ...] = ()
+    x: str = "tokens"
+    y: str | None = None
+    attempt: int = 0  # raised to measure everything again
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        return PLAN, *self.ticked
+
+    def values(self, axis: str) -> list[int]:
+        return self.source.options(axis, self.cell.model)
+
+    def over(self, *axes: str) -> list[Cell]:
+        """The cells along these axes. Those that share their weights follow each other, the lightest first."""
+        ranges = [self.values(name) if name in axes else [value] for name, value in self.cell._asdict().items()]
+        return [cell for cell in map(Cell._make, product(*ranges)) if cell.top_k <= cell.experts]
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return self.over(self.x, self.y or self.x)
+
+    @cached_property
+    def widths(self) -> tuple[int, int]:
+        spec = self.source.budget.scaled(self.cell.model)
+        return spec.d_model, spec.d_ff

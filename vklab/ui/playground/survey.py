@@ -1,86 +1,122 @@
-"""The curves of one layer: what has been measured, and what is worth measuring next."""
+"""What has been measured of a view, what is worth measuring next, and what the figures allow one to say."""
 
+import statistics
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
 
 from vklab.bench.limits import Limits
-from vklab.bench.measure import Result
 from vklab.bench.results import to_table
-from vklab.bench.timing import with_floor
-from vklab.kernels.names import VARIANTS
-from vklab.ui.playground.settings import PEER, Settings
+from vklab.ui.playground.meter import unmeasured
+from vklab.ui.playground.settings import PEER, PLAN, Cell, Round, Row, View
 
-Job = tuple[str, int]  # a kernel and a batch
+Job = tuple[Cell, tuple[str, ...]]  # kernels to time in turns
+LEAST_GAP, NOISY = 0.03, 0.25  # a smaller gap is a tie; a larger typical spread leaves few gaps that count
+
+
+def spread(row: Row) -> float:
+    """How much slower than the best sample, which is the row's time, the upper quartile of its samples is."""
+    return row["median_us"] * (1 + row["spread"] / 2) / row["time_us"] - 1
+
+
+def tied(one: Row, other: Row) -> bool:
+    fast, slow = sorted((one, other), key=lambda row: row["time_us"])
+    return slow["time_us"] / fast["time_us"] - 1 <= max(LEAST_GAP, spread(fast))
 
 
 @dataclass(frozen=True)
 class Survey:
-    """It never changes, so one thread can draw it while another makes the next."""
+    """It never changes, so that one thread can draw it while another makes the next.
 
-    settings: Settings
-    results: dict[Job, Result] = field(default_factory=dict)
+    A new round replaces all that was known of its cell, so any two times of one cell were taken in turns.
+    """
+
+    view: View
+    rounds: dict[Cell, Round] = field(default_factory=dict)
     limits: Limits | None = None
 
-    def moved_to(self, settings: Settings) -> "Survey":
-        """Keep whatever still holds."""
-        results = self.results if settings.same_curves(self.settings) else {}
-        return Survey(settings, results, self.limits if settings.device is self.settings.device else None)
+    @classmethod
+    def of(cls, view: View) -> "Survey":
+        return cls(view, view.source.rounds, view.source.limits)
 
-    def with_result(self, job: Job, result: Result) -> "Survey":
-        return replace(self, results=self.results | {job: result})
+    def moved_to(self, view: View) -> "Survey":
+        """The rounds hold until the device changes or a user's shader is edited."""
+        if (view.source, view.attempt) != (self.view.source, self.view.attempt):
+            return Survey.of(view)
+        edited = any(view.kernels.get(name) is not variant for name, variant in self.view.kernels.items())
+        return Survey(view, {} if edited else self.rounds, self.limits)
+
+    def with_round(self, cell: Cell, rows: Round) -> "Survey":
+        return replace(self, rounds=self.rounds | {cell: rows})
+
+    def row(self, cell: Cell, kernel: str) -> Row | None:
+        """The kernel's result, or a row that says why it will have none. None if it is still to come."""
+        if row := self.rounds.get(cell, {}).get(kernel):
+            return row
+        if (kernel, cell) == (PLAN, self.view.cell) and self.view.source.device:
+            return None
+        for top_k in self.view.values("top_k"):
+            for tokens in self.view.values("tokens"):
+                lighter = self.rounds.get(cell._replace(top_k=top_k, tokens=tokens), {}).get(kernel)
+                if lighter and top_k <= cell.top_k and tokens <= cell.tokens:
+                    where = f"at batch {tokens}, top {top_k}"
+                    if lighter["status"] == "failed":
+                        return unmeasured(cell, "cut off", f"it failed {where}: {lighter['reason']}")
+                    if 2 * lighter.get("time_us", 0) > self.view.source.budget.run_us:
+                        return unmeasured(
+                            cell, "cut off", f"too slow to go on: {lighter['time_us'] / 1e3:.0f} ms {where}"
+                        )
+        return None if self.view.source.device else unmeasured(cell, "not recorded", "the recording lacks this point")
+
+    def right(self, cell: Cell) -> Round:
+        """The rows on show that have a time."""
+        rows = self.rounds.get(cell, {})
+        return {name: rows[name] for name in self.view.shown if name in rows and rows[name]["status"] == "ok"}
 
     @property
-    def kernels(self) -> list[str]:
-        ours = [name for name, variant in VARIANTS.items() if variant.layout == "planes"]
-        return [*ours, *self.settings.own_kernels, *[PEER] * self.settings.with_peer]
+    def current(self) -> Row | None:
+        return self.row(self.view.cell, PLAN)
 
-    @property
-    def current_job(self) -> Job:
-        return self.settings.plan.variant, self.settings.tokens
-
-    @property
-    def current(self) -> Result | None:
-        return self.results.get(self.current_job)
-
-    def last_batch(self, kernel: str) -> int | None:
-        """Where a curve ends early: the next point would be over the budget, or this one is not a result."""
-        for tokens in self.settings.budget.batches:
-            result = self.results.get((kernel, tokens))
-            if result and (result.row["status"] != "ok" or 2 * result.row["time_us"] > self.settings.budget.run_us):
-                return tokens
-        return None
-
+    @cached_property
     def jobs(self) -> list[Job]:
-        """What is left, in order: the current point, its curve, its rivals, their curves, and last of all the peer."""
-        chosen, batch = self.current_job
-        budget, current = self.settings.budget, self.current
-        cheap = current and 4 * current.row.get("time_us", budget.run_us) < budget.run_us
-        rivals = [name for name in self.kernels if name not in (chosen, PEER)]
-        wanted = [
-            *[(chosen, tokens) for tokens in budget.batches],
-            *[(name, batch) for name in rivals if cheap],
-            *[(name, tokens) for name in self.kernels for tokens in budget.batches],
-        ]
-        ends = {name: self.last_batch(name) or budget.most_tokens for name in self.kernels}
-        wanted = [self.current_job, *[(name, tokens) for name, tokens in wanted if tokens <= ends[name]]]
-        return [job for job in dict.fromkeys(wanted) if job not in self.results]
+        """In order: the current point, vklab's curves through it, and last the slow-starting llama.cpp."""
+        view = self.view
+        ours = tuple(name for name in view.shown if name != PEER)
+        wanted = [(view.cell, (PLAN,)), *((cell, ours) for cell in (view.cell, *view.over(view.x)))]
+        wanted += [(cell, view.shown) for cell in (view.cell, *view.cells)]
+        jobs = []
+        for cell, names in dict.fromkeys(wanted):
+            if missing := [name for name in names if not self.row(cell, name)]:
+                known = [name for name in names if name in self.rounds.get(cell, {})]
+                jobs.append((cell, tuple(name for name in names if name in missing + known)))
+        return list(dict.fromkeys(jobs))
+
+    @property
+    def spare_jobs(self) -> list[Job]:
+        """A GPU that has nothing else to do measures where a move of top_k or the batch would land."""
+        if not self.view.source.device or self.view.source.device.capabilities.on_cpu:
+            return []
+        cells = [*self.view.over("tokens"), *self.view.over("top_k")]
+        return [(cell, (PLAN,)) for cell in cells if not self.row(cell, PLAN)]
+
+    def along(self, axis: str, kernels: tuple[str, ...]) -> list[Row]:
+        """Each kernel's rows through the current cell, in order, with their "kernel" and their place "x"."""
+        found = ((name, cell, self.row(cell, name)) for name in kernels for cell in self.view.over(axis))
+        return [row | {"kernel": name, "x": getattr(cell, axis)} for name, cell, row in found if row]
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """The rows, each with its "kernel", and with its distance from the floor once the limits are known."""
-        rows = [
-            result.row | {"kernel": kernel} for (kernel, _), result in self.results.items() if kernel in self.kernels
-        ]
-        rows = [with_floor(row, self.limits) if self.limits and row["status"] == "ok" else row for row in rows]
-        return to_table(rows) if rows else to_table([]).assign(kernel="")
+        """The measured points on show, each once, as rows of a sweep."""
+        rows: list[Row] = []
+        for cell in self.view.cells:
+            found = self.rounds.get(cell, {})
+            names = [found.get(PLAN, {}).get("variant"), *self.view.ticked]
+            rows += [found[name] for name in dict.fromkeys(names) if name in found and "engine" in found[name]]
+        return to_table(rows)
 
     @property
-    def cut_off(self) -> pd.DataFrame:
-        """The last row of each curve that was too slow to go on."""
-        table = self.table[self.table["status"] == "ok"]
-        slow = [name for name in self.kernels if self.last_batch(name)]
-        last = table[table["kernel"].isin(slow)].sort_values("tokens").drop_duplicates("kernel", keep="last")
-        budget = self.settings.budget
-        return last[(last["tokens"] < budget.most_tokens) & (2 * last["time_us"] > budget.run_us)]
+    def noise(self) -> float:
+        """The typical spread of the points on show."""
+        spreads = [spread(row) for cell in self.view.cells for row in self.right(cell).values()]
+        return statistics.median(spreads) if len(spreads) > 3 else 0

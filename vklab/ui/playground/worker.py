@@ -1,114 +1,140 @@
-"""The thread that measures. It always works on the newest settings, and on one point at a time."""
+"""The thread that measures. It always works on the newest view, and on one cell at a time."""
 
+import math
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from vklab.bench.child import ChildError
-from vklab.bench.measure import Result
+from vklab.bench.child import Child, ChildError
 from vklab.errors import DeviceError, Unsupported
-from vklab.ui.playground.remote import Remote, Superseded, quick_bench
-from vklab.ui.playground.settings import PEER, Settings
-from vklab.ui.playground.survey import Job, Survey
+from vklab.ui.playground.meter import Meter, unmeasured
+from vklab.ui.playground.settings import PLAN, Budget, Cell, Round, View
+from vklab.ui.playground.survey import Survey
+
+_QUIET_BLAS = {"OPENBLAS_NUM_THREADS": "1"}  # its idle threads spin after each check, on the cores that are timed
 
 
-@dataclass(frozen=True)
-class Progress:
-    survey: Survey
-    activity: str = ""  # empty when nothing is left to do
-    problem: str = ""  # why the work stopped
+class _Superseded(Exception):
+    """Nobody wants the answer any more."""
 
 
 class Worker:
-    """Calls `report` from its own thread, between measurements, whenever there is something new to draw.
+    """Calls `report(survey, problem)` from its own thread, whenever there is something new to draw.
 
-    Points run in child processes, which a move can end: one for vklab's kernels, and one for the peer, so that it
-    need not start as often. The point that the sliders name does not wait for a child to start: it then runs here.
+    Cells are measured in a child process, which can be ended where a driver cannot be interrupted. So that a move need
+    not wait for the child, its point first gets a quick look in this process. A round in the child then replaces that.
     """
 
-    def __init__(self, settings: Settings, report: Callable[[Progress], None]) -> None:
-        self._report, self._survey, self._activity = report, Survey(settings), ""
-        self._wanted: Settings | None = settings  # None once closed
-        self._woken = threading.Event()
-        self._woken.set()
+    def __init__(self, view: View, report: Callable[[Survey, str], None]) -> None:
+        self._report, self._survey = report, Survey.of(view)
+        self._wanted: View | None = view  # None once closed
+        self._here: Meter | None = None
+        self._child: Child | None = None
+        self._moved = threading.Event()
+        self._moved.set()
         self._thread = threading.Thread(target=self._run, name="vklab-playground", daemon=True)
         self._thread.start()
 
-    def request(self, settings: Settings) -> None:
-        """Returns at once. Asking for the same settings again only has them reported again."""
+    def request(self, view: View) -> None:
+        """Returns at once. Asking for the same view again only has it reported again."""
         if self._wanted:
-            self._wanted = settings
-            self._woken.set()
+            self._wanted = view
+            self._moved.set()
 
     def close(self) -> None:
         self._wanted = None
-        self._woken.set()
+        self._moved.set()
         self._thread.join()
 
     def _run(self) -> None:
-        while self._wanted:
-            device = self._wanted.device
-            with ExitStack() as resources:
-                self._bench = resources.enter_context(quick_bench(device))
-                self._own = resources.enter_context(closing(Remote(device, self._superseded)))
-                self._peer = resources.enter_context(closing(Remote(device, self._superseded)))
-                while self._woken.wait():
-                    self._woken.clear()
-                    if not (wanted := self._wanted) or wanted.device is not device:
-                        self._woken.set()
-                        break
-                    self._survey = self._survey.moved_to(wanted)
-                    try:
-                        with suppress(Superseded):
-                            self._complete()
-                    except (ValueError, Unsupported, DeviceError, ChildError) as error:
-                        self._report(Progress(Survey(wanted), problem=str(error)))
-                    except Exception:  # on a thread, it would be seen by nobody
-                        self._report(Progress(Survey(wanted), problem=traceback.format_exc()))
+        while self._moved.wait():
+            self._moved.clear()
+            view = self._wanted
+            if not view or view.source is not self._survey.view.source:
+                self._release()
+            if not view:
+                return
+            self._survey = self._survey.moved_to(view)
+            try:
+                with suppress(_Superseded):
+                    self._complete()
+            except (Unsupported, DeviceError, ChildError) as error:
+                self._report(self._survey, str(error))
+            except Exception:  # on a thread, it would be seen by nobody
+                self._report(self._survey, traceback.format_exc())
+
+    def _release(self) -> None:
+        for each in (self._here, self._child):
+            if each:
+                each.close()
+        self._here = self._child = None
 
     def _complete(self) -> None:
-        while not self._woken.is_set():
-            survey, jobs = self._survey, self._survey.jobs()
-            if not jobs:
-                return self._announce("")
-            kernel, tokens = job = jobs[0]
-            if not survey.limits and kernel != survey.current_job[0]:
-                self._announce("Measuring the device's limits, for the floor and the roofline")
-                limits = self._own.call("limits")
+        self._show_move()
+        while (jobs := self._survey.jobs or self._survey.spare_jobs) and not self._moved.is_set():
+            cell, names = jobs[0]
+            if self._survey.current and not self._survey.limits:
+                limits = self._call(None, "limits")
                 self._survey = replace(self._survey, limits=limits)
                 continue
-            starting = " (llama.cpp first compiles its shaders, which can take a minute)" * (job == (PEER, 1))
-            self._announce(f"Measuring {kernel} at batch {tokens}{starting}; {len(jobs)} points to go")
-            result = self._measure(job)
-            self._survey = self._survey.with_result(job, result)
+            rows = self._measure(cell, names)
+            self._survey = self._survey.with_round(cell, rows)
+            self._report(self._survey, "")
 
-    def _announce(self, activity: str) -> None:
-        self._activity = activity
-        self._report(Progress(self._survey, activity))
+    def _meter_arguments(self) -> tuple[int, bool, Budget]:
+        source = self._survey.view.source
+        assert source.device
+        return source.device.index, source.device.validate, source.budget
 
-    def _measure(self, job: Job) -> Result:
-        settings = self._survey.settings
-        point = settings.point(*job)
-        quick = point.spec.flops(point.tokens) <= settings.budget.quick_flops
-        if job == self._survey.current_job and quick and not self._own.ready:
-            return self._bench.measure([point])[0]
+    def _show_move(self) -> None:
+        """Report the new view and, if it lacks its point and that is quick to get, measure it and report again."""
+        survey, view = self._survey, self._survey.view
+        self._report(survey, "")
+        spec = replace(view.source.budget.scaled(view.cell.model), groups=1, groups_kept=1, top_k=1)
+        if not survey.current and view.cell.top_k * spec.flops(view.cell.tokens) <= view.source.budget.quick_flops:
+            self._here = self._here or Meter(*self._meter_arguments(), most_layers=4)
+            self._survey = survey.with_round(view.cell, self._here.measure(view.cell, {PLAN: None}, survey.limits))
+            self._report(self._survey, "")
+
+    def _measure(self, cell: Cell, names: tuple[str, ...]) -> Round:
+        """After a crash each kernel is tried alone, and those that survive are timed in turns again."""
+        shown = {name: self._survey.view.kernels.get(name) for name in names}
         try:
-            return (self._peer if job[0] == PEER else self._own).call("measure", point)
+            return self._call(cell, "measure", cell, shown, self._survey.limits)
         except ChildError as error:
-            return self._bench.failed(point, error)
+            alone = {name: self._measure(cell, (name,))[name] for name in names if len(names) > 1}
+            failed = {name: row for name, row in alone.items() if row["status"] == "failed"}
+            failed = failed or {name: unmeasured(cell, "failed", str(error)) for name in names}
+            rest = tuple(name for name in names if name not in failed)
+            return failed | (self._measure(cell, rest) if rest else {})
 
-    def _superseded(self) -> bool:
-        """Asked while a child works. A move to a point that is already on the curves need not stop it."""
-        if not self._woken.is_set():
-            return False
-        self._woken.clear()
-        if (wanted := self._wanted) and wanted.with_peer >= self._survey.settings.with_peer:
-            moved = self._survey.moved_to(wanted)
-            if wanted.same_curves(self._survey.settings) and moved.current:
+    def _call(self, cell: Cell | None, method: str, *arguments: Any) -> Any:
+        """Calls the child's meter, and follows the controls meanwhile. Raises `_Superseded` if they outdate it."""
+        give_up_at = math.inf
+
+        def watch() -> None:
+            nonlocal give_up_at
+            if self._moved.is_set():
+                self._moved.clear()
+                view, before = self._wanted, self._survey
+                if not view or (moved := before.moved_to(view)).rounds is not before.rounds:
+                    self._moved.set()
+                    raise _Superseded
                 self._survey = moved
-                self._announce(self._activity)
-                return False
-        self._woken.set()
-        return True
+                if not moved.current or (cell and cell not in view.cells) or set(before.view.ticked) - set(view.ticked):
+                    give_up_at = min(give_up_at, time.monotonic() + view.source.budget.patience_s)
+                self._show_move()
+            if time.monotonic() > give_up_at:
+                self._moved.set()
+                raise _Superseded
+
+        self._child = self._child or Child(Meter, *self._meter_arguments(), env=_QUIET_BLAS)
+        answer = self._child.call(method, *arguments, watch=watch)
+        if give_up_at < math.inf:  # the quick look may have disturbed it
+            self._moved.set()
+            raise _Superseded
+        return answer

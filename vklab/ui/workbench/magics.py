@@ -14,7 +14,7 @@ from vklab.errors import Unsupported
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS, check_own_name
 from vklab.models import find_spec
-from vklab.ui.workbench.page import render
+from vklab.ui.workbench.page import PLAIN_TEXT, render
 from vklab.workbench.edits import read_start
 from vklab.workbench.exercises import EXERCISES
 from vklab.workbench.options import add_shader_options, shader_from
@@ -40,6 +40,15 @@ _PARSER.add_argument("--forget", action="store_true", help="with %%shader: remov
 class Workbench(Magics):
     shell: Any
 
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._cell = ""  # the text of the running cell; unknown in the one that loads the extension
+        shell.events.register("pre_run_cell", lambda info: setattr(self, "_cell", info.raw_cell.strip()))
+
+    @property
+    def _alone_in_cell(self) -> bool:
+        return len(self._cell.splitlines()) == 1
+
     @line_cell_magic
     def shader(self, line: str, cell: str | None = None) -> None:
         """`%shader NAME --from VARIANT[:FILE]` fills its cell with one of our shaders, as a `%%shader` cell.
@@ -63,7 +72,8 @@ class Workbench(Magics):
         self.shell.run_cell_magic("shader", line, exercise.source)
 
     def _fill_cell(self, line: str, source: str) -> None:
-        self.shell.set_next_input(f"%%shader {line}\n{source.rstrip()}", replace=True)
+        """A cell that holds more than the command is left as it is, and the shader gets a new one below."""
+        self.shell.set_next_input(f"%%shader {line}\n{source.rstrip()}", replace=self._alone_in_cell)
 
     def _shader(self, line: str, cell: str | None) -> None:
         if not line.strip():
@@ -91,6 +101,8 @@ class Workbench(Magics):
                 print(f"Wrote {path}. Edit it, and run this cell again.")
             where = options.subgroup_size, options.device, options.weights
             shown = render(review(variant, options.case, spec, options.tokens, *where))
+            if self._cell.startswith("%%shader") or (self._alone_in_cell and not path):
+                shown["text/html"] += PLAIN_TEXT
         finally:
             output.update(shown, raw=True)
         if options.name not in _EXERCISE_NAMES.values():  # only now, so that a command that is refused changes nothing

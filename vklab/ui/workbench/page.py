@@ -11,6 +11,10 @@ from vklab.workbench.mismatch import Mismatch
 from vklab.workbench.review import Review
 
 _MOST_CELLS = 128  # along each side of the map
+# JupyterLab can only colour a cell as Python, which takes #include for a comment. Under this output it uses no colours.
+PLAIN_TEXT = """<style class="vklab-glsl">
+.jp-Cell:has(.vklab-glsl) .cm-line span { color: inherit !important; font: inherit !important }
+</style>"""
 _Block = tuple[str, str]  # as text and as HTML
 
 
@@ -79,7 +83,8 @@ def _timings(names: tuple[str, str], rows: list[dict[str, Any]]) -> list[_Block]
 
 
 def render(review: Review) -> dict[str, str]:
-    blocks = [block for case, row in review.checks.items() for block in _check(case, row)]
+    blocks = [_headline(f"⚠ {review.warning}", FAIL)] if review.warning else []
+    blocks += [block for case, row in review.checks.items() for block in _check(case, row)]
     blocks += _timings(review.names, review.timings) if review.timings else []
     validation = "on" if [*review.checks.values()][-1]["report"].validated else "off, as the layer is not installed"
     blocks.append(_text(f"{review.place}; validation {validation}", f"color:{GREY}"))
