@@ -10,8 +10,11 @@ from vklab import MoESpec
 from vklab.bench import workload
 from vklab.bench.limits import Limits
 from vklab.bench.measure import Bench
+from vklab.bench.sizes import Method
 from vklab.bench.timing import with_floor
 from vklab.gpu.shader import read_shader
+from vklab.moe import reference
+from vklab.moe.accuracy import relative_error
 from vklab.ui.workbench import add_shader
 
 SPEC = MoESpec(4, 2, 96, 96, "q8_0")
@@ -173,3 +176,14 @@ def test_weights_are_not_made_again_for_another_k_or_routing(device, monkeypatch
 def test_tunables_without_a_variant_pick_one_that_has_them(device):
     row = vklab.measure(SPEC, tunables={"tile_tokens": 4}, quick=True, device=device)
     assert (row.variant, row.status, row.tunables.count("tile_tokens=4")) == ("tiled_sorted", "ok", 2)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize("top_k", [1, 4, 16, 24, 64, 128])
+def test_a_chain_as_long_as_a_gpus_stays_near_its_input(top_k, renormalize):
+    spec = MoESpec(128, top_k, 96, 32, "f32", renormalize=renormalize)
+    chain = workload.Workload(spec, "uniform", 0, Method(layers=32))
+    x = chain.x(2)
+    for router in chain.routers:
+        x = x + reference.layer(replace(chain.weights, router=router), x)
+    assert 0.02 < relative_error(x, chain.x(2)) < 0.6

@@ -23,7 +23,7 @@ from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
 
 Inputs = tuple[np.ndarray, ...]  # a layer: x. topk_moe: logits. mul_mat_id: x, and ids [layers, tokens, top_k]
-_USUAL_SHARE = 0.45  # the length of a token's routing weights, give or take a factor of three
+_USUAL_SHARE = 1.05  # stands for routing weights of a length from a quarter of this, as with a top_k from 1 to 16
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class Workload:
 
     @cached_property
     def _share_norm(self) -> float:
-        """The usual length of a token's routing weights, rounded to a power of 8, so that few changes alter it."""
+        """The length of a token's routing weights, rounded up, so that few changes of top_k alter the matrices."""
         shares = reference.topk_moe(self.spec, make_logits(self.spec, self.routing, 64, self.seed))[1]
         length = float(np.linalg.norm(shares ** (2 if self.spec.weight_on_input else 1))) / 8 or _USUAL_SHARE
-        return _USUAL_SHARE * 8.0 ** round(math.log(length / _USUAL_SHARE, 8))
+        return _USUAL_SHARE * 4.0 ** math.ceil(math.log(length / _USUAL_SHARE, 4))
 
     @property
     def chained(self) -> bool:
