@@ -4,12 +4,14 @@ They are here to be studied: vklab's own plan uses none of them. The names in `_
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from vklab.bench.point import FURTHER_SETTINGS
 from vklab.bench.results import check_table
+from vklab.bench.targets import recorded_capabilities
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.names import VARIANTS
 
@@ -48,17 +50,17 @@ def _faulty(device: Capabilities) -> str:
 # Both also need full subgroups, which every device with Vulkan 1.3 has.
 BALLOT_RULES: dict[str, Callable[[Capabilities], str]] = {"faulty": _faulty, "fixed": _fixed}
 
-# Only what concerns subgroups is filled in.
+_RECORDED = recorded_capabilities()
 PROFILES = {
-    name: Capabilities(name, subgroup_size=usual, min_subgroup_size=low, max_subgroup_size=high, size_control=control)
-    for name, usual, low, high, control in (
-        ("NVIDIA", 32, 32, 32, True),
-        ("RDNA", 64, 32, 64, True),
-        ("GCN", 64, 64, 64, True),
-        ("Intel", 32, 8, 32, True),
-        ("lavapipe", 8, 8, 8, True),
-        ("no size control", 32, 32, 32, False),
-    )
+    name: replace(capabilities, name=name)
+    for name, capabilities in {
+        "NVIDIA": _RECORDED["h100"],
+        "RDNA": _RECORDED["rx7900xtx"],
+        "GCN": replace(_RECORDED["rx580"], size_control=True),  # RADV offers none there, and so escapes the faulty rule
+        "Intel": _RECORDED["a770"],
+        "lavapipe": _RECORDED["lavapipe"],
+        "no size control": Capabilities("", size_control=False),
+    }.items()
 }
 
 

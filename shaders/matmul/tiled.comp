@@ -12,6 +12,7 @@
 layout(constant_id = 40) const uint TILE_TOKENS = 16;
 layout(constant_id = 41) const uint RUN_TOKENS = 8;  // a tile's empty places are skipped in runs of so many
 layout(constant_id = 42) const uint K_SPLIT = 4;     // lanes that hold the same rows, and share out a step's quarters
+layout(constant_id = 43) const bool LATE_LOADS = false;  // weights are not loaded ahead, which frees registers
 const uint GROUP_STRIPS = WORKGROUP / K_SPLIT / 4 / MATRICES, ROW_BLOCKS = CEIL_DIV(STRIPS, GROUP_STRIPS);
 const uint OWN_QUARTERS = 4 / K_SPLIT, STEP_QUADS = 16 * TILE_TOKENS, OWN_QUADS = CEIL_DIV(STEP_QUADS, WORKGROUP);
 
@@ -81,7 +82,7 @@ void main() {
     uint first_quarter = k_part * OWN_QUARTERS, sources[OWN_QUADS];
     Cell cells[2], next_cells[2];
     vec4 next_quads[OWN_QUADS];
-    load_cells(next_cells, 0, first_quarter);
+    if (!LATE_LOADS) load_cells(next_cells, 0, first_quarter);
     barrier();
     [[unroll]] for (uint i = 0; i < OWN_QUADS; i++) {
         uint pair = tile_pairs[min((thread + i * WORKGROUP) / 16, count - 1)];
@@ -97,8 +98,12 @@ void main() {
         [[unroll]] for (uint i = 0; i < OWN_QUADS; i++)
             next_quads[i] = inputs[sources[i] + min(step + 1, STEPS - 1) * 16];
         [[dont_unroll]] for (uint turn = 0; turn < OWN_QUARTERS; turn++) {
-            cells = next_cells;
-            load_cells(next_cells, step + (turn + 1) / OWN_QUARTERS, first_quarter + (turn + 1) % OWN_QUARTERS);
+            if (LATE_LOADS) {
+                load_cells(cells, step, first_quarter + turn);
+            } else {
+                cells = next_cells;
+                load_cells(next_cells, step + (turn + 1) / OWN_QUARTERS, first_quarter + (turn + 1) % OWN_QUARTERS);
+            }
             multiply(cells, step, first_quarter + turn);
         }
         if (LONG_ROWS && (step + 1) * OWN_QUARTERS % 16 == 0)

@@ -14,6 +14,7 @@ from vklab.bench.sizes import Method
 from vklab.bench.workload import Inputs, Output
 from vklab.gpu.device import Device
 from vklab.gpu.executable import resources
+from vklab.gpu.pipeline import Pipeline
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Barrier, Dispatch, Step, Timestamp
 from vklab.gpu.watchdog import BoundedProgram
@@ -92,22 +93,9 @@ class Chain(Prepared):
         program, layer = Program(self.device, stamped), self.steps[0]
         times_us = np.median(np.reshape(self._intervals_us(program), (-1, len(layer))), axis=0).tolist()
         return [
-            {
-                "stage": step.stage,
-                "pipeline": step.shader.title,
-                "grid": step.counts,
-                "workgroup": pipeline.workgroup,
-                "subgroup_size": pipeline.subgroup_size,
-                "barrier": barrier,
-                "time_us": time_us,
-                "constants": " ".join(
-                    f"{name}={struct.unpack('<' + pipeline.interface.constants[name][1], value)[0]:g}"
-                    for name, value in pipeline.constants
-                ),
-                "spirv": pipeline.spirv,
-                "machine_code": pipeline.machine_code() if self._method.profile else "",
-                **resources(pipeline.statistics()),
-            }
+            describe_step(step)
+            | describe_pipeline(pipeline, self._method.profile)
+            | {"barrier": barrier, "time_us": time_us}
             for step, pipeline, barrier, time_us in zip(layer, program.pipelines, program.waits, times_us, strict=False)
         ]
 
@@ -117,3 +105,22 @@ class Chain(Prepared):
             program.run()
             runs.append(program.intervals_us())
         return runs
+
+
+def describe_step(step: Dispatch) -> dict[str, Any]:
+    return {"stage": step.stage, "pipeline": step.shader.title, "grid": step.counts}
+
+
+def describe_pipeline(pipeline: Pipeline, with_code: bool = True) -> dict[str, Any]:
+    constants = (
+        f"{name}={struct.unpack('<' + pipeline.interface.constants[name][1], value)[0]:g}"
+        for name, value in pipeline.constants
+    )
+    return {
+        "workgroup": pipeline.workgroup,
+        "subgroup_size": pipeline.subgroup_size,
+        "constants": " ".join(constants),
+        "spirv": pipeline.spirv,
+        "machine_code": pipeline.machine_code() if with_code else "",
+        **resources(pipeline.statistics()),
+    }

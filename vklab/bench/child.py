@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,6 +68,7 @@ class Child:
 
     Args:
         env: Environment variables to add to this process's own.
+        launcher: A command that starts the interpreter.
 
     Attributes:
         starts: How many processes it has started.
@@ -75,8 +76,14 @@ class Child:
         trace: What the child has told through `phase` and `tell`.
     """
 
-    def __init__(self, factory: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> None:
-        self._recipe, self._env = (factory, args), env or {}
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        *args: Any,
+        env: Mapping[str, str] | None = None,
+        launcher: Sequence[str | Path] = (),
+    ) -> None:
+        self._recipe, self._env, self._launcher = (factory, args), env or {}, launcher
         self.starts, self.trace, self.echo = 0, Trace(), False
         self._release: Any = None
 
@@ -100,7 +107,7 @@ class Child:
             self._log = Path(folder, "output")
             with self._log.open("ab") as log:
                 self._process = process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _START, *map(str, sys.path)],
+                    [*self._launcher, sys.executable, "-u", "-c", _START, *map(str, sys.path)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,

@@ -1,13 +1,15 @@
 """What vklab, ggml and torch have in common. An engine prepares a point, and `Bench` checks and times the result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vklab.bench.child import Child, ChildError, Trace
 from vklab.bench.point import Point
 from vklab.bench.sizes import Method
+from vklab.bench.targets import Target
 from vklab.bench.workload import Inputs, Output, Workload
+from vklab.errors import Unsupported
 from vklab.gpu.device import Device
 from vklab.moe.accuracy import Standard
 
@@ -101,6 +103,10 @@ class Engine:
 
     def open(self, device: Device, method: Method) -> Runner:
         raise NotImplementedError
+
+    def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+        """For each layer: its "variant", the "build" of the compiler, and its dispatches as a "profile"."""
+        raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
 
     def identity(self, device: Device) -> Any:
         """What decides the code that it runs. A resumed sweep uses stored rows only while this stays the same."""

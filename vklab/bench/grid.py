@@ -67,7 +67,7 @@ def _tunable_grid(tunables: Any) -> list[dict[tuple[str, str], Any]]:
     """From {name: values} or {stage: {name: values}} to every combination, keyed by stage ("" for all) and name."""
     if not isinstance(tunables, Mapping | None):
         raise TypeError(f"tunables must map names to values, such as {{'workgroup': [32, 64]}}, not {tunables!r}")
-    axes = {}
+    axes: dict[tuple[str, str], list[Any]] = {}
     for key, given in (tunables or {}).items():
         if isinstance(given, Mapping):
             check_choice("a stage of tunables", key, STAGES)

@@ -2,36 +2,45 @@
 
 import hashlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vklab.bench.chain import Chain
+from vklab.bench.chain import Chain, describe_pipeline, describe_step
 from vklab.bench.engine import ChildRunner, Engine, Runner
 from vklab.bench.point import Point
 from vklab.bench.report import watched_device
 from vklab.bench.sizes import Method
+from vklab.bench.targets import Target
 from vklab.bench.workload import Inputs, Output, Workload
 from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.adapters import adapters
 from vklab.gpu.array import write
+from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
-from vklab.gpu.steps import Dispatch, build_pipelines
+from vklab.gpu.logical import LogicalDevice
+from vklab.gpu.pipeline import CAPTURE_CODE, Pipeline
+from vklab.gpu.shader import compile_shader
+from vklab.gpu.steps import Dispatch, build_pipelines, recipe
 from vklab.kernels import ops, resident
 from vklab.kernels.jobs import Scratch
 from vklab.kernels.lanes import Lanes
 from vklab.kernels.layer_steps import check_plan_fits, dry_steps, layer_steps
 from vklab.kernels.layout import pad_last, padded
-from vklab.kernels.plan import Plan, describe_tunables, gate_product
+from vklab.kernels.plan import Plan, describe_tunables, gate_product, make_plan
 from vklab.kernels.product import require
 from vklab.kernels.tuned import tuned_plan
 from vklab.kernels.tuning_file import read_tuning
 from vklab.kernels.variant import Kernel
 from vklab.moe.accuracy import TOLERANCES
+from vklab.parallel import parallel_map
+
+_COMPILE_LIMIT_S = 300
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,17 @@ class OwnEngine(Engine):
             return ChildRunner(_watched_runner, device.index, device.validate, method, phase_limit_s=self.time_limit_s)
         return OwnRunner(device, method)
 
+    def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+        with target.child(_Compiler) as child:
+            capabilities = replace(child.call("capabilities", timeout_s=_COMPILE_LIMIT_S), name=target.name)
+            for point in points:
+                steps = dry_steps(plan := make_plan(point.spec, point.tokens, capabilities, point.policy))
+                recipes = list(map(recipe, steps, parallel_map(compile_shader, [step.shader for step in steps])))
+                limit_s = max((each.time_limit_s for each in point.policy.user_shaders), default=_COMPILE_LIMIT_S)
+                pipelines = child.call("describe", recipes, timeout_s=limit_s)
+                rows = [describe_step(step) | each for step, each in zip(steps, pipelines, strict=True)]
+                yield {"variant": plan.variant, "build": capabilities.driver, "profile": rows}
+
     def identity(self, device: Device) -> Any:
         code = sorted(Path(ops.__file__).parent.glob("*.py"))
         winners = {}
@@ -62,6 +82,20 @@ class OwnEngine(Engine):
                 key: entry["winner"] for key, entry in read_tuning(device.capabilities).items() if "winner" in entry
             }
         return [hashlib.sha256(path.read_bytes()).hexdigest() for path in code], winners
+
+
+class _Compiler:
+    """In a target's process. It compiles each distinct pipeline once."""
+
+    def __init__(self, index: int) -> None:
+        self._device = device = LogicalDevice(adapters()[index], validate=False)
+        self._describe = cache(lambda each: describe_pipeline(Pipeline(device, *each, flags=CAPTURE_CODE)))
+
+    def capabilities(self) -> Capabilities:
+        return self._device.capabilities
+
+    def describe(self, recipes: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
+        return parallel_map(self._describe, recipes)
 
 
 def _watched_runner(index: int, validate: bool, method: Method) -> Runner:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.arguments import check_float
+from vklab.arguments import check_bool, check_float
 from vklab.bench.grid import axis_values, device_of, point_of
 from vklab.bench.measure import Bench
 from vklab.bench.point import Point
@@ -54,7 +54,8 @@ def neighbours(
 class Search:
     """A climb from the plan's own choice. Every round races the best so far against new candidates, and is stored."""
 
-    def __init__(self, bench: Bench, point: Point) -> None:
+    def __init__(self, bench: Bench, point: Point, quick: bool = False) -> None:
+        self.quick = quick
         self.bench, self.point, self.capabilities = bench, point, bench.device.capabilities
         self.key = shape_key(point.spec, point.tokens, point.policy.variant)
         default = make_plan(point.spec, point.tokens, self.capabilities, point.policy)
@@ -74,6 +75,8 @@ class Search:
         for variant in [] if self.point.policy.variant else reversed(contenders()):
             with suppress(Unsupported):
                 yield _candidate(self.plan({"variant": variant.name}))
+        if self.quick:
+            return
         choices = self.plan(self.best).down.variant.tunables
         for changes in (1, 2, 3):
             yield from neighbours(self.best, choices, changes, random.Random(len(self.entry["trials"])))
@@ -107,14 +110,14 @@ class Search:
 
     def round(self) -> bool:
         """False once nothing is left to try, or if nothing is right, as with a shader that does not compile."""
-        candidates = self.challengers(2 if self.capabilities.on_cpu else 8)
+        candidates = self.challengers(2 if self.capabilities.on_cpu and not self.quick else 8)
         if (leader := self.race(candidates)) and self.race([leader]):
             self.best = leader
         self.entry.pop("winner", None)
         if any(trial["candidate"] == self.best and trial["status"] == "ok" for trial in self.entry["trials"]):
             self.entry["winner"] = self.best | {"tokens": self.point.tokens}
         write_tuning(self.capabilities, self.key, self.entry)
-        return bool(candidates) and "winner" in self.entry
+        return not self.quick and bool(candidates) and "winner" in self.entry
 
     def rows(self) -> Iterator[dict[str, Any]]:
         times = [trial["time_us"] for trial in self.entry["trials"] if trial["candidate"] == self.best]
@@ -133,6 +136,7 @@ def tune(
     *,
     budget_s: float = 60,
     variant: str | ProductVariant | None = None,
+    quick: bool = False,
     device: DeviceChoice = None,
 ) -> pd.DataFrame:
     """Look for faster variants and tunables, and store the winners. From then on the plan uses them, and says so.
@@ -140,13 +144,15 @@ def tune(
     The batches take turns until `budget_s` is spent; each gets at least one round. With `variant`, only its tunables
     are searched, and the winner serves only calls that name it. Calling again, also after an interrupt, goes on from
     where the search stood. Returns every trial so far, the winner first. One that was wrong has no time.
+
+    `quick` calibrates the plan instead: one round, of the contenders with their default tunables.
     """
     end, device = time.monotonic() + check_float("budget_s", budget_s, above=0), device_of(spec, device)
     points = [point_of(spec, each, policy=Policy.of(variant)) for each in axis_values("tokens", tokens)]
     writable_tuning_path(device.capabilities)
     by_key = {shape_key(point.spec, point.tokens, point.policy.variant): point for point in points}
     with Bench(device, method_for(device.capabilities, "tune")) as bench:
-        searches = [Search(bench, point) for point in by_key.values()]
+        searches = [Search(bench, point, check_bool("quick", quick)) for point in by_key.values()]
         interrupted = False
         try:
             going = [search for search in searches if search.round()]

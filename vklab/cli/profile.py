@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from vklab.bench.profile import profile
+from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.cli.cases import add_cases, add_work, axes_of, cases
 from vklab.cli.options import (
     add_chart,
@@ -24,6 +25,7 @@ from vklab.gpu.device import open_device
 from vklab.ui import timeline
 
 _SHOWN = "stage pipeline grid workgroup subgroup_size barrier start_us time_us registers spills shared_bytes"
+_SHOWN += " occupancy instructions"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -33,6 +35,7 @@ def add_parser(subparsers: Any) -> None:
     add_work(parser, with_rivals=True)
     parser.add_argument("--perfetto", metavar="FILE", type=path, help="write a trace for ui.perfetto.dev")
     parser.add_argument("--code", metavar="FOLDER", type=path, help="write SPIR-V and machine code into a new folder")
+    parser.add_argument("--target", choices=TARGETS, help="only compile, for this card, which you need not have")
     add_chart(parser)
 
 
@@ -54,20 +57,24 @@ def run(arguments: argparse.Namespace) -> int:
     check_outputs([check_chart(arguments), arguments.perfetto], own_files(own))
     if folder and (not folder.absolute().parent.is_dir() or (folder.exists() and any(folder.iterdir()))):
         raise ValueError(f"--code needs an empty folder, or a new one in a folder that exists, not {folder}")
-    device = open_device(arguments.device)
-    specs, _ = cases(arguments, own, device.capabilities)
-    print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
+    if target := arguments.target:
+        if arguments.perfetto or arguments.chart:
+            raise ValueError("--perfetto and --chart draw times, and with --target nothing is run")
+        device, capabilities = arguments.device, recorded_capabilities()[target]
+        print(f"{capabilities.name}: compiled, not run", flush=True)
+    else:
+        capabilities = (device := open_device(arguments.device)).capabilities
+        print(f"{capabilities.label}; {capabilities.driver}", flush=True)
+    specs, _ = cases(arguments, own, capabilities)
+    settings = {"cache": arguments.cache, "device": device, "target": target, **axes_of(arguments, own)}
     tables = []
     for spec in specs:
-        tables.append(
-            table := profile(
-                spec, arguments.tokens or 1, cache=arguments.cache, device=device, **axes_of(arguments, own)
-            )
-        )
+        tables.append(table := profile(spec, arguments.tokens or 1, **settings))
         for label, rows in table.groupby("label", sort=False):
             first = rows.iloc[0]
             print(f"\n{label}: {first['model']} {first['weights']}, batch {first['tokens']}, {first['variant']}")
-            print(*filter(None, [first["build"], f"{len(rows)} dispatches, {rows['time_us'].sum():,.1f} µs"]), sep="\n")
+            total = "compiled, not run" if target else f"{rows['time_us'].sum():,.1f} µs"
+            print(*filter(None, [first["build"], f"{len(rows)} dispatches, {total}"]), sep="\n")
             shown = rows[_SHOWN.split()].dropna(axis="columns", how="all").astype(object).fillna("")
             lines = shown.to_string(float_format="{:,.1f}".format).splitlines()
             print(

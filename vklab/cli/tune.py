@@ -21,6 +21,7 @@ def add_parser(subparsers: Any) -> None:
     add_cases(parser)
     parser.add_argument("--budget", metavar="SECONDS", type=float, default=60, help="in all (default: 60)")
     parser.add_argument("--variant", metavar="NAME", help="search this one alone")
+    parser.add_argument("--quick", action="store_true", help="only check and time the contenders, with default tiles")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     stored = faulty = False
     for spec in specs:
         try:
-            table = tune(spec, tokens, budget_s=arguments.budget / len(specs), variant=variant, device=device)
+            budget_s = arguments.budget / len(specs)
+            table = tune(spec, tokens, budget_s=budget_s, variant=variant, quick=arguments.quick, device=device)
         except Unsupported as error:
             print(f"\n{spec.name} {spec.weights} cannot run: {error}")
             continue

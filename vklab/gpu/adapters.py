@@ -178,6 +178,7 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         timestamp_ns=limits.timestampPeriod if families[family].timestampValidBits else 0,
         timestamp_bits=families[family].timestampValidBits,
         vendor=vendor,
+        mixed_dots=bool(v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
         truncates_halves=vendor != "nvidia",  # Vulkan allows either, and only NVIDIA's is known to round to nearest
         reconverges=bool(flow.shaderSubgroupUniformControlFlow),
     )

@@ -32,6 +32,7 @@ class Capabilities:
     timestamp_ns: float = 1.0  # 0 without timestamps
     timestamp_bits: int = 64  # after these, the clock starts again from 0
     vendor: str = ""  # "amd", "intel", "nvidia" or "apple", if it is one of them
+    mixed_dots: bool = False  # dot products of signed with unsigned bytes are fast: on AMD, from RDNA3 on
     truncates_halves: bool = False  # packHalf2x16 may round towards zero
     reconverges: bool = True  # lanes meet again after a branch that only their own subgroup came to
 

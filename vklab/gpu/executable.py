@@ -6,9 +6,11 @@ from vklab.gpu.binding import vk
 
 # Each driver has its own names: NVIDIA's, RADV's, and those of Mesa's Intel driver.
 _FIGURES = {
-    "registers": ("Register Count", "VGPRs"),
-    "spills": ("Local Memory Size", "Spilled VGPRs", "Spill Count"),
+    "registers": ("Register Count", "VGPRs", "Max live registers"),
+    "spills": ("Local Memory Size", "Spilled VGPRs", "Spills", "Spill Count"),
     "shared_bytes": ("Shared Memory Size", "LDS size", "Workgroup Memory Size"),
+    "occupancy": ("Subgroups per SIMD",),
+    "instructions": ("Instructions", "Instruction Count"),
 }
 
 
@@ -39,7 +41,7 @@ def statistics(device: Any, pipeline: Any) -> dict[str, int]:
 
 
 def resources(found: dict[str, int]) -> dict[str, int | None]:
-    """Registers, spills and shared bytes, from `statistics`. NVIDIA's driver leaves rubbish above bit 32."""
+    """The figures under one name for all drivers, from `statistics`. NVIDIA's driver leaves rubbish above bit 32."""
     return {
         figure: next((found[name] & 0xFFFFFFFF for name in names if name in found), None)
         for figure, names in _FIGURES.items()

@@ -14,7 +14,7 @@ from vklab.gpu.reflection import reflect
 
 PUSH_BYTES = 128  # what every device offers
 _REQUIRE_FULL_SUBGROUPS = 0x2
-_CAPTURE_STATISTICS, _CAPTURE_CODE = 0x40, 0x80
+_CAPTURE_STATISTICS, CAPTURE_CODE = 0x40, 0x80
 
 
 def pack(name: str, code: str, value: Any) -> bytes:
@@ -37,9 +37,10 @@ class Pipeline:
         spirv: bytes,
         constants: tuple[tuple[str, bytes], ...],
         subgroup_size: int | None,
+        *,
         flags: int = 0,
     ) -> None:
-        self.constants, self.subgroup_size = constants, subgroup_size
+        self.constants, self.subgroup_size, self._flags = constants, subgroup_size, flags
         self._device, self.spirv, self.interface = device, spirv, reflect(spirv)
         packed = {name: pack(name, "I", size) for name, size in self.interface.workgroup if name} | dict(constants)
         self.workgroup = tuple(
@@ -89,8 +90,9 @@ class Pipeline:
         return executable.statistics(self._device.handle, self.handle) if self._device.has_statistics else {}
 
     def machine_code(self) -> str:
-        """Empty if the driver does not show it. The shader is compiled again, since keeping the text takes time."""
+        """Empty if the driver does not show it. Keeping the text takes time, so it may need a second compilation."""
         if not self._device.has_statistics:
             return ""
-        again = Pipeline(self._device, self.spirv, self.constants, self.subgroup_size, _CAPTURE_CODE)
-        return executable.machine_code(self._device.handle, again.handle)
+        if self._flags & CAPTURE_CODE:
+            return executable.machine_code(self._device.handle, self.handle)
+        return Pipeline(self._device, self.spirv, self.constants, self.subgroup_size, flags=CAPTURE_CODE).machine_code()

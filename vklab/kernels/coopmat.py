@@ -24,6 +24,15 @@ def matrix_shape(capabilities: Capabilities) -> tuple[int, int, int]:
     return max(usable)
 
 
+def _distrust(limits: Capabilities) -> str:
+    """The devices on which ggml switches cooperative matrices off, though their drivers offer them."""
+    if limits.vendor == "intel" and limits.min_subgroup_size < 16:
+        return "ggml has found cooperative matrices slower than plain arithmetic on Intel's GPUs before Xe2"
+    if limits.vendor == "amd" and limits.driver.startswith("AMD") and not limits.mixed_dots:
+        return "AMD's own drivers offer cooperative matrices on GPUs before RDNA3, which have no matrix units"
+    return "not every Adreno that offers cooperative matrices has matrix units" * ("Adreno" in limits.name)
+
+
 class _OnMatrixUnits(OnTiles):
     """The Python side of shaders/matmul/half_tile.glsl."""
 
@@ -33,7 +42,7 @@ class _OnMatrixUnits(OnTiles):
     def objection(self, product: Product) -> str:
         if product.capabilities.on_cpu:
             return "a CPU only emulates matrix units, and is faster in plain f32"
-        return super().objection(product)
+        return _distrust(product.capabilities) or super().objection(product)
 
     def operand(
         self, name: str, product: Product, floats: Any, scratch: Scratch, split: bool = False
@@ -43,7 +52,7 @@ class _OnMatrixUnits(OnTiles):
         halves = scratch.words(f"{name} in f16", (1 + split) * rows * quads * 2)
         peaks = scratch.words(f"{name} peaks", (1 + split) * rows)
         workgroup = next_power_of_two(quads / 8 if limits.on_cpu else max(quads / 4, 64))
-        values = {"WORKGROUP": product.lanes.workgroup(min(workgroup, limits.max_invocations)), "QUADS": quads}
+        values = {"WORKGROUP": product.lanes.workgroup(min(workgroup, product.largest_workgroup)), "QUADS": quads}
         values |= {"SPLIT": split, "rows": rows, "Input": floats, "Output": halves, "OutputPeaks": peaks}
         values["PACK_TRUNCATES"] = limits.truncates_halves
         step = Dispatch("to_f16", Shader("matmul/to_halves.comp"), rows, values, product.lanes.hardware)
@@ -83,11 +92,6 @@ def _half_tile(
     return {"WORKGROUP": workgroup, "TILE_TOKENS": tile_tokens, "ROUND_TOKENS": round_tokens}
 
 
-def _require_own_subgroups(product: Product) -> None:
-    own = product.capabilities.subgroup_size
-    require(product.lanes.size == own, f"cooperative matrices run only at the device's own subgroup size, {own}")
-
-
 class CoopMat(_OnMatrixUnits):
     name, main_file = "coopmat", "matmul/coopmat.comp"
     technique = "Sorted tiles on cooperative matrices of the device's shape, staged through shared memory."
@@ -98,13 +102,18 @@ class CoopMat(_OnMatrixUnits):
         m, n, _ = matrix_shape(product.capabilities)
         if product.capabilities.on_cpu:  # as fast as larger tiles, and compiled in a quarter of the time
             return {"tile_tokens": tile_tokens_for(product, n, 32), "tile_rows": 64, "subgroups": 64 // m}
+        if product.capabilities.vendor == "intel":  # one matrix of rows for each subgroup, to fit in its registers
+            tile_tokens = tile_tokens_for(product, n, 64 if n > 8 and product.registers >= 128 else max(n, 16))
+            return {"tile_tokens": tile_tokens, "tile_rows": 8 * m, "subgroups": 8}
         tile_tokens = tile_tokens_for(product, n, 64)
         subgroups = 4 if tile_tokens > 16 else 2
         return {"tile_tokens": tile_tokens, "tile_rows": 32 * subgroups, "subgroups": subgroups}
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         m, n, k = matrix_shape(product.capabilities)
-        _require_own_subgroups(product)
+        own = " or ".join(map(str, product.capabilities.native_subgroup_sizes))
+        is_native = product.lanes.mode == "native"
+        require(is_native, f"cooperative matrices run only at the device's own subgroup size, {own}")
         tile_tokens, rows, subgroups = tunables["tile_tokens"], tunables["tile_rows"], tunables["subgroups"]
         require(tile_tokens % n == 0, f"a tile of {tile_tokens} tokens is no multiple of the matrix's {n}")
         require(
@@ -168,7 +177,7 @@ class DirectCoopMat(_OnMatrixUnits):
         """Memory is kept busy only if each compute unit has a dozen subgroups. Few active experts get there along K."""
         subgroups = product.active_experts * product.strips * product.matrices / 2 / product.capabilities.compute_units
         least = 2 if tile_tokens == 8 and product.steps >= 16 else 1
-        most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.capabilities.max_invocations // 64)
+        most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.largest_workgroup // 64)
         splits = [split for split in (1, 2, 3, 4, 5, 8) if least <= split <= most and product.steps % split == 0] or [1]
         k_split = next((split for split in splits if subgroups * split >= 12), splits[-1])
         tile = _tile(tile_tokens, 2, 2, k_split) if k_split > 1 else _tile(tile_tokens, 2, 4, stage=2)
@@ -195,7 +204,8 @@ class DirectCoopMat(_OnMatrixUnits):
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         order = product.capabilities.fragment_order
         require(order, "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs")
-        _require_own_subgroups(product)
+        own = product.capabilities.subgroup_size  # at which that layout was probed
+        require(product.lanes.size == own, f"it runs only at the device's own subgroup size, {own}")
         tile_tokens, token_split, k_split = tunables["tile_tokens"], tunables["token_split"], tunables["k_split"]
         slices, stage, row_split = tunables["slices"], tunables["stage"], tunables["row_split"]
         require(slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")

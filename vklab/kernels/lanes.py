@@ -1,6 +1,6 @@
 """Subgroups of any size on any device: the Python side of shaders/include/lanes.glsl."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vklab.arguments import check_choice, check_int
 from vklab.errors import Unsupported
@@ -14,6 +14,7 @@ MODES = ("native", "clustered", "emulated")  # the shaders number these by posit
 class Lanes:
     size: int  # what the shader sees
     hardware: int  # what the device runs
+    asked: bool = field(default=True, compare=False)  # otherwise a kernel may take a size that suits it better
 
     @property
     def mode(self) -> str:
@@ -27,14 +28,28 @@ class Lanes:
         """What include/lanes.glsl declares, for a workgroup of at least this size."""
         return {"WORKGROUP": self.workgroup(workgroup), "LANES": self.size, "HARDWARE_LANES": self.hardware}
 
+    def registers(self, limits: Capabilities) -> int:
+        """The 32-bit values that a lane can hold before the compiler spills or, on GCN, a SIMD holds one subgroup."""
+        if limits.vendor == "intel":
+            return 128 * limits.min_subgroup_size // self.hardware
+        return 128 if limits.vendor == "amd" and limits.min_subgroup_size == 64 else 256
+
     def workgroup(self, wanted: int) -> int:
         """A workgroup holds at least one whole subgroup."""
         return max(wanted, self.size, self.hardware)
 
 
-def choose_lanes(capabilities: Capabilities, subgroup_size: int | None = None) -> Lanes:
+def usual_size(capabilities: Capabilities, on_tiles: bool = False) -> int:
+    """On Intel a subgroup has the same registers at any size, so the fewer its lanes, the more each can hold."""
+    if capabilities.vendor != "intel":
+        return capabilities.subgroup_size
+    sizes = capabilities.native_subgroup_sizes
+    return 16 if 16 in sizes and not on_tiles else sizes[0]
+
+
+def choose_lanes(capabilities: Capabilities, subgroup_size: int | None = None, on_tiles: bool = False) -> Lanes:
     if subgroup_size is None:
-        return Lanes(capabilities.subgroup_size, capabilities.subgroup_size)
+        return Lanes(size := usual_size(capabilities, on_tiles), size, asked=False)
     size = check_int("subgroup_size", subgroup_size, SUBGROUP_SIZES[0], SUBGROUP_SIZES[-1])
     check_choice("subgroup_size", size, SUBGROUP_SIZES)
     sizes = capabilities.native_subgroup_sizes

@@ -81,7 +81,8 @@ class FusedMatVec(MatVec):
             choice = 256 if per_unit <= 12 or (steps >= 64 and per_unit <= 32) else 128, 8, 2
         else:
             choice = 128, 4 if per_unit <= 12 else 8, 1
-        return {"workgroup": min(choice[0], limits.max_invocations), "row_pairs": choice[1], "in_flight": choice[2]}
+        in_flight = choice[2] if product.registers >= 128 else 1
+        return {"workgroup": min(choice[0], product.largest_workgroup), "row_pairs": choice[1], "in_flight": in_flight}
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         constants = product.lanes.constants(tunables["workgroup"])

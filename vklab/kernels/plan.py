@@ -11,12 +11,14 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.lanes import Lanes, choose_lanes
 from vklab.kernels.names import ROUTERS, VARIANTS, find
 from vklab.kernels.product import Product, Tunables, require
+from vklab.kernels.router import team_for
 from vklab.kernels.variant import BaseVariant, Kernel, ProductVariant, Router
 from vklab.moe.accuracy import TOLERANCES
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 
 STAGES = ("logits", "gate_up", "down", "mul_mat_id")  # those that have tunables
 _ROUTED_BY = {"gate_up": "The gate and up kernel does it on the way.", "gather": "The sort does it on the way."}
+_ESTIMATE = "this choice rests on an H100's times; vklab.tune(spec, tokens, quick=True) times the contenders on yours"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Plan:
     down: Kernel
     reason: str
     rejected: Mapping[str, str]  # variant → why not
+    estimated: bool = False  # the choice rests on another device's times
 
     @property
     def variant(self) -> str:
@@ -101,6 +104,7 @@ class Plan:
             ("router", f"{self.router}. {_ROUTED_BY.get(self.routed_by, self.routing.technique)}"),
             ("experts", f"{self.variant}. {self.down.variant.technique}"),
             ("because", self.reason),
+            *[("estimate", _ESTIMATE)] * self.estimated,
             ("GLU", glu),
             *[(f"{stage} tile", describe_tunables(kernel.tunables)) for stage, kernel in self.kernels.items()],
             *[(f"not {name}", reason) for name, reason in self.rejected.items()],
@@ -222,8 +226,11 @@ def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Po
     large = not capabilities.on_cpu and tokens * spec.experts * spec.d_model >= variant.matrix_logits_from
     if ("logits" in policy.tunables or large) and router.reads_split_logits and not given_repeats:
         # Token and router row are each split into a high and a low f16 part, so that the choice is that of f32.
-        split = Product(capabilities, gate.lanes, "f16", 1, 2 * spec.experts, spec.d_model, 2 * tokens, 1)
+        split = Product(capabilities, last.product.lanes, "f16", 1, 2 * spec.experts, spec.d_model, 2 * tokens, 1)
         logits = variant.configure(split, policy.tunables.get("logits"))
-    folded = variant.routing_stage(gate) if router.folds and gate_up[0].product.activates else "top_k"
+    opening = gate_up[0].product
+    folds = router.folds and opening.activates and team_for(spec, capabilities, opening.lanes) == opening.lanes
+    folded = variant.routing_stage(opening) if folds else "top_k"
     routed_by = "caller" if given_repeats else folded
-    return Plan(spec, tokens, router, routed_by, logits, tuple(gate_up), last, reason, rejected)
+    estimated = not (policy.variant or capabilities.on_cpu or "H100" in capabilities.name)
+    return Plan(spec, tokens, router, routed_by, logits, tuple(gate_up), last, reason, rejected, estimated)

@@ -83,6 +83,14 @@ class Product:
         """The tokens that an active expert gets, on average."""
         return self.slots / self.active_experts
 
+    @property
+    def largest_workgroup(self) -> int:
+        return self.capabilities.largest_workgroup(self.lanes.hardware)
+
+    @property
+    def registers(self) -> int:
+        return self.lanes.registers(self.capabilities)
+
     def tiles_per_expert(self, tile_tokens: int) -> int:
         return ceil_div(self.tokens * self.repeats, tile_tokens)
 
@@ -91,8 +99,8 @@ class Product:
         limits = self.capabilities
         shared_bytes += 56 * workgroup // self.lanes.hardware if self.lanes.mode == "emulated" else 0
         require(
-            workgroup <= limits.max_invocations,
-            f"{workgroup} invocations are over the limit of {limits.max_invocations}",
+            workgroup <= self.largest_workgroup,
+            f"{workgroup} invocations are over the limit of {self.largest_workgroup}",
         )
         require(
             shared_bytes <= limits.shared_bytes,

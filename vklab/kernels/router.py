@@ -6,7 +6,7 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import RouterJob, Scratch
-from vklab.kernels.lanes import Lanes
+from vklab.kernels.lanes import SUBGROUP_SIZES, Lanes
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.product import next_power_of_two, require, require_loops
 from vklab.kernels.variant import Router
@@ -21,15 +21,23 @@ def logits_step(job: RouterJob, x: Any, router: Any) -> Dispatch:
     # A few workgroups are made large, for latency. Many are kept small, which saves on reductions.
     wide = 1024 if workgroups <= units else 256 if workgroups <= 4 * units else 64
     values: dict[str, Any] = lanes.constants(
-        1 if limits.on_cpu else min(wide, next_power_of_two(quads), limits.max_invocations)
+        1 if limits.on_cpu else min(wide, next_power_of_two(quads), limits.largest_workgroup(lanes.hardware))
     )
     values |= {"QUADS": quads, "TILE_TOKENS": tile_tokens, "tokens": tokens, "experts": job.spec.experts}
     values |= {"Input": x, "Router": router, "Logits": job.logits}
     return Dispatch("logits", Shader("router/logits.comp", (lanes.define,)), workgroups, values, lanes.hardware)
 
 
+def team_for(spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> Lanes:
+    """The lanes that rank a token's experts: on Intel several subgroups, where one would run out of registers."""
+    if lanes.asked or capabilities.vendor != "intel":
+        return lanes
+    needed = next_power_of_two(spec.experts) * (8 if spec.groups > 1 else 4) // lanes.registers(capabilities)
+    return lanes if needed <= lanes.size else Lanes(min(2 * needed, SUBGROUP_SIZES[-1]), lanes.hardware)
+
+
 def _subgroup_per_token(file: str, job: RouterJob, values: dict[str, Any]) -> Dispatch:
-    lanes = job.lanes
+    lanes = team_for(job.spec, job.capabilities, job.lanes)
     workgroups = ceil_div(job.tokens, lanes.workgroup(64) // lanes.size)
     return Dispatch("top_k", Shader(file, (lanes.define,)), workgroups, values | lanes.constants(64), lanes.hardware)
 

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import ProductJob, RouterJob, Scratch
+from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, Tunables, next_power_of_two, require, require_loops
 from vklab.kernels.variant import Kernel, ProductVariant
+from vklab.moe.formats import FORMATS
 
 _SLOTS_PER_TURN = {"serial": 1, "ballot": 2, "counted": 2, "sorted": 16}  # at least, while a gather scans the ids
 _SLOTS_PER_SORTER = 2048
@@ -36,6 +39,8 @@ class OnTiles(ProductVariant):
     def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
         if self.gather in ("ballot", "counted"):
             require(product.capabilities.subgroup_ballot, "the device has no subgroup ballots")
+        if not product.lanes.asked:
+            product = replace(product, lanes=choose_lanes(product.capabilities, on_tiles=True))
         scanned = product.slots // _SLOTS_PER_TURN[self.gather]
         require_loops(product.capabilities, scanned + 64 * product.steps, self.name)
         return super().configure(product, tunables)
@@ -59,7 +64,7 @@ class OnTiles(ProductVariant):
 
     def routing_stage(self, product: Product) -> str:
         limits = product.capabilities
-        one_workgroup = next_power_of_two(product.tokens) * product.lanes.size <= limits.max_invocations
+        one_workgroup = next_power_of_two(product.tokens) * product.lanes.size <= product.largest_workgroup
         little = product.slots <= _ROUTED_SLOTS and product.slots * product.experts <= _ROUTED_COMPARISONS
         return "gather" if self.gather == "sorted" and not limits.on_cpu and one_workgroup and little else "top_k"
 
@@ -87,7 +92,7 @@ class OnTiles(ProductVariant):
             "SortedPairs": scratch.words(f"slots in tiles of {tile_tokens}", tiles * tile_tokens),
         }
         sorters = 1 if limits.on_cpu else min(ceil_div(product.slots, _SLOTS_PER_SORTER), 32)
-        workgroup = 32 if limits.on_cpu else min(256 if product.slots <= 1024 else 1024, limits.max_invocations)
+        workgroup = 32 if limits.on_cpu else min(256 if product.slots <= 1024 else 1024, product.largest_workgroup)
         values |= lists | {"WORKGROUP": lanes.workgroup(workgroup), "TILE_TOKENS": tile_tokens, "tile_limit": tiles}
         values |= {"experts": product.experts, "PADDED_EXPERTS": next_power_of_two(product.experts)}
         values |= {"slice_pairs": ceil_div(product.slots, sorters), "OutputPeaks": peaks}
@@ -121,7 +126,12 @@ class Tiled(OnTiles):
             widest = 16 if product.multiply_adds >= 5e7 else 8
             return {"workgroup": 32, "tile_tokens": tile_tokens_for(product, 2, widest), "k_split": 1}
         k_split = min(4, product.lanes.hardware // 2)
-        return {"workgroup": 128, "tile_tokens": tile_tokens_for(product, 4, 16), "k_split": k_split}
+        # A token's sums take four registers, and eight in a long row. Intel spills what GCN pays for in occupancy.
+        widest = 16
+        if product.registers <= 128:
+            crowded = product.steps * 4 // k_split > 64 or FORMATS[product.format].code_bits > 8
+            widest = (product.registers // 16 if product.capabilities.vendor == "intel" else 16) >> crowded
+        return {"workgroup": 128, "tile_tokens": tile_tokens_for(product, 4, max(widest, 4)), "k_split": k_split}
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         constants = product.lanes.constants(tunables["workgroup"])
@@ -131,6 +141,7 @@ class Tiled(OnTiles):
         require(2 * k_split <= product.lanes.hardware, f"k_split={k_split} needs subgroups of {2 * k_split} or more")
         require(k_split <= tile_tokens, f"k_split={k_split} needs a tile of {k_split} tokens or more")
         constants |= {"TILE_TOKENS": tile_tokens, "RUN_TOKENS": min(tile_tokens // 2, 8), "K_SPLIT": k_split}
+        constants["LATE_LOADS"] = product.registers <= 128
         return Launch(ceil_div(product.strips, workgroup // k_split // 4 // product.matrices), constants)
 
     def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:

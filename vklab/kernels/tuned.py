@@ -10,6 +10,7 @@ import numpy as np
 
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device
+from vklab.kernels.lanes import usual_size
 from vklab.kernels.layer_steps import check_plan_fits
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import Plan, Policy, make_plan
@@ -37,7 +38,8 @@ _CHECKED_TOKENS = 160  # more than the widest tile
 def tuned_plan(spec: MoESpec, tokens: int, device: Device, policy: Policy, given_repeats: int = 0) -> Plan:
     """The stored winner is used wherever the policy leaves room for it."""
     plan = make_plan(spec, tokens, device.capabilities, policy, given_repeats)
-    if policy.tunables or not policy.fuse_glu or plan.lanes.size != device.capabilities.subgroup_size:
+    usual = {usual_size(device.capabilities, on_tiles) for on_tiles in (False, True)}
+    if policy.tunables or not policy.fuse_glu or (policy.subgroup_size and usual != {policy.subgroup_size}):
         return plan
     if not tuning_files(device.capabilities):  # which saves reading every shader for its hash
         return plan

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vklab.arguments import check_array, to_float32
+from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.quantized import Quantized, decode_expert, encode_array, random_pooled, random_quantized
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
@@ -123,6 +124,19 @@ def random_router(rng: np.random.Generator, spec: MoESpec) -> np.ndarray:
     """Rows of length one: standard normal inputs give standard normal logits, and no expert is favoured."""
     rows = rng.standard_normal((spec.experts, spec.d_model), np.float32)
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def blank_weights(spec: MoESpec) -> LayerWeights:
+    """Zeros that take no memory, for where only shapes and formats count."""
+    parts: dict[str, Any] = {"gate": None}
+    for name, axes in _AXES.items():
+        shape = tuple(getattr(spec, axis) for axis in axes)
+        if format := spec.matrix_formats.get(name):
+            raw = np.broadcast_to(np.uint8(0), (*shape[:2], GGML_FORMATS[format].bytes_for(shape[2])))
+            parts[name] = Quantized(raw, format, shape)
+        elif name == "router" or (getattr(spec, name, spec.expert_bias) and (spec.has_gate or "gate" not in name)):
+            parts[name] = np.broadcast_to(np.float32(0), shape)
+    return LayerWeights(spec, **parts)
 
 
 def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0, pooled: bool = False) -> LayerWeights:

@@ -100,6 +100,18 @@ class Capture:
             raise Unsupported("The capture layer got no timestamps. With very many dispatches, use fewer layers.")
         return recording
 
+    def record_untimed(self, work: Callable[[], None]) -> list[Dispatch]:
+        """For a device on which nothing runs, so that no timestamp would ever arrive."""
+        layer = ctypes.CDLL(str(self._library))
+        self.read()
+        layer.vklab_record(True)
+        try:
+            work()
+        finally:
+            layer.vklab_record(False)  # forgets the stamps
+            layer.vklab_stop()
+        return self.read().dispatches
+
     def read(self) -> Recording:
         """Take in what has been logged since the last call."""
         if not (log := self.folder / "log").exists():

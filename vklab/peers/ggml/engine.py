@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -16,6 +16,7 @@ from vklab.bench.engine import ChildRunner, Engine
 from vklab.bench.measure import find_engine
 from vklab.bench.point import OPS, Point
 from vklab.bench.sizes import Method
+from vklab.bench.targets import Target
 from vklab.errors import Unsupported
 from vklab.files import FilePath, check_path
 from vklab.gpu.adapters import VALIDATION_LAYER
@@ -24,7 +25,7 @@ from vklab.peers.ggml.capture import build_layer, with_layer
 from vklab.peers.ggml.checkout import digest, find_shaders, read_sources
 from vklab.peers.ggml.library import BACKENDS, find_libraries
 from vklab.peers.ggml.runner import GgmlRunner
-from vklab.peers.ggml.watched import WatchedRunner
+from vklab.peers.ggml.watched import Compiler, WatchedRunner
 from vklab.peers.peer import TIME_LIMIT_S, Peer
 
 _VISIBLE = "GGML_VK_VISIBLE_DEVICES"
@@ -140,6 +141,16 @@ class Ggml(Peer):
         runner.child.echo = not device.validate
         runner.child.start()
         return runner
+
+    def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+        if self.backend != "vulkan":
+            yield from super().compile_for(target, points)
+        if self.shaders:
+            raise Unsupported("A target takes no edited shaders. Build ggml with them, and name that build.")
+        _refuse_unread(self.env, (libraries := self.libraries())[1])
+        build_layer()  # the child cannot start a compiler
+        with target.child(Compiler, libraries, env={"GGML_NO_BACKTRACE": "1"} | self.env) as child:
+            yield from [child.call("compile", each.spec, each.tokens, timeout_s=self.time_limit_s) for each in points]
 
     @staticmethod
     def _can_watch(needed: bool) -> bool:

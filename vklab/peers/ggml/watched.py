@@ -24,7 +24,10 @@ from vklab.bench.sizes import Method
 from vklab.cache import cached
 from vklab.errors import DeviceError
 from vklab.gpu import executable
+from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import blank_weights
 from vklab.paths import cache_folder
 from vklab.peers.ggml import spirv
 from vklab.peers.ggml.capture import Capture, Dispatch, Pipeline
@@ -119,20 +122,8 @@ class WatchedRunner(_Captured):
 
     def dispatches(self) -> list[dict[str, Any]]:
         return [
-            {
-                "stage": stage,
-                "pipeline": self._name(pipeline),
-                "grid": grid,
-                "workgroup": spirv.workgroup(code := pipeline.code.read_bytes(), pipeline.constants),
-                "subgroup_size": pipeline.subgroup_size or None,
-                "barrier": barrier,
-                "time_us": time_us,
-                "constants": " ".join(f"{id}={value}" for id, value in pipeline.constants.items()),
-                "spirv": code,
-                "machine_code": executable.machine_code(pipeline.device, pipeline.handle),
-                **_resources(pipeline),
-            }
-            for (pipeline, grid, barrier), stage, time_us in zip(*self._typical_layer(), strict=True)
+            _row(dispatch, stage, self._name(dispatch.pipeline)) | {"time_us": time_us}
+            for dispatch, stage, time_us in zip(*self._typical_layer(), strict=True)
         ]
 
     def _name(self, pipeline: Pipeline) -> str:
@@ -172,6 +163,41 @@ class WatchedRunner(_Captured):
         found = json.loads(cached(cache_folder() / "ggml", key, scout))
         self._names |= {key: name for key, (name, _, _) in found.items()}
         return {module: (name, bytes.fromhex(code)) for name, module, code in found.values()}
+
+
+class Compiler(_Captured):
+    """In a target's process, where ggml chooses and compiles as it would on the card. No weight is ever written."""
+
+    def __init__(self, index: int, libraries: Sequence[Path]) -> None:
+        os.environ |= {"GGML_VK_VISIBLE_DEVICES": str(index), "GGML_VK_DEBUG_MARKERS": "1", "VKLAB_MACHINE_CODE": "1"}
+        super().__init__(libraries, lambda size: 1)
+        self.merges, self._driver = False, adapters()[index].capabilities.driver
+        self._ggml.write = lambda tensor, data: None  # type: ignore[method-assign]
+
+    def compile(self, spec: MoESpec, tokens: int) -> dict[str, Any]:
+        weights = blank_weights(spec)
+        self.load_layer(weights, [weights.router], 1)
+        variant = self.prepare_layer(np.zeros((tokens, spec.d_model), np.float32))
+        dispatches = self._capture.record_untimed(self._submit)
+        names = [each.pipeline.name for each in dispatches]
+        rows = list(map(_row, dispatches, stages_of(names, "layer"), names))
+        return {"variant": variant, "build": f"{self.describe()}; {self._driver}", "profile": rows}
+
+
+def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
+    pipeline, code = dispatch.pipeline, dispatch.pipeline.code.read_bytes()
+    return {
+        "stage": stage,
+        "pipeline": name,
+        "grid": dispatch.grid,
+        "workgroup": spirv.workgroup(code, pipeline.constants),
+        "subgroup_size": pipeline.subgroup_size or None,
+        "barrier": dispatch.barrier,
+        "constants": " ".join(f"{id}={value}" for id, value in pipeline.constants.items()),
+        "spirv": code,
+        "machine_code": executable.machine_code(pipeline.device, pipeline.handle),
+        **_resources(pipeline),
+    }
 
 
 @cache

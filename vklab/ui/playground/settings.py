@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vklab.bench.limits import Limits
 from vklab.gpu.device import Device
+from vklab.kernels.lanes import usual_size
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
@@ -92,9 +93,9 @@ class Source:
 
     @property
     def native_size(self) -> int:
-        return (
-            self.device.capabilities.subgroup_size if self.device else {v: k for k, v in self.modes.items()}["native"]
-        )
+        if self.device:
+            return usual_size(self.device.capabilities, on_tiles=True)  # the one at which no kernel spills
+        return {mode: size for size, mode in self.modes.items()}["native"]
 
     def options(self, name: str, model: str) -> list[Any]:
         if name == "weights":
