@@ -161,6 +161,7 @@ def test_without_an_index_every_file_is_searched(tmp_path):
     [
         ({"experts.0.w1.weight": GATE[0].astype(np.int8)}, "w1.weight .* unknown format f8_e4m3"),
         ({"experts.0.w1.weight_scale_inv": ROUTER}, "unknown format: vklab cannot apply .*weight_scale_inv"),
+        ({"experts.0.w1.weight": None, "experts.0.w1.scale": ROUTER}, "incomplete.*no gate tensor"),
         ({"experts.12.w1.weight": GATE[0]}, "cannot apply .*experts.12"),
         ({"experts.5.w3.weight": None}, "incomplete: it has no experts.5.w3.weight"),
         ({"experts.5.w3.weight": UP[5].astype(np.float32)}, "is f32, but the first expert's is f16"),

@@ -91,7 +91,8 @@ class LayerSteps:
 
     def gate_up(self, experts: DeviceExperts, x: Activations) -> Activations:
         plan, options = self.plan, {"weigh_input": bool(self.spec.weight_on_input)}
-        parts = [(experts.gate, experts.gate_bias), (experts.up, experts.up_bias)][not self.spec.has_gate :]
+        parts = [(experts.gate, experts.gate_bias), (experts.up, experts.up_bias)]
+        parts = parts if self.spec.has_gate else parts[1:]
         if plan.fuses_glu:
             hidden = self._output("hidden activations", self.spec.d_ff, peaks=True)
             self._gather(plan.gate_up[0], hidden.peaks)

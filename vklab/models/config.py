@@ -66,9 +66,8 @@ def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESp
     }
     with file.blamed():
         family = find_family(BY_MODEL_TYPE, _value(config, "model_type"), _mentions_experts(config))
-        layers = check_int(
-            "num_hidden_layers", _value(config, "num_hidden_layers", len(_blocks(config)) or None), 1, MAX_LAYERS
-        )
+        layers = _value(config, "num_hidden_layers", default=len(_blocks(config)) or None)
+        layers = check_int("num_hidden_layers", layers, 1, MAX_LAYERS)
         _obstacle(config, 0)  # checks the keys that it reads
     layer = choose_layer(layer, layers, partial(_obstacle, config))
     with file.blamed():
@@ -76,7 +75,8 @@ def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESp
 
 
 def _mentions_experts(config: dict[str, Any]) -> bool:
-    if config.get("enable_moe_block") is False or not any(_blocks(config) or [True]):
+    blocks = _blocks(config)
+    if config.get("enable_moe_block") is False or (blocks and not any(blocks)):
         return False
     if counts := [config[key] for key in _KEYS["experts"].split() if key in config]:
         return any(counts)

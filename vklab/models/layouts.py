@@ -71,7 +71,7 @@ class StoredLayer:
         if self._names("router_gain") or self._names("input_gain"):
             self._take("router_gain", spec.d_model)
             self._take("input_gain", spec.d_model)
-        first = dict.fromkeys(list(spec.matrix_formats)[:-1], spec.d_ff)
+        first = {part: spec.d_ff for part in spec.matrix_formats if part != "down"}
         first = {"gate_up": 2 * spec.d_ff} if spec.has_gate and self._names("gate_up") else first
         self._shapes = {part: (rows, spec.d_model) for part, rows in first.items()}
         self._shapes["down"] = (spec.d_model, spec.d_ff)
@@ -124,7 +124,7 @@ class StoredLayer:
 
     def _take_matrices(self, part: str, rows: int, cols: int, transposed: bool) -> str:
         if self._names(f"{part}_scales"):
-            row_bytes = (cols // 32, 16) if self._names(part)[0].endswith("_blocks") else (cols // 2,)
+            row_bytes = (cols // 32, 16) if f"experts.{part}_proj_blocks" in self._unused else (cols // 2,)
             self._take(part, self._experts, rows, *row_bytes, raw_bytes=True)
             self._take(f"{part}_scales", self._experts, rows, cols // 32, raw_bytes=True)
             return "mxfp4"

@@ -111,7 +111,8 @@ class MoESpec:
     @property
     def matrix_formats(self) -> dict[str, str]:
         """The matrices that an expert has, with their formats."""
-        return dict(list(zip(("gate", "up", "down"), self.formats, strict=True))[not self.has_gate :])
+        gate, up, down = self.formats
+        return ({"gate": gate} if self.has_gate else {}) | {"up": up, "down": down}
 
     @property
     def expert_bytes(self) -> int:

@@ -147,8 +147,8 @@ def random_weights(spec: MoESpec, seed: int = 0, share_norm: float = 1.0, pooled
     """
     rng = np.random.default_rng(seed)
     experts, d_model, d_ff = spec.experts, spec.d_model, spec.d_ff
-    output = 1 / ((16 if spec.has_gate else 32) * share_norm)  # relu² is twice as large as a GLU
     matrices = random_pooled if pooled else random_quantized
+    output = 1 / (16 * share_norm * {"geglu": 1.5, "relu2": 3}.get(spec.activation, 1))  # these grow faster than silu
 
     def bias(present: bool, spread: float, *shape: int) -> np.ndarray | None:
         return rng.normal(0, spread, shape).astype(np.float32) if present else None
