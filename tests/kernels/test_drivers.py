@@ -51,7 +51,7 @@ def run_layer(device, spec, tokens, variant, change):
 
 def appending(file, text, step, **offered):
     edit = Edit(file, read_source("glsl", read_shader(file) + text))
-    return replace(step, shader=replace(step.shader, edit=edit), offered=offered)
+    return replace(step, shader=replace(step.shader, edit=edit), offered={**step.offered, **offered})
 
 
 def has_instruction(step, *words):
@@ -96,7 +96,7 @@ def test_subgroups_stay_out_of_a_reduction_only_where_the_driver_promises_reconv
             if device.capabilities.reconverges:
                 return step
             silent = "#define spirv_execution_mode(a, b)\n"  # lavapipe reconverges, but makes no promise
-            return appending("include/common.glsl", COUNT_CALLS + silent, step, **step.offered)
+            return appending("include/common.glsl", COUNT_CALLS + silent, step)
 
         view = device.claiming(reconverges=reconverges, kind="discrete", max_invocations=256)
         assert run_layer(view, MoESpec(8, 2, 64, 64, "q8_0"), 3, variant, counting) < 1e-5
