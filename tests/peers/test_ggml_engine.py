@@ -36,6 +36,7 @@ def test_a_profile_has_each_dispatch_of_both_engines(profiled):
     ours, theirs = (profiled[profiled["engine"] == engine] for engine in ("vklab", "ggml"))
     assert len(ours) == vklab.measure(SPEC, 2, quick=True).dispatches
     assert list(dict.fromkeys(theirs["stage"])) == ["logits", "top_k", "gate_up", "glu", "down", "sum"]
+    assert (theirs["stage"] == "down").sum() == 2  # a mat-vec for each token
     (router,) = theirs[theirs["stage"] == "top_k"].itertuples()
     assert router.pipeline.startswith("topk_moe_f32") and router.grid == (1, 1, 1) and router.barrier
     assert router.workgroup == (router.subgroup_size, 4, 1) and "1=16" in router.constants.split()

@@ -266,6 +266,17 @@ def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatc
 
 
 @pytest.mark.slow
+def test_the_timeline_has_a_lane_for_each_kernel_on_show_and_stays_out_of_the_table(view):
+    view = replace(view, ticked=(PEER,))
+    with closing(Meter(view.source.device.index, True, view.source.budget, profile=True)) as meter:
+        rows = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
+    survey = Survey.of(view).with_round(view.cell, rows)
+    (boxes,) = figures.dispatches(survey).to_dict()["datasets"].values()
+    lanes = [box["label"] for box in boxes]
+    assert [lanes.count(lane) for lane in dict.fromkeys(lanes)] == [rows[name]["dispatches"] for name in view.shown]
+    assert not {"profile", "dispatches_of"} & set(survey.table)
+
+
 def test_a_missing_peer_says_how_to_get_it(view, tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
     with closing(Meter(view.source.device.index, True, view.source.budget)) as meter:

@@ -94,7 +94,7 @@ class Chain(Prepared):
         times_us = np.median(np.reshape(self._intervals_us(program), (-1, len(layer))), axis=0).tolist()
         return [
             describe_step(step)
-            | describe_pipeline(pipeline, self._method.profile)
+            | describe_pipeline(pipeline, self._method.machine_code)
             | {"barrier": barrier, "time_us": time_us}
             for step, pipeline, barrier, time_us in zip(layer, program.pipelines, program.waits, times_us, strict=False)
         ]

@@ -53,7 +53,7 @@ class Prepared:
 
     def dispatches(self) -> list[dict[str, Any]]:
         """The rows of `profile` for one layer, from a run of its own."""
-        raise NotImplementedError
+        return []
 
     def gpu_us(self) -> float | None:
         """Like `run`, but the GPU's own time, for an engine whose wall time includes recording its commands."""

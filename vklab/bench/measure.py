@@ -207,7 +207,7 @@ class Bench:
         if self.method.stages and limits.timestamp_ns:
             attempt.row |= program.stages()
         if self.method.profile:
-            attempt.row |= {"profile": program.dispatches(), "label": attempt.engine.label}
+            attempt.row["profile"] = program.dispatches()
         method = self.method.describe(about.layers) + ", no residual" * (point.op == "layer" and not workload.chained)
         attempt.row |= figures(point, self.method, samples_us, attempt.row.get("active_experts", 0))
         attempt.row |= {

@@ -67,7 +67,9 @@ def dispatch_table(points: Iterable[dict[str, Any]], labels: Iterable[str]) -> p
 
 def _timed(groups: list[list[Entry]], device: Device, cache: str) -> list[dict[str, Any]]:
     with Bench(device, method_for(device.capabilities, "profile", cache=cache)) as bench:
-        return [_unless_faulty(row) for row in run_groups(bench, groups)]
+        rows = [_unless_faulty(row) for row in run_groups(bench, groups)]
+    points = [point for group in groups for point in group if isinstance(point, Point)]
+    return [row | {"label": point.engine.label} for row, point in zip(rows, points, strict=True)]
 
 
 def _unless_faulty(row: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Method:
         samples: How many submissions to time. After `budget_s`, three are enough.
         stages: Also time each stage, in a run of its own.
         floor: Also give each point its distance from the device's limits, which are measured once.
-        profile: Also describe and time each dispatch.
+        profile: Also describe and time each dispatch. With `machine_code`, keep what the driver made of it.
         free_bytes: The device's free memory, which `Bench` reads once, so that all engines get as many copies.
     """
 
@@ -41,6 +41,7 @@ class Method:
     stages: bool = True
     floor: bool = True
     profile: bool = False
+    machine_code: bool = False
     free_bytes: int = 1 << 62
 
     def __post_init__(self) -> None:
@@ -64,7 +65,7 @@ _BARE = dict(stages=False, floor=False)
 _RECIPES: dict[str, tuple[dict[str, Any], ...]] = {
     "full": ({}, {}, {}),
     "compare": (dict(samples=6, stages=False), {}, {}),
-    "profile": (dict(_BARE, profile=True, samples=1), {}, {}),
+    "profile": (dict(_BARE, profile=True, machine_code=True, samples=1), {}, {}),
     "review": (_BARE, {}, {}),
     "tune": (dict(_BARE, samples=6, warm_up_s=0.02), dict(layers=8, submission_s=0.05), {}),
     "quick": (

@@ -17,7 +17,7 @@ def _details(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def chart(table: pd.DataFrame, title: str = "One layer, dispatch by dispatch") -> "alt.LayerChart":
-    """A lane for each point, and a box for each dispatch. A tick marks a barrier."""
+    """A lane for each point, and a box for each dispatch. A line marks a barrier."""
     import altair as alt  # the rest works without it
 
     from vklab.ui import charts
@@ -26,16 +26,16 @@ def chart(table: pd.DataFrame, title: str = "One layer, dispatch by dispatch") -
     details = _details(table)
     rows = details.assign(**table[["label", "start_us", "time_us"]], end_us=table["start_us"] + table["time_us"])
     base = charts.plot(rows).encode(
-        alt.X("start_us:Q", title="GPU time (µs)", axis={"grid": False}),
-        alt.Y("label:N", title=None, sort=None, axis={"labelLimit": 260}),
+        alt.X("start_us:Q", title="time on the device (µs)", axis={"grid": False}),
+        alt.Y("label:N", title=None, sort=None, axis={"labelLimit": 260}, scale={"padding": 0.4}),
     )
-    boxes = base.mark_bar(height=24, stroke="white", strokeWidth=0.5).encode(
+    boxes = base.mark_bar(stroke="white", strokeWidth=0.5).encode(
         x2="end_us:Q",
         color=alt.Color("stage:N", title=None, scale=colour_scale(rows["stage"])),
         tooltip=charts.tooltips(rows, ["time_us", *details.columns]),
     )
-    barriers = base.transform_filter("datum.barrier").mark_tick(color=INK, size=30, thickness=1, opacity=1)
-    note = "a tick is a barrier; timing each dispatch makes the whole longer"
+    barriers = base.transform_filter("datum.barrier").mark_tick(color=INK, thickness=1, opacity=1)
+    note = "a line is a barrier; timing each dispatch makes the whole longer"
     return charts.frame(boxes + barriers, table, title, note, height=40 * rows["label"].nunique())
 
 

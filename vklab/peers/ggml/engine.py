@@ -129,7 +129,7 @@ class Ggml(Peer):
         if self.backend == "vulkan" and self._can_watch(needed=bool(self.shaders) or method.clock == "device"):
             options = {"capabilities": device.capabilities, "shaders": self.shaders, "unedited": self.unedited}
             start = partial(WatchedRunner, method=method, **options)
-            env |= {"VKLAB_MACHINE_CODE": "1"} if method.profile else {}
+            env |= {"VKLAB_MACHINE_CODE": "1"} if method.machine_code else {}
         if self.backend == "vulkan" and device.validate:
             env |= _VALIDATION | with_layer(os.environ | env, VALIDATION_LAYER)
         copies = partial(method.copies, capabilities=device.capabilities)

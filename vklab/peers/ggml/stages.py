@@ -19,12 +19,15 @@ def split_layers(names: list[str], op: str, layers: int) -> list[range]:
 
 
 def stages_of(names: list[str], op: str) -> list[str]:
-    """For the dispatches of one layer, in the terms of vklab's own stages."""
-    if op == "topk_moe":
+    """For the dispatches of one layer, in the terms of vklab's own stages.
+
+    A product may take a dispatch for each token, so it is the activation between them that tells down from the others.
+    """
+    products = [index for index, name in enumerate(names) if _EXPERTS.match(name)]
+    if op == "topk_moe" or not products:
         return ["top_k"] * len(names)
-    products, seen, stages = sum(bool(_EXPERTS.match(name)) for name in names), 0, []
-    for name in names:
-        seen += bool(_EXPERTS.match(name))
+    stages: list[str] = []
+    for index, name in enumerate(names):
         if name.startswith("count_experts"):
             stages.append("gather")
         elif _CONVERSION.match(name):
@@ -32,7 +35,8 @@ def stages_of(names: list[str], op: str) -> list[str]:
         elif op == "mul_mat_id":
             stages.append(op)
         elif _EXPERTS.match(name) or _DENSE.match(name) or _PART_OF_PRODUCT.match(name):
-            stages.append("logits" if not seen else "down" if seen == products else "gate_up")
+            is_down = "glu" in stages or index >= products[-1]
+            stages.append("logits" if index < products[0] else "down" if is_down else "gate_up")
         else:
-            stages.append("top_k" if not seen else "sum" if seen == products else "glu")
+            stages.append("top_k" if index < products[0] else "sum" if index > products[-1] else "glu")
     return stages

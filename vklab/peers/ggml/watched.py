@@ -186,6 +186,7 @@ class Compiler(_Captured):
 
 def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
     pipeline, code = dispatch.pipeline, dispatch.pipeline.code.read_bytes()
+    keeps_code = "VKLAB_MACHINE_CODE" in os.environ
     return {
         "stage": stage,
         "pipeline": name,
@@ -195,7 +196,7 @@ def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
         "barrier": dispatch.barrier,
         "constants": " ".join(f"{id}={value}" for id, value in pipeline.constants.items()),
         "spirv": code,
-        "machine_code": executable.machine_code(pipeline.device, pipeline.handle),
+        "machine_code": executable.machine_code(pipeline.device, pipeline.handle) if keeps_code else "",
         **_resources(pipeline),
     }
 

@@ -7,8 +7,9 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
+from vklab.bench.profile import dispatch_table
 from vklab.bench.results import STAGE_COLUMNS, to_table
-from vklab.ui import charts
+from vklab.ui import charts, timeline
 from vklab.ui.palette import FAIL, GREY, GRID, INK, colour, colour_scale, shape_scale
 from vklab.ui.playground.panels import kernel_name, rate
 from vklab.ui.playground.settings import PEER, PLAN, SLIDERS, Cell, Row, View
@@ -200,6 +201,19 @@ def stages(survey: Survey) -> alt.Chart | None:
     chart.encoding.y["scale"] = {"padding": 0.4}
     chart.encoding.color["legend"] = {"columnPadding": 6, "symbolSize": 60}
     return _fitted(chart, "Time per stage", "the times above, split as in a separate run with timestamps")
+
+
+def dispatches(survey: Survey) -> alt.LayerChart | str | None:
+    if not survey.view.source.device:
+        return "A recording has no timeline. Choose a device."
+    right = survey.right(survey.view.cell)
+    found = right.get(PLAN, {}).get("dispatches_of", {})
+    lanes = {name: found[key] for name in right if found.get(key := right[name]["variant"] if name == PLAN else name)}
+    if not lanes:
+        return None
+    chart = timeline.chart(dispatch_table([{"profile": each} for each in lanes.values()], map(kernel_name, lanes)))
+    chart.layer[0].encoding.color["legend"] = {"columnPadding": 6, "symbolSize": 60}
+    return _fitted(chart, "Each dispatch of one layer", "lines are barriers; from a separate run with timestamps")
 
 
 def loads(survey: Survey) -> alt.Chart | None:

@@ -52,16 +52,18 @@ def unmeasured(cell: Cell, status: str, reason: str) -> dict[str, Any]:
 class Meter:
     """Takes few samples, on the one clock that llama.cpp shares. It keeps the latest weights on the device."""
 
-    def __init__(self, index: int, validate: bool, budget: Budget, most_layers: int = 32) -> None:
+    def __init__(
+        self, index: int, validate: bool, budget: Budget, most_layers: int = 32, profile: bool = False
+    ) -> None:
         device, self._budget = open_device(index, validate=validate), budget
-        method = method_for(device.capabilities, "live")
+        method = method_for(device.capabilities, "live", profile=profile and bool(device.capabilities.timestamp_ns))
         self._bench = Bench(device, replace(method, layers=min(most_layers, method.layers)))
 
     def limits(self) -> Limits:
         return device_limits(self._bench.device)
 
     def measure(self, cell: Cell, shown: Mapping[str, BaseVariant | None], limits: Limits | None) -> Round:
-        """The plan's row is that of the variant which it picks, with its reasons and each expert's load added."""
+        """The plan's row is that of the variant which it picks, with its reasons, the loads and the dispatches."""
         policy = Policy(subgroup_size=cell.subgroup_size)
         try:
             spec = self._budget.spec(cell)
@@ -77,11 +79,13 @@ class Meter:
         ]
         results = dict(zip(variants, self._bench.measure(points), strict=True))
         rows = {name: result.row for name, result in results.items()}
+        dispatches = {name: row.pop("profile") for name, row in rows.items() if "profile" in row}
         rows |= {name: with_floor(row, limits) for name, row in rows.items() if limits and row["status"] == "ok"}
         if PLAN in shown:
             ids = results[plan.variant].ids
             loads = [] if ids is None else np.bincount(ids.ravel().clip(0), minlength=spec.experts).tolist()
             rows[PLAN] = rows[plan.variant] | {"why": plan.reason, "plan": plan.lines(), "loads": loads}
+            rows[PLAN] |= {"dispatches_of": dispatches} if dispatches else {}
         return rows
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from vklab.ui.view import ChartView
 # Each tab gives a chart or HTML. Only the open one is drawn.
 _TABS: dict[str, Any] = {
     "Stages": figures.stages,
+    "Timeline": figures.dispatches,
     "Expert load": figures.loads,
     "Roofline": figures.roofline,
     "Plan": panels.plan,

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vklab.bench.child import Child, ChildError
@@ -132,7 +133,7 @@ class Worker:
                 self._moved.set()
                 raise _Superseded
 
-        self._child = self._child or Child(Meter, *self._meter_arguments(), env=_QUIET_BLAS)
+        self._child = self._child or Child(partial(Meter, profile=True), *self._meter_arguments(), env=_QUIET_BLAS)
         answer = self._child.call(method, *arguments, watch=watch)
         if give_up_at < math.inf:  # the quick look may have disturbed it
             self._moved.set()
