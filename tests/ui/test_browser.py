@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,19 +16,13 @@ import vklab
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=120_000)
 RECORDED = "Recorded on an H100"
-SETTLE = """
-import time
+SETTLED = """
 from vklab.ui.playground.settings import SLIDERS
 
-def _settled(survey):
-    view, cell = survey.view, survey.view.cell
-    shown = (cell.experts, cell.tokens, cell.top_k, cell.subgroup_size), len(view.ticked), SLIDERS[view.x]
-    return shown == {shown} and view == playground._controls.view() and not survey.jobs
-
-_deadline = time.monotonic() + 240
-while not _settled(playground._shown):
-    assert time.monotonic() < _deadline, "the page never settled"
-    time.sleep(0.05)
+_view = (_survey := playground._shown).view
+_numbers = _view.cell.experts, _view.cell.tokens, _view.cell.top_k, _view.cell.subgroup_size
+if _view == playground._controls.view() and not _survey.jobs:
+    print((_numbers, len(_view.ticked), SLIDERS[_view.x]))
 """
 
 
@@ -74,7 +69,10 @@ class Page:
             self["ticks"].locator("input:checked").count(),
             self["bar"].locator("select").nth(1).input_value(),
         )
-        assert not self.lab.execute(self.page, SETTLE.format(shown=shown))
+        deadline = time.monotonic() + 240
+        while (drawn := self.lab.execute(self.page, SETTLED)) != str(shown):
+            assert time.monotonic() < deadline, drawn
+            time.sleep(0.2)
         points = self.lab.execute(self.page, "print(len(playground.results))")
         expect(self["status"]).to_contain_text(f"Done: {points} points")
 
@@ -172,7 +170,7 @@ def test_the_current_point_has_a_tooltip_and_no_bar_hides_behind_the_axis(ui):
     first = ui["detail"].locator('[aria-roledescription="bar"]').first.bounding_box()
     axis = ui["detail"].locator('[aria-label^="Y-axis"] .role-axis-domain line').bounding_box()
     assert first["x"] > axis["x"] + axis["width"] + 1
-    point = ui["main"].locator('[aria-roledescription="point"][aria-label*="kernel: llama.cpp"]').last
+    point = ui["main"].locator('[aria-roledescription="point"][aria-label*="kernel: ggml"]').last
     point.hover(force=True)
     expect(ui.page.locator("#vg-tooltip-element")).to_contain_text(re.compile(r"llama.cpp\s*batch\s*512"))
 
