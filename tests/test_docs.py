@@ -71,6 +71,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_table_of_main_loops_is_that_of_the_recording():
+    lines = runpy.run_path(str(ROOT / "scripts/record_cards.py"))["table_lines"]()
+    assert len(lines) == 16 and "\n".join(lines) in (ROOT / "docs/cards.md").read_text("utf-8")
+
+
 def test_the_published_figures_are_those_of_the_recorded_run():
     script = runpy.run_path(str(ROOT / "scripts/plot_performance.py"))
     results, page = script["read_results"](), (ROOT / "docs/performance.md").read_text("utf-8")

@@ -124,3 +124,11 @@ def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
     table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
     assert (table.winner[0], table.time_us[0], table.reason[0]) == (True, 100, "")
     assert table.time_us[1] < 100 and "by 2% twice" in table.reason[1]
+
+
+def test_a_quick_tuning_races_the_contenders_with_their_defaults():
+    table = vklab.tune(SPEC, 2, quick=True)
+    assert table["variant"].is_unique and {"matvec", "matvec_fused", "tiled_sorted"} <= set(table["variant"])
+    (winner,) = table.loc[table["winner"] & (table["status"] == "ok"), "variant"]
+    plan = vklab.explain(SPEC, 2)
+    assert plan.variant == winner and "tuned on this device" in plan.reason and not plan.estimated

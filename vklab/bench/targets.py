@@ -16,7 +16,7 @@ from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 from vklab.paths import DATA
 
-CAPABILITIES_FILE = DATA / "cards.json"
+CAPABILITIES_FILE, COMPILED_FILE = DATA / "cards.json", DATA / "cards.csv"
 _HOW_TO_GET = (
     "On Debian 13, install mesa-vulkan-drivers and mesa-drm-shim from the backports, which covers AMD. On Debian 12, "
     "or for Intel, run vklab's scripts/unpack_mesa.sh FOLDER and set VKLAB_MESA_DIR to that folder."

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vklab.cli import bench, check, compare, doctor, estimate, profile, record, serve, tune
+from vklab.cli import bench, check, compare, doctor, estimate, profile, record, report, serve, tune
 from vklab.errors import DeviceError, Unsupported
 
-_MODULES = (serve, bench, tune, profile, compare, estimate, record, check, doctor)
+_MODULES = (serve, bench, tune, profile, compare, estimate, record, check, doctor, report)
 
 
 def make_parser() -> argparse.ArgumentParser:

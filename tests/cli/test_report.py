@@ -1,0 +1,39 @@
+"""A device's report is text to read, and a file of results to chart."""
+
+import pytest
+
+import vklab
+from vklab.bench.targets import TARGETS
+from vklab.cli import main, make_parser, report
+from vklab.ui.lessons import cards
+
+TINY = "--experts 4 --top-k 2 --d-model 64 --d-ff 64 --tokens 1 2 --variant naive --clock wall"
+
+
+@pytest.mark.slow
+def test_a_report_outlives_a_failure_and_is_charted_beside_the_h100(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_commands", lambda *_: [["check", "--variant", "none"], ["bench", *TINY.split()]])
+    (file := tmp_path / "my report.txt").write_text("earlier")
+    assert main(["report", str(file)]) == 1
+    text = file.read_text("utf-8")
+    assert "$ vklab check --variant none\nvklab: " in text and "It ended with status 2." in text
+    assert (tmp_path / "my report.old.txt").read_text() == "earlier"
+    assert list(vklab.load_results(file)["status"]) == ["ok", "ok"]
+    subtitle = cards.beside_h100(file).to_dict()["title"]["subtitle"]
+    assert subtitle == [vklab.open_device().capabilities.label, "NVIDIA H100 80GB HBM3, recorded"]
+
+
+def test_the_commands_of_a_report_exist():
+    commands = report._commands("a card", on_cpu=False)
+    assert [words[0] for words in commands] == ["doctor", "check", "profile", "bench"]
+    assert [make_parser().parse_args(words).device for words in commands] == [None, *["a card"] * 3]
+
+
+def test_the_recording_has_every_target_and_says_that_nothing_ran():
+    panel = cards.compiled()
+    for target in TARGETS:
+        panel._controls["target"].value = target
+        note, table = panel.parts
+        assert f"{TARGETS[target].name}: compiled, not run" in note
+        chosen = table[table["its own choice"] == "✓"]
+        assert list(chosen["engine"]) == ["vklab", "ggml"] and chosen["spills"].iloc[0] == 0
