@@ -33,6 +33,7 @@ def test_without_the_drivers_the_message_names_the_packages(tmp_path, monkeypatc
         ({"target": "a770", "device": 0}, "not both"),
         ({"target": "a770", "op": "topk_moe"}, "whole layers"),
         ({"target": "a770", "engine": "torch"}, "not on Vulkan"),
+        ({"target": "a770", "engine": "ggml", "d_ff": 32768}, "fewer experts"),
     ],
 )
 def test_what_a_target_cannot_do_is_refused(settings, message):

@@ -28,6 +28,7 @@ from vklab.peers.ggml.runner import GgmlRunner
 from vklab.peers.ggml.watched import Compiler, WatchedRunner
 from vklab.peers.peer import TIME_LIMIT_S, Peer
 
+_SHIM_BYTES = 15 << 28  # of their 4 GiB, past which ggml crashes
 _VISIBLE = "GGML_VK_VISIBLE_DEVICES"
 _VALIDATION = {"VK_LAYER_VALIDATE_SYNC": "1", "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "1", "VKLAB_VALIDATE": "1"}
 
@@ -147,6 +148,13 @@ class Ggml(Peer):
             yield from super().compile_for(target, points)
         if self.shaders:
             raise Unsupported("A target takes no edited shaders. Build ggml with them, and name that build.")
+        for spec, tokens in ((point.spec, point.tokens) for point in points):
+            scratch = 16 * tokens * spec.top_k * (spec.d_model + spec.d_ff)  # generously, with its conversions
+            if (size := spec.experts * spec.expert_bytes + scratch) > _SHIM_BYTES:
+                raise Unsupported(
+                    f"ggml would allocate about {size:,} bytes, and Mesa's shims hold {_SHIM_BYTES:,}. "
+                    "Use fewer experts or tokens."
+                )
         _refuse_unread(self.env, (libraries := self.libraries())[1])
         build_layer()  # the child cannot start a compiler
         with target.child(Compiler, libraries, env={"GGML_NO_BACKTRACE": "1"} | self.env) as child:
