@@ -4,6 +4,7 @@ import pytest
 import vklab
 from vklab.cli import main
 from vklab.ui.lessons import experiments as registry
+from vklab.ui.playground import recording
 
 
 def plain(device):
@@ -56,3 +57,13 @@ def test_only_an_h100_writes_the_files_that_the_lessons_read():
 )
 def test_each_device_records_to_a_file_of_its_own(device_name, short):
     assert registry.recording_path(len, device_name).name == f"{short}-len.csv"
+
+
+@pytest.mark.slow
+def test_the_playgrounds_grid_is_recorded_under_the_devices_name(tmp_path, monkeypatch, capsys):
+    small = {"experts": [40], "top_k": [8], "tokens": [1], "subgroup_size": [32]}
+    for name, value in {"GRID": recording.GRID | small, "KERNELS": ("naive",), "DATA": tmp_path}.items():
+        monkeypatch.setattr(recording, name, value)
+    assert main(["record", "--playground", "--device", "lavapipe", "--output", str(tmp_path)]) == 0
+    assert list(recording.recordings()) == ["Recorded on llvmpipe"] and "2 ok" in capsys.readouterr().out
+    assert main(["record", "--playground", "ladder"]) == 2

@@ -225,10 +225,24 @@ def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):
     expect(ui["pinned"]).not_to_contain_text("×")
 
 
-def test_the_paste_box_keeps_what_tells_rows_apart(lab):
-    page = lab.run("07_bring_your_own.ipynb")
-    lab.wait_until_idle(page)
-    assert page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Error").count() == 0
+def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):
+    text, recorded = (lab.folder / "07_bring_your_own.ipynb").read_text("utf-8"), "'data/h100.csv'"
+    for name, value in {
+        "FOLDER": "'new/folder'",
+        "BEFORE, AFTER": f"{recorded}, {recorded}",
+        "OTHER_MACHINES": f"[{recorded}]",
+    }.items():
+        text, count = re.subn(rf'"{name} = .*', f'"{name} = {value}\\\\n",', text)
+        assert count == 1
+    (lab.folder / "own.ipynb").write_text(text, "utf-8")
+    page = lab.run("own.ipynb")
+    expect(page.locator(".vklab-chart").last).to_contain_text(
+        "gpt-oss-20b"
+    )  # the curves of several models are labelled
+    expect(page.locator(".jp-OutputArea", has_text="Saved runs").first).to_be_visible()
+    assert page.locator(".jp-OutputArea", has_text="Traceback").count() == 0
+    assert (lab.folder / "new/folder/results.csv").is_file()
+    assert lab.execute(page, "print(*set(timed['routing']), *set(timed['status']))") == "own router ok"
     rows = "".join(f"| m | {backend} | pp512 | 100 ± 1 |\n" for backend in ("Vulkan", "ROCm"))
     page.locator(".widget-textarea textarea").fill(f"| model | backend | test | t/s |\n|-|-|-|-|\n{rows}")
     chart = page.locator(".vklab-chart", has_text="Pasted figures")

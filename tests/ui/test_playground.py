@@ -114,6 +114,12 @@ def test_the_current_point_comes_first_and_every_cell_ends_with_all_kernels_in_t
     assert len(survey.table) == 3 * len(view.cells)  # the plan's pick is ticked too, and counts once
 
 
+def test_a_quick_look_is_measured_again_even_with_nothing_ticked(view):
+    survey = surveyed(replace(view, ticked=()))
+    survey = survey.with_round(view.cell, {PLAN: made_up(view.cell, PLAN) | {"quick look": True}})
+    assert survey.jobs == [(view.cell, (PLAN,))] and "so far" in panels.headline(survey, None)
+
+
 def test_points_are_kept_until_the_device_or_a_shader_changes(view):
     survey = surveyed(view)
     assert survey.moved_to(moved(view, experts=16)).moved_to(moved(view, tokens=16)).jobs == []
@@ -178,6 +184,9 @@ def test_the_recording_is_right_and_labelled():
     cells = View(source, next(iter(source.rounds)), {}).over(*recording.GRID)
     assert source.grid == recording.GRID and set(source.rounds) <= set(cells)
     assert all(cell in source.rounds for cell in cells if cell.experts == 40)  # the first view and its neighbours
+    for cell in set(cells) - set(source.rounds):
+        survey = Survey.of(View(source, cell, kernels(source), (PEER,)))
+        assert "not recorded" in panels.headline(survey, None) and survey.jobs == []
     assert all(rows[name]["status"] == "ok" for rows in source.rounds.values() for name in (PLAN, PEER))
     rows = [row for rows in source.rounds.values() for row in rows.values()]
     assert {row["status"] for row in rows} <= {"ok", "unsupported"}

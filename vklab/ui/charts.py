@@ -38,7 +38,7 @@ TITLES = {
 }
 _SPEC = tuple(entry.name for entry in fields(MoESpec) if entry.name != "name")
 _WORK = ("model", *_SPEC, "tokens", "routing", "trace", "seed", "op", "shared_input", "cache", "device")
-_MEANS = ("engine", "subgroup_size", "build", "driver", "shader_hash")
+_MEANS = ("engine", "subgroup_size", "build", "driver", "shader_hash", "timed_cache", "timed_clock")
 _PLANNED = ("variant", "router", "fuse_glu", "tunables", "method")  # these may change along one curve
 _SETTING_TYPES = ("string", "integer", "boolean", "categorical")  # a further column of floats is taken for a figure
 _TOOLTIP = ("kernel", "tokens", "time_us", "tokens_per_s", "gb_per_s", "over_floor", "error", "subgroup_mode")

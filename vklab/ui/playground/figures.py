@@ -97,13 +97,13 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
         charts.plot(ends).mark_text(dx=13, fontSize=13).encode(x, y, text=alt.value("✕"), tooltip=["reason:N"]),
     )
     key = ["◯ your setting", "dashed: the floor", "shaded: spread"]
-    key += ["dotted: pinned"] * bool(pinned) + ["✕ cut off"] * bool(len(ends))
-    return _fitted(chart, f"Throughput {_place(view)}", "  ·  ".join(key))
+    key += ["dotted: pinned"] * bool(pinned) + ["✕ no result beyond"] * bool(len(ends))
+    return _fitted(chart, f"Throughput{_place(view)}", "  ·  ".join(key))
 
 
 def _place(view: View) -> str:
     label = charts.printable(view.source.label)
-    return f"on {label}" if view.source.device else label
+    return f" on {label}" if view.source.device else f", {label}"
 
 
 def errors(survey: Survey) -> alt.LayerChart:
@@ -170,7 +170,7 @@ def cell_map(survey: Survey, winner: bool) -> alt.LayerChart:
         fill = charts.legend("fill", fills, legend={"symbolOpacity": 0.5})
         title, note = "The fastest kernel", "of those on show, with its lead over the second"
     else:
-        ramp = alt.Scale(type="log", domain=[1 / 8, 1, 8], range=[colour(PEER), "#EEEEEE", "#0077BB"], clamp=True)
+        ramp = alt.Scale(type="log", domain=[1 / 5, 1, 5], range=[colour(PEER), "#EEEEEE", "#0077BB"], clamp=True)
         fill = alt.Color("fill:Q", scale=ramp.copy(), legend=None)
         fill["scale"]["interpolate"] = "rgb"
         title, note = "Speed-up over llama.cpp", "the plan's pick and llama.cpp, timed in turns"
@@ -184,7 +184,7 @@ def cell_map(survey: Survey, winner: bool) -> alt.LayerChart:
         base.transform_filter("datum.here").mark_rect(fill="transparent", stroke=INK, strokeWidth=2),
         base.mark_text(color=INK, fontSize=12).encode(text="text:N"),
     )
-    return _fitted(chart, f"{title} {_place(view)}", f"{note}  ·  ≈ a tie  ·  ✕ no result")
+    return _fitted(chart, f"{title}{_place(view)}", f"{note}  ·  ≈ a tie  ·  ✕ no result")
 
 
 def stages(survey: Survey) -> alt.Chart | None:

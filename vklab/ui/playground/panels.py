@@ -53,7 +53,7 @@ def headline(survey: Survey, pinned: Survey | None) -> str:
     view, row = survey.view, survey.current
     if not row or row["status"] != "ok":
         return _figure(_word(row), row["reason"] if row else "measuring", "vklab-fail")
-    figures = [_figure(rate(row), "tokens/s", "vklab-rate")]
+    figures = [_figure(rate(row), "tokens/s so far" if row.get("quick look") else "tokens/s", "vklab-rate")]
     if PEER in view.shown:
         peer = survey.row(view.cell, PEER)
         if peer and peer["status"] == "ok":

@@ -83,11 +83,13 @@ class Survey:
         """In order: the current point, vklab's curves through it, and last the slow-starting llama.cpp."""
         view = self.view
         ours = tuple(name for name in view.shown if name != PEER)
-        wanted = [(view.cell, (PLAN,)), *((cell, ours) for cell in (view.cell, *view.over(view.x)))]
+        wanted: list[Job] = [] if self.current else [(view.cell, (PLAN,))]
+        wanted += [(cell, ours) for cell in (view.cell, *view.over(view.x))]
         wanted += [(cell, view.shown) for cell in (view.cell, *view.cells)]
         jobs = []
         for cell, names in dict.fromkeys(wanted):
-            if missing := [name for name in names if not self.row(cell, name)]:
+            rows = {name: self.row(cell, name) for name in names}
+            if missing := [name for name, row in rows.items() if not row or row.get("quick look")]:
                 known = [name for name in names if name in self.rounds.get(cell, {})]
                 jobs.append((cell, tuple(name for name in names if name in missing + known)))
         return list(dict.fromkeys(jobs))

@@ -95,10 +95,12 @@ class Worker:
         """Report the new view and, if it lacks its point and that is quick to get, measure it and report again."""
         survey, view = self._survey, self._survey.view
         self._report(survey, "")
-        spec = replace(view.source.budget.scaled(view.cell.model), groups=1, groups_kept=1, top_k=1)
-        if not survey.current and view.cell.top_k * spec.flops(view.cell.tokens) <= view.source.budget.quick_flops:
+        flops = 6 * math.prod(view.widths) * view.cell.top_k * view.cell.tokens
+        if not survey.current and flops <= view.source.budget.quick_flops:
             self._here = self._here or Meter(*self._meter_arguments(), most_layers=4)
-            self._survey = survey.with_round(view.cell, self._here.measure(view.cell, {PLAN: None}, survey.limits))
+            rows = self._here.measure(view.cell, {PLAN: None}, survey.limits)
+            rows[PLAN] |= {"quick look": rows[PLAN]["status"] == "ok"}
+            self._survey = survey.with_round(view.cell, rows)
             self._report(self._survey, "")
 
     def _measure(self, cell: Cell, names: tuple[str, ...]) -> Round:
