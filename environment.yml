@@ -1,4 +1,4 @@
-# ./run builds this, then has pip add vklab itself and what conda-forge lacks.
+# `conda env create -f environment.yml` builds this, and so does ./run.
 name: vklab
 channels:
   - conda-forge
@@ -19,3 +19,5 @@ dependencies:
   - cxx-compiler # for the capture layer, and for a checkout's list of shaders
   - git
   - pip
+  - pip: # vklab itself, and what conda-forge lacks
+      - --editable .

@@ -1,6 +1,8 @@
 """Checks on arguments, with errors that name the argument."""
 
 import math
+import os
+import shlex
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -9,6 +11,13 @@ import numpy as np
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DLPACK_CPU = 1
+
+
+def split_words(line: str) -> list[str]:
+    """As a shell does. Where backslashes divide paths, they stay."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", lexer.escape.replace(os.sep, "")
+    return list(lexer)
 
 
 def check_int(name: str, value: Any, low: int, high: int) -> int:

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,12 @@ _PACKAGE = Path(__file__).parent
 _ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
 NOTEBOOKS, SHADERS = _ROOT / "notebooks", _ROOT / "shaders"
 DATA = NOTEBOOKS / "data"
+
+
+def find_program(name: str) -> str | None:
+    """The one in Python's own environment comes first, even if that is not activated."""
+    own = Path(sys.executable).parent, Path(sys.prefix, "Library", "bin")  # the second is conda's on Windows
+    return shutil.which(name, path=os.pathsep.join([*map(str, own), *os.get_exec_path()]))
 
 
 def _user_folder(find: Callable[..., Path]) -> Path:

@@ -112,6 +112,15 @@ def test_the_libraries_are_found_in_each_usual_layout(tmp_path, base, backend):
         Ggml(tmp_path, "cuda")
 
 
+@pytest.mark.parametrize("place", [".", "build/bin/Release", "Library/bin"])
+def test_the_dlls_of_a_release_a_build_and_conda_are_found(tmp_path, place):
+    files = [tmp_path / place / name for name in ("ggml-base.dll", "ggml-vulkan.dll")]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    assert Ggml(tmp_path).libraries() == files
+
+
 def test_the_command_lines_form_gives_the_same_engine():
     folder = find_libraries()[0].parent
     assert Ggml.parse(f"{folder}, backend=cpu,A=b,c,D=") == Ggml(folder, "cpu", {"A": "b,c", "D": ""})

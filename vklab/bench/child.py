@@ -195,6 +195,8 @@ class Child:
             status = self._process.wait(timeout=2)
         except subprocess.TimeoutExpired:
             return "stopped answering"
+        if status >= 1 << 31:  # an exception on Windows, such as 0xC0000005 for a stray access
+            return f"died (0x{status:X})"
         return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"
 
     def _ending(self, what: str) -> ChildError:
@@ -271,7 +273,7 @@ def _send_error(error: Exception) -> None:
 def _serve(answers: int) -> None:
     """The first request makes the object, and the rest call it."""
     global _answers
-    with suppress(ImportError):  # Windows writes no core files
+    if sys.platform != "win32":  # Windows writes no core files
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave gigabytes in the user's folder

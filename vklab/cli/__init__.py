@@ -1,6 +1,7 @@
 """The `vklab` command. Each module listed here adds its own subcommands."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives files and pipes a code page that lacks → and −
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     parsed = make_parser().parse_args(arguments)
     try:
         return parsed.run(parsed)

@@ -19,8 +19,9 @@ from typing import Any
 from vklab.errors import DeviceError, Unsupported
 
 INSTALL_HINT = (
-    "Start through ./run, which brings its own, or install your system's "
-    "(Debian, Ubuntu: apt-get install glslc libvulkan1 mesa-vulkan-drivers vulkan-validationlayers)."
+    "Start through ./run or conda's environment.yml, which bring their own, or install your system's "
+    "(Debian, Ubuntu: apt-get install glslc libvulkan1 mesa-vulkan-drivers vulkan-validationlayers; "
+    "Windows, macOS: the Vulkan SDK)."
 )
 _OUT_OF_MEMORY = "Use fewer tokens or experts, a smaller weight format, or close other programs."
 _ERRORS: dict[str, tuple[type[Exception], str]] = {

@@ -3,9 +3,7 @@
 import hashlib
 import os
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -15,7 +13,7 @@ from vklab.cache import cached
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.binding import INSTALL_HINT
 from vklab.gpu.source import INCLUDE, Source
-from vklab.paths import SHADERS, cache_folder
+from vklab.paths import SHADERS, cache_folder, find_program
 
 _MOST_ERRORS = 5
 
@@ -89,9 +87,8 @@ def shader_hash() -> str:
 
 @cache
 def glslc() -> tuple[str, str]:
-    """The compiler's path and version. The one in Python's own environment comes first."""
-    path = shutil.which("glslc", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
-    if not path:
+    """The compiler's path and version."""
+    if not (path := find_program("glslc")):
         raise Unsupported(f"The shader compiler glslc was not found. {INSTALL_HINT}")
     return path, subprocess.run([path, "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
 

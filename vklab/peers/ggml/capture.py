@@ -49,6 +49,8 @@ class Recording:
 
 
 def build_layer(*flags: str) -> Path:
+    if os.name == "nt":
+        raise Unsupported("The Vulkan layer that looks inside ggml cannot be built on Windows.")
     binding = find_spec("vulkan")
     assert binding and binding.origin
     headers = ["-isystem", str(Path(binding.origin).parent)]

@@ -28,7 +28,9 @@ _USAGE_WEIGHTS = _DEBUG = 1
 BACKENDS = {"vulkan": "vk", "cuda": "cuda", "hip": "cuda", "cpu": "cpu"}  # as the name of its registry has it
 # Below a folder: llama.cpp's build tree, ggml's own, and an installed prefix. Then beside the base library.
 _BASE_PLACES = [".", "bin", "build/bin", "src", "build/src", "lib", "lib64", "lib/*-linux-gnu"]
+_BASE_PLACES += ["bin/Release", "build/bin/Release", "Library/bin"]  # Visual Studio's and conda's on Windows
 _BACKEND_PLACES = [".", "ggml-*", "ggml/backends*", "../bin"]
+_FILES = ("lib{}.so*", "lib{}.dylib", "lib{}.*.dylib", "{}.dll", "lib{}.dll")
 
 
 class _InitParams(ctypes.Structure):
@@ -96,10 +98,10 @@ def find_libraries(folder: Path | None = None, backend: str = "vulkan") -> list[
     A CPU backend may come in several files, one for each set of instructions. They are all returned.
     """
     given = folder or os.environ.get("VKLAB_GGML_DIR")
-    roots = [check_path("folder", given)] if given else [Path(sys.prefix, "lib"), Path("/usr/local"), Path("/usr")]
+    roots = [check_path("folder", given)] if given else [Path(sys.prefix), Path("/usr/local"), Path("/usr")]
 
     def libraries(places: list[str], name: str) -> list[Path]:
-        patterns = [f"{place}/{name}{suffix}" for place in places for suffix in (".so*", ".dylib", ".*.dylib")]
+        patterns = [f"{place}/{file.format(name)}" for place in places for file in _FILES]
         found = (
             [path.absolute() for path in sorted(root.glob(each)) if path.exists()]
             for root in roots
@@ -107,12 +109,12 @@ def find_libraries(folder: Path | None = None, backend: str = "vulkan") -> list[
         )
         return next(filter(None, found), [])
 
-    if not (bases := libraries(_BASE_PLACES, "libggml-base")):
+    if not (bases := libraries(_BASE_PLACES, "ggml-base")):
         raise Unsupported(f"The ggml peer needs libggml-base, which is not in {roots[0]}. {_HOW_TO_GET}")
-    roots, name = [bases[0].parent], f"libggml-{backend}"
+    roots, name = [bases[0].parent], f"ggml-{backend}"
     if not (backends := libraries(_BACKEND_PLACES, name)[:1] or libraries(_BACKEND_PLACES, f"{name}-*")):
         how = f"Build llama.cpp with -DGGML_{backend.upper()}=ON."
-        raise Unsupported(f"The ggml peer needs {name}, which is not in {roots[0]}. {how}")
+        raise Unsupported(f"The ggml peer needs lib{name}, which is not in {roots[0]}. {how}")
     return [bases[0], *backends]
 
 
@@ -142,7 +144,9 @@ class Library:
             self.backend_reg.restype = ctypes.c_void_p
         except (OSError, AttributeError) as error:
             raise Unsupported(f"ggml in {paths[0].parent} cannot be used: {error}. {_HOW_TO_GET}") from None
-        if len({ctypes.cast(library.ggml_init, ctypes.c_void_p).value for library in (base, chosen)}) > 1:
+        # A DLL does not show what it imports, and takes the base library that is loaded already.
+        entries = base.ggml_init, getattr(chosen, "ggml_init", base.ggml_init)
+        if len({ctypes.cast(entry, ctypes.c_void_p).value for entry in entries}) > 1:
             raise Unsupported(f"{paths[1]} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
         self.features = ""
         self._logger = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(self._log)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from vklab.arguments import split_words
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import FilePath, check_path
 from vklab.gpu.device import Device
@@ -62,7 +63,7 @@ def open_model(given: FilePath | MoESpec) -> Iterator[Model]:
 
 
 def split_options(options: str | Sequence[str]) -> list[str]:
-    words = shlex.split(options) if isinstance(options, str) else list(map(str, options))
+    words = split_words(options) if isinstance(options, str) else list(map(str, options))
     if taken := _OURS.intersection(words):
         raise ValueError(f"llama-bench's option {taken.pop()} is set by vklab")
     return words
@@ -87,7 +88,8 @@ class LlamaBench:
         self.engine, self._scratch, self.build, self.remark = engine, scratch, "", ""
         self._libraries = engine.libraries()
         folder = self._libraries[0].parent
-        found = [path for place in (".", "../bin", "../../bin") if (path := folder / place / "llama-bench").is_file()]
+        name = "llama-bench" + ".exe" * (os.name == "nt")
+        found = [path for place in (".", "../bin", "../../bin") if (path := folder / place / name).is_file()]
         if not found:
             raise Unsupported(f"There is no llama-bench in or beside {folder}. Build llama.cpp's target llama-bench.")
         self._command = [str(found[0])]

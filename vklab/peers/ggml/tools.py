@@ -1,24 +1,20 @@
 """The outside programs that looking inside ggml needs: compilers and git."""
 
 import hashlib
-import os
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from vklab.cache import keep, recall
 from vklab.errors import Unsupported
-from vklab.paths import cache_folder
+from vklab.paths import cache_folder, find_program
 
 _PACKAGES = {"cc": ("gcc", "c-compiler"), "c++": ("g++", "cxx-compiler"), "git": ("git", "git")}  # apt's, conda's
 
 
 def find_tool(name: str) -> str:
-    """The one in Python's own environment comes first."""
-    if not (path := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))):
+    if not (path := find_program(name)):
         apt, conda = _PACKAGES[name]
         raise Unsupported(
             f"This needs the program {name}, which was not found. Install it with `sudo apt-get install {apt}`, "

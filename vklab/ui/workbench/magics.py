@@ -1,6 +1,5 @@
 """The notebook's commands."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
-from vklab.arguments import check_choice
+from vklab.arguments import check_choice, split_words
 from vklab.errors import Unsupported
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS, check_own_name
@@ -78,7 +77,7 @@ class Workbench(Magics):
     def _shader(self, line: str, cell: str | None) -> None:
         if not line.strip():
             raise UsageError(f"a name is required\n{_PARSER.format_help()}")
-        options = _PARSER.parse_args(shlex.split(line))
+        options = _PARSER.parse_args(split_words(line))
         if cell is not None and (options.file or options.forget):
             raise ValueError("--file and --forget go with %shader, on a line of its own")
         if options.forget:
