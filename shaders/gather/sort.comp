@@ -81,7 +81,7 @@ void lay_out_tiles() {
 
 void main() {
 #if ROUTED_PAIRS
-    if (takes_part(tokens)) route(min(team, tokens - 1), top_k);
+    if (takes_part(team < tokens)) route(min(team, tokens - 1), top_k);
 #endif
     uint start = workgroup_index * slice_pairs, end = min(start + slice_pairs, tokens * top_k);
     count(start);

@@ -34,7 +34,7 @@ void emit_rows(uint row, vec4 totals) {
 void main() {
 #if ROUTE
     bool needs_weight = WEIGHT_ON_INPUT || first_row_pair == 0;
-    if (takes_part(1)) route(own_pair / top_k, needs_weight ? top_k : own_pair % top_k + 1);
+    if (takes_part(gl_SubgroupID == 0)) route(own_pair / top_k, needs_weight ? top_k : own_pair % top_k + 1);
     barrier();
     int expert = routed_expert;
     float share = WEIGHT_ON_INPUT ? routed_share : 1;

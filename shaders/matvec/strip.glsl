@@ -27,7 +27,7 @@ void reduce_rows(vec4 sums) {
         vec4 totals = vec4(0);
         if (row_pair < ROW_PAIRS)
             for (uint i = lane; i < PER_ROW_PAIR; i += LANES) totals += partials[row_pair * PER_ROW_PAIR + i];
-        if (takes_part(ROW_PAIRS - first)) totals = team_sum(totals);
+        if (takes_part(row_pair < ROW_PAIRS)) totals = team_sum(totals);
         if (row_pair < ROW_PAIRS && lane == 0) emit_rows(own_strip * 16 + first_row_pair % 8 + row_pair, totals);
     }
 }

@@ -98,7 +98,7 @@ def test_subgroups_stay_out_of_a_reduction_only_where_the_driver_promises_reconv
             silent = "#define spirv_execution_mode(a, b)\n"  # lavapipe reconverges, but makes no promise
             return appending("include/common.glsl", COUNT_CALLS + silent, step)
 
-        view = device.claiming(reconverges=reconverges, kind="discrete", max_invocations=256)
+        view = device.claiming(reconverges=reconverges, kind="discrete", vendor="", max_invocations=256)
         assert run_layer(view, MoESpec(8, 2, 64, 64, "q8_0"), 3, variant, counting) < 1e-5
         return {path: declares for path, (flag, declares) in found.items() if device.read(flag, np.uint32)[0]}
 

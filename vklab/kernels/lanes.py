@@ -39,6 +39,14 @@ class Lanes:
         return max(wanted, self.size, self.hardware)
 
 
+def reconvergence(capabilities: Capabilities) -> dict[str, bool]:
+    """The defines of include/idle_teams.glsl.
+
+    NVIDIA's driver reconverges without being asked, and the H100's tiles were tuned on shaders that do not ask.
+    """
+    return {"RECONVERGES": capabilities.reconverges, "ASKS_TO_RECONVERGE": capabilities.vendor != "nvidia"}
+
+
 def usual_size(capabilities: Capabilities, on_tiles: bool = False) -> int:
     """On Intel a subgroup has the same registers at any size, so the fewer its lanes, the more each can hold."""
     if capabilities.vendor != "intel":

@@ -77,7 +77,7 @@ class FusedMatVec(MatVec):
             choice = 512 if wide else 256, 4 if two or per_unit <= 12 else 8, 1 + (per_unit <= 2 or (two and not wide))
         elif per_unit <= 6:
             choice = 256, 4, 1
-        elif two:
+        elif two and (per_unit <= 16 or steps >= 64):
             choice = 256 if per_unit <= 12 or (steps >= 64 and per_unit <= 32) else 128, 8, 2
         else:
             choice = 128, 4 if per_unit <= 12 else 8, 1

@@ -7,6 +7,7 @@ from typing import Any
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import ProductJob
+from vklab.kernels.lanes import reconvergence
 from vklab.kernels.layout import padded
 from vklab.kernels.product import Product
 from vklab.kernels.variant import Kernel
@@ -16,7 +17,7 @@ from vklab.moe.formats import FORMATS
 def with_format(shader: Shader, product: Product) -> Shader:
     """The shader, with what the files in include/ need defined and plugged in."""
     limits, defines = product.capabilities, FORMATS[product.format].defines
-    defines = defines | {"KEEPS_SUBNORMAL_HALVES": limits.subnormal_halves, "RECONVERGES": limits.reconverges}
+    defines = defines | {"KEEPS_SUBNORMAL_HALVES": limits.subnormal_halves} | reconvergence(limits)
     return replace(
         shader,
         defines=(*shader.defines, *defines.items(), product.lanes.define),

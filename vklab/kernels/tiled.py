@@ -9,6 +9,7 @@ from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import ProductJob, RouterJob, Scratch
 from vklab.kernels.lanes import choose_lanes
+from vklab.kernels.lanes import reconvergence
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, Tunables, next_power_of_two, require, require_loops
@@ -100,7 +101,7 @@ class OnTiles(ProductVariant):
         if routing:
             values |= routing.top_k_glsl()
             values |= lanes.constants(max(workgroup, next_power_of_two(product.tokens) * lanes.size))
-        defines = ("ROUTED_PAIRS", _ROUTED_SLOTS if routing else 0), ("RECONVERGES", limits.reconverges)
+        defines = ("ROUTED_PAIRS", _ROUTED_SLOTS if routing else 0), *reconvergence(limits).items()
         shader = Shader("gather/sort.comp", (lanes.define, *defines))
         return [Dispatch("gather", shader, sorters, values, lanes.hardware)], lists
 
