@@ -146,7 +146,7 @@ def test_a_bad_engine_is_refused(arguments, message):
 
 @pytest.mark.slow
 def test_without_a_compiler_ggml_is_still_timed_and_a_profile_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("vklab.peers.ggml.tools.shutil", type("Nothing", (), {"which": lambda *_, **__: None}))
+    monkeypatch.setattr("vklab.peers.ggml.tools.find_program", lambda name: None)
     with pytest.warns(UserWarning, match="no GPU time"):
         assert vklab.measure(SPEC, engine="ggml").status == "ok"
     with pytest.raises(vklab.Unsupported, match="apt-get install gcc"):

@@ -129,7 +129,7 @@ def test_the_command_spares_the_rest_of_its_cell_in_jupyterlab(lab):
 def test_the_notebook_fills_its_cells_in_jupyterlab(lab):
     page = lab.run("08_workbench.ipynb")
     lab.wait_until_idle(page)
-    assert page.locator(".jp-CodeCell .cm-content", has_text="%%shader").count() == 5
+    assert page.locator(".jp-CodeCell .cm-content", has_text="%%shader").count() == 6
     outputs = page.locator(".jp-OutputArea")
     assert outputs.filter(has_text="the time of naive").count() == 1
     assert outputs.filter(has_text="values are wrong").locator("svg[role=img]").count() == 4

@@ -8,8 +8,7 @@ from typing import Any
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import ProductJob, RouterJob, Scratch
-from vklab.kernels.lanes import choose_lanes
-from vklab.kernels.lanes import reconvergence
+from vklab.kernels.lanes import choose_lanes, reconvergence
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, Tunables, next_power_of_two, require, require_loops
