@@ -1,0 +1,95 @@
+import json
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook
+
+from vklab.cli import working_copy
+from vklab.cli.working_copy import LEDGER, update
+from vklab.paths import NOTEBOOKS, SHADERS
+
+
+def write(path, *sources, count=None):
+    nbformat.write(new_notebook(cells=[new_code_cell(source, execution_count=count) for source in sources]), path)
+
+
+def texts(folder):
+    return {path.name: nbformat.read(path, 4).cells[0].source for path in folder.glob("*.ipynb")}
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Installs a version of one lesson, and updates the folder "lab" to it."""
+    monkeypatch.setattr(working_copy, "originals", lambda: {Path("a.ipynb"): tmp_path / "original.ipynb"})
+
+    def install(version):
+        write(tmp_path / "original.ipynb", version)
+        return {path.name: outcome for path, outcome in update(tmp_path / "lab")}
+
+    return install
+
+
+def test_a_working_copy_has_the_notebooks_their_data_and_the_shaders(tmp_path):
+    folder = tmp_path / "my class" / "lab"
+    added = {path.relative_to(folder).as_posix() for path, _ in update(folder)}
+    assert added >= {"00_playground.ipynb", "data/routing-granite-1b.npy", "solutions/reduce.comp"}
+    assert added | {LEDGER} == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    assert (folder / "01_router.ipynb").read_bytes() == (NOTEBOOKS / "01_router.ipynb").read_bytes()
+    assert (folder / "shaders/matvec/plain.comp").read_bytes() == (SHADERS / "matvec/plain.comp").read_bytes()
+    assert list(update(folder)) == []
+
+
+def test_an_unedited_notebook_is_brought_up_to_date_and_a_run_of_it_is_kept(tmp_path, release):
+    release("one")
+    assert release("two") == {"a.ipynb": "brought up to date"} and texts(tmp_path / "lab") == {"a.ipynb": "two"}
+    write(tmp_path / "lab/a.ipynb", "two", "", count=1)  # Shift+Enter in the last cell adds an empty one
+    assert release("two") == {}
+    assert "a.old.ipynb" in release("three")["a.ipynb"]
+    assert texts(tmp_path / "lab") == {"a.ipynb": "three", "a.old.ipynb": "two"}
+
+
+def test_an_edited_notebook_stays_and_gets_each_new_version_beside_it_once(tmp_path, release):
+    release("one")
+    write(tmp_path / "lab/a.ipynb", "mine")
+    assert release("one") == {}
+    assert "edited" in release("two")["a.new.ipynb"]
+    release("three")
+    assert texts(tmp_path / "lab") == {"a.ipynb": "mine", "a.new.ipynb": "three"}
+    write(tmp_path / "lab/a.new.ipynb", "mine too")
+    release("four")
+    assert texts(tmp_path / "lab") == {"a.ipynb": "mine", "a.new.ipynb": "mine too", "a.new2.ipynb": "four"}
+    (tmp_path / "lab/a.new2.ipynb").unlink()
+    assert release("four") == {}
+    (tmp_path / "lab/a.ipynb").unlink()
+    assert release("four") == {"a.ipynb": "added"}
+
+
+@pytest.mark.parametrize("content", [b"", b"my notes", b"[]", b'{"cells": [1]}', b"\xff\xfe{", None])
+def test_a_broken_file_or_a_link_counts_as_edited(tmp_path, release, content):
+    (copy := tmp_path / "lab/a.ipynb").parent.mkdir()
+    copy.symlink_to(tmp_path / "elsewhere") if content is None else copy.write_bytes(content)
+    assert [*release("one")] == ["a.new.ipynb"]
+    assert not copy.exists() if content is None else copy.read_bytes() == content
+
+
+def test_a_copy_from_the_first_release_is_known_without_a_ledger(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "release/254d1b0/01_router.ipynb", tmp_path)
+    edited = json.loads((tmp_path / "01_router.ipynb").read_bytes())
+    edited["cells"][1]["source"].append("\nprint('mine')")
+    (tmp_path / "05_formats_and_error.ipynb").write_text(json.dumps(edited))
+    outcomes = {path.name: outcome for path, outcome in update(tmp_path)}
+    assert outcomes["01_router.ipynb"] == "brought up to date"
+    assert "05_formats_and_error.new.ipynb" in outcomes and "05_formats_and_error.ipynb" not in outcomes
+
+
+def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):
+    def fill_the_disk(original, copy):
+        copy.write_text("half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        list(update(tmp_path))
+    assert list(tmp_path.iterdir()) == []
