@@ -1,4 +1,4 @@
-"""Draw docs/images/performance.png, and print the table of docs/performance.md, from notebooks/data/h100.csv."""
+"""Draw docs/images/performance.png, and print the tables of docs/performance.md, from notebooks/data."""
 
 from pathlib import Path
 
@@ -8,6 +8,8 @@ import pandas as pd
 import vklab
 from vklab.paths import DATA
 from vklab.ui import charts
+from vklab.ui.playground import recording
+from vklab.ui.playground.settings import Cell
 
 
 def read_results() -> pd.DataFrame:
@@ -27,6 +29,21 @@ def table_lines(results: pd.DataFrame) -> list[str]:
     return lines
 
 
+def recorded_lines() -> list[str]:
+    source = recording.load(recording.recordings()["Recorded on an H100"])
+    batches = source.grid["tokens"]
+    rounds = [source.rounds[Cell("granite-3b", "q8_0", "uniform", 40, 8, tokens, 32)] for tokens in batches]
+    ours, theirs = ([rows[engine]["time_us"] for rows in rounds] for engine in ("vklab", "ggml"))
+    lines = {
+        "tokens": map(str, batches),
+        "---": ["--:"] * len(batches),
+        "vklab": map("{:.1f}".format, ours),
+        "ggml": map("{:.1f}".format, theirs),
+        "speed-up": [f"{their / our:.2f}×" for our, their in zip(ours, theirs, strict=True)],
+    }
+    return [f"| {name} | {' | '.join(cells)} |" for name, cells in lines.items()]
+
+
 def chart(results: pd.DataFrame) -> alt.ConcatChart:
     panels = []
     for layer, rows in results.groupby("layer", sort=False):
@@ -37,5 +54,5 @@ def chart(results: pd.DataFrame) -> alt.ConcatChart:
 
 
 if __name__ == "__main__":
-    print("\n".join(table_lines(read_results())))
+    print(*recorded_lines(), "", *table_lines(read_results()), sep="\n")
     chart(read_results()).save(Path(__file__).parents[1] / "docs/images/performance.png", ppi=100)

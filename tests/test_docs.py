@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from vklab.cli import make_parser
@@ -81,9 +80,6 @@ def test_the_published_figures_are_those_of_the_recorded_run():
     results, page = script["read_results"](), (ROOT / "docs/performance.md").read_text("utf-8")
     lines = script["table_lines"](results)
     assert len(lines) == 32 and "\n".join(lines) in page
-    logs = np.log(
-        results.query("weights != 'f16'").pivot(index=["tokens", "layer"], columns="engine", values="time_us")
-    )
-    means = np.exp((logs["ggml"] - logs["vklab"]).groupby("tokens").mean())
-    headline = f"| speed-up | {' | '.join(f'{mean:.2f}×' for mean in means)} |"
-    assert headline in page and headline in (ROOT / "README.md").read_text("utf-8")
+    headline, *_ = recorded = script["recorded_lines"]()
+    assert "\n".join(recorded) in page
+    assert all(line in (ROOT / "README.md").read_text("utf-8") for line in (headline, recorded[-1]))

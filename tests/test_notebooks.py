@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,9 +14,13 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import vklab
+from vklab.gpu.shader import read_shader
 from vklab.paths import NOTEBOOKS
+from vklab.ui.workbench.magics import _PARSER
+from vklab.workbench.options import shader_from
+from vklab.workbench.review import review
 
-LESSONS = sorted(NOTEBOOKS.glob("0[1-9]*.ipynb"))
+LESSONS = sorted(path for path in NOTEBOOKS.glob("*.ipynb") if path.stem != "00_playground")
 OFFLINE = """
 import sys
 
@@ -59,7 +65,7 @@ def problems(cells, folder, **environment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", LESSONS[:-1], ids=lambda path: path.stem)  # the exercises have their own test
 def test_lesson_runs_on_both_settings_of_the_switch(path, tmp_path):
     folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
     assert problems([*nbformat.read(path, 4).cells, new_code_cell(SWITCH)], folder) == []
@@ -127,8 +133,44 @@ def test_each_kind_of_error_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_is_saved_without_outputs(path):
+def test_notebook_is_saved_as_the_publishing_script_leaves_it(path):
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)
-    assert "widgets" not in notebook.metadata
-    assert [cell.id for cell in notebook.cells if cell.get("outputs") or cell.get("execution_count")] == []
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    kinds = {kind for output in outputs for kind in output.get("data", [output.output_type])}
+    assert kinds <= {"image/png", "text/html", "text/markdown", "text/plain", "stream"}
+    assert "image/png" in kinds or path.stem in ("08_workbench", "10_exercises")  # their figures are text
+    assert outputs and path.stat().st_size < 400_000 and "widgets" not in notebook.metadata
+    assert not any(cell.get("execution_count") for cell in notebook.cells)
+    text = json.dumps([{**output, "data": {**output.get("data", {}), "image/png": ""}} for output in outputs])
+    assert [sign for sign in (*SIGNS, "/home/", "/tmp/", "/root/", str(NOTEBOOKS.parent)) if sign in text] == []
+
+
+@pytest.mark.parametrize("path", LESSONS[:7], ids=lambda path: path.stem)
+def test_the_glsl_in_a_lesson_is_that_of_the_shaders(path):
+    cells = nbformat.read(path, 4).cells
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    quotes = re.findall(r"```cpp\n// shaders/(\S+)\n(.*?)```", prose, re.DOTALL)
+    assert len(quotes) == prose.count("```cpp") and (quotes or "#version 460" in str(cells))
+    for file, quote in quotes:
+        lines = iter(map(str.strip, read_shader(file).splitlines()))  # an iterator, so that their order counts
+        assert [line for line in map(str.strip, quote.splitlines()) if line != "// …" and line not in lines] == []
+    assert "Next: " in cells[-1].source
+    assert all((NOTEBOOKS / name).is_file() for name in re.findall(r"\]\((?!https:)(.+?)\)", prose))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["reduce", "unpack", "ballot"])
+def test_an_exercise_fails_as_it_stands_and_its_solution_passes_every_case(name):
+    (cell,) = [each for each in code_of("10_exercises") if each.startswith(f"%%shader {name} ")]
+    line, skeleton = cell.removeprefix("%%shader ").split("\n", 1)
+    solution = (NOTEBOOKS / "solutions" / f"{name}.comp").read_text("utf-8")
+    given = [line for line in skeleton.splitlines() if not re.match(r" *// \d\.", line)]
+    assert set(given) < set(solution.splitlines())
+    options = _PARSER.parse_args(shlex.split(line))
+    failed = review(shader_from(options, name, skeleton + "\n"), weights=options.weights)
+    assert [row["status"] for row in failed.checks.values()] == ["fail"] and not failed.timings
+    assert [*failed.checks.values()][-1]["mismatch"]  # it compiles and runs
+    passed = review(shader_from(options, name, solution), ["all"], weights=options.weights)
+    assert {case: row["reason"] for case, row in passed.checks.items() if row["status"] == "fail"} == {}
+    assert [row["status"] for row in passed.timings] == ["ok", "ok"]

@@ -12,6 +12,7 @@ import pandas as pd
 from vklab.bench.point import FURTHER_SETTINGS
 from vklab.bench.results import check_table
 from vklab.bench.targets import recorded_capabilities
+from vklab.bench.ties import doubt
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.names import VARIANTS
 
@@ -67,25 +68,31 @@ PROFILES = {
 def find_crossover(results: pd.DataFrame) -> pd.DataFrame:
     """From a sweep over variants: for each case and batch, the best mat-vec against the best mat-mat.
 
-    Adds `matvec_us`, `matmat_us`, `winner` ("mat-vec" or "mat-mat"), `speedup` (the loser's time over the winner's)
-    and `crossover_tokens`: the least batch from which mat-mat wins at every batch measured, or NaN.
+    Adds `matvec_us`, `matmat_us`, `winner` ("mat-vec" or "mat-mat", whichever took less time), `speedup` (the other's
+    time over the winner's), `clear` (False for a tie or noise, where `winner` is no verdict) and `crossover_tokens`:
+    the least batch from which mat-mat clearly wins at every batch measured, or NaN.
     A batch without a right result of both kinds is left out.
     """
     rows = check_table("results", results)
     rows = rows[(rows["status"] == "ok") & rows["variant"].isin(VARIANTS)]
     tiled = rows["variant"].isin([name for name, variant in VARIANTS.items() if variant.gather])
-    rows = rows.assign(matvec_us=rows["time_us"].mask(tiled), matmat_us=rows["time_us"].where(tiled))
     case = [*_CASE, *(name for name in FURTHER_SETTINGS if name in rows)]
-    cells = rows.groupby([*case, "tokens"], dropna=False)[["matvec_us", "matmat_us"]].min().dropna().reset_index()
+    best = rows.assign(tiled=tiled).sort_values("time_us").drop_duplicates([*case, "tokens", "tiled"])
+    groups = (group.sort_values("tiled") for _, group in best.groupby([*case, "tokens"], dropna=False))
+    cells = pd.DataFrame(
+        {name: matvec[name] for name in (*case, "tokens")}
+        | {"matvec_us": matvec["time_us"], "matmat_us": matmat["time_us"], "clear": not doubt(matvec, matmat)}
+        for matvec, matmat in (group.to_dict("records") for group in groups if len(group) == 2)
+    )
     if cells.empty:
         raise ValueError('results has no batch with both a mat-vec and a tiled variant whose status is "ok"')
     ratio = cells["matvec_us"] / cells["matmat_us"]
     cases = cells.groupby(case, dropna=False).ngroup()
-    last_matvec_win = cells["tokens"].where(ratio <= 1, 0).groupby(cases).transform("max")
+    last_without_win = cells["tokens"].mask((ratio > 1) & cells["clear"], 0).groupby(cases).transform("max")
     return cells.assign(
         winner=np.where(ratio <= 1, "mat-vec", "mat-mat"),
         speedup=np.maximum(ratio, 1 / ratio),
-        crossover_tokens=cells["tokens"].where(cells["tokens"] > last_matvec_win).groupby(cases).transform("min"),
+        crossover_tokens=cells["tokens"].where(cells["tokens"] > last_without_win).groupby(cases).transform("min"),
     )
 
 
@@ -96,11 +103,11 @@ def rule_losses(cells: pd.DataFrame, rules: Mapping[str, MatvecRule] = MATVEC_RU
     if not isinstance(rules, Mapping) or not rules or not all(map(callable, rules.values())):
         raise TypeError("rules must map one name or more to a function of tokens, experts and top_k")
     cases = cells[["tokens", "experts", "top_k"]].to_numpy().tolist()
-    scored = pd.concat(
-        [
-            cells.assign(rule=name, choice=["mat-vec" if rule(*case) else "mat-mat" for case in cases])
-            for name, rule in rules.items()
-        ],
-        ignore_index=True,
-    )
+    tables = []
+    for name, rule in rules.items():
+        answers = [rule(*case) for case in cases]
+        if answers and all(answer is None for answer in answers):
+            raise TypeError(f"the rule {name!r} returns nothing. It must return True to take the mat-vec, or False.")
+        tables.append(cells.assign(rule=name, choice=["mat-vec" if answer else "mat-mat" for answer in answers]))
+    scored = pd.concat(tables, ignore_index=True)
     return scored.assign(loss=scored["speedup"].where(scored["choice"] != scored["winner"], 1.0))

@@ -14,38 +14,8 @@ import psutil
 import pytest
 
 import vklab
-from vklab.cli import main, serve
+from vklab.cli import main
 from vklab.paths import NOTEBOOKS
-
-
-def test_a_working_copy_has_the_notebooks_and_their_data(tmp_path):
-    folder = tmp_path / "my class" / "lab"
-    added = {path.relative_to(folder).as_posix() for path in serve.add_missing(folder)}
-    assert added >= {"00_playground.ipynb", "06_real_routing.ipynb", "data/routing-granite-1b.npy"}
-    assert added == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    assert all((folder / name).read_bytes() == (NOTEBOOKS / name).read_bytes() for name in added)
-
-
-def test_only_what_is_missing_is_added(tmp_path):
-    edited, deleted, linked, *_ = serve.add_missing(tmp_path)
-    edited.write_text("my notes")
-    deleted.unlink()
-    linked.unlink()
-    linked.symlink_to(tmp_path / "elsewhere")
-    assert serve.add_missing(tmp_path) == [deleted]
-    assert edited.read_text() == "my notes"
-    assert linked.is_symlink() and not linked.exists()
-
-
-def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):
-    def fill_the_disk(original, copy):
-        copy.write_text("half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        serve.add_missing(tmp_path)
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, capsys):

@@ -4,10 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import vklab
 from vklab.bench.child import Child, ChildError
 from vklab.errors import Unsupported
+from vklab.gpu.shader import shader_hash
 from vklab.policies import find_crossover
 from vklab.ui.lessons import crossover, first_run, gathering, router
+from vklab.ui.lessons.experiments import load_recording
 from vklab.ui.lessons.gathering import trace_ballot
 from vklab.ui.lessons.source import LIVE, RECORDED, Panel, Source
 
@@ -30,6 +33,32 @@ def test_the_switch_labels_its_figures_and_measures_once(device):
     assert "h100-unrecorded.csv is missing" in text(panel) and "value 7" not in text(panel)
     source.value = LIVE
     assert "value 7" in text(panel) and runs == [device]
+
+
+def test_a_mistake_in_one_panel_does_not_hold_up_the_others(device):
+    source, live = Source(device=device), pd.DataFrame({"device": ["here"]})
+    with pytest.raises(NameError):
+        source.show(lambda table: [typo], live, "ladder")  # noqa: F821
+    fragile = source.show(lambda table: [f"{1 / (len(table) == 1)}"], live, "ladder")
+    sound = source.show(lambda table: [f"{len(table)} rows"], live, "ladder")
+    source.value = RECORDED
+    assert text(fragile) == "**This failed:** ZeroDivisionError: division by zero" and "recorded on" in text(sound)
+    source.value = LIVE
+    assert "1.0" in text(fragile) and "1 rows" in text(sound) and "recorded" not in text(sound)
+
+
+def test_a_rule_without_a_return_is_refused():
+    with pytest.raises(TypeError, match="'mine' returns nothing"):
+        crossover.winner_map(Source(RECORDED), {"mine": lambda tokens, experts, top_k: None})
+
+
+def test_a_recording_from_other_shaders_says_so(tmp_path):
+    for shaders, label in {
+        shader_hash(): "recorded on a card",
+        "abc": "recorded on a card, with earlier shaders",
+    }.items():
+        (tmp_path / "a.csv").write_text(f"device,shader_hash\na card,{shaders}\n")
+        assert load_recording(tmp_path / "a.csv")["device"].tolist() == [label]
 
 
 def test_a_panel_keeps_what_came_before_an_obstacle_and_shows_text_as_text():
@@ -144,3 +173,12 @@ def test_every_setting_draws_from_the_recordings(make):
         for part in panel.parts:
             if not isinstance(part, str | pd.DataFrame):
                 assert "recorded on" in str(part.to_dict()["title"])
+
+
+@pytest.mark.slow
+def test_ids_in_eight_rows_get_ggmls_mat_vec_and_in_more_its_mat_mat():
+    spec, ids = vklab.MoESpec(64, 2, 128, 64, "q8_0"), np.arange(32)
+    for rows, kernel in {8: "mul_mat_vec_id", 16: "matmul_id"}.items():
+        shape = {"top_k": 32 // rows, "routing": ids.reshape(rows, -1), "shared_input": False}
+        steps = vklab.profile(spec, rows, op="mul_mat_id", engine="ggml", **shape)
+        assert steps["pipeline"].iloc[-1].startswith(kernel)

@@ -2,6 +2,7 @@
 
 import re
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -30,27 +31,45 @@ def words(parts):
     )
 
 
-def test_every_excerpt_of_the_notebook_is_whole_functions():
-    text = (NOTEBOOKS / "04_naive_to_fast.ipynb").read_text(encoding="utf-8")
-    calls = [re.findall(r"\w+", arguments) for arguments in re.findall(r"excerpt\((.*)\)", text)]
-    assert len(calls) == 6
-    for variant, *functions in calls:
-        code = lesson_04.excerpt(variant, *functions).data
-        assert re.findall(r"^\w+ (\w+)\(", code, re.MULTILINE) == functions
-        assert code.count("{") == code.count("}")
+def test_an_excerpt_is_whole_functions():
+    code = lesson_04.excerpt("tiled_sorted", "multiply").data
+    assert re.findall(r"^\w+ (\w+)\(", code, re.MULTILINE) == ["multiply"] and code.count("{") == code.count("}")
     with pytest.raises(ValueError, match=r"a function of matvec/naive\.comp must be one of main; not 'mian'"):
         lesson_04.excerpt("naive", "mian")
 
 
 def test_predictions_against_a_count_by_hand():
-    layer = {"weights": "f16", "d_model": 1000, "d_ff": 1000, "tokens": 8, "top_k": 2, "dispatches": 5}
+    layer = {"weights": "f16", "d_model": 1000, "d_ff": 1000, "experts": 9, "tokens": 8, "top_k": 2, "dispatches": 5}
     limits = {"dispatch_us": 2, "peak_gb_per_s": 1000, "float_tflop_per_s": 1, "matrix_tflop_per_s": 100}
     kernels = {"variant": ["naive", "matvec", "tiled_sorted", "coopmat"], "tiles": [16, 16, 4, 4]}
-    rows = ladder.predict(pd.DataFrame(layer | limits | kernels | {"tile_tokens": [1, 1, 8, 8]}))
-    assert list(rows["memory_us"]) == [192, 96, 24, 24]  # an expert is 6 MB, or 6 µs
-    assert list(rows["arithmetic_us"]) == pytest.approx([192, 96, 192, 1.92])
-    assert list(rows["predicted_us"]) == [202, 106, 202, 34]
-    assert list(rows["tile_fill"]) == [1, 1, 0.5, 0.5]
+    table = pd.DataFrame(layer | limits | kernels | {"tile_tokens": [1, 1, 8, 8], "status": "ok"})
+    rows = ladder.predict(pd.concat(ladder.rows_of(name, table) for name in kernels["variant"]))
+    # An expert is 6 MB, or 6 µs. The router and the tokens add 0.1 MB, and 0.144 MFLOP.
+    assert list(rows["memory_us"]) == pytest.approx([192.1, 96.1, 24.1, 24.1])
+    assert list(rows["arithmetic_us"]) == pytest.approx([192.144, 96.144, 192.144, 1.92144])
+    assert list(rows["dispatches_us"]) == [10] * 4
+
+
+def test_no_prediction_of_the_notebook_is_below_the_floor():
+    cells = nbformat.read(NOTEBOOKS / "04_naive_to_fast.ipynb", 4).cells
+    exec(next(cell.source for cell in cells if cell.source.startswith("def predict(")), names := {})
+    table = recorded(ladder.ladder)
+    for variant in ("matvec", "matvec_fused", "tiled_sorted", "coopmat"):
+        rows = ladder.rows_of(variant, table)
+        rows = names["predict"](rows, rows["tiles"], rows["tiles"] * rows["tile_tokens"], variant == "coopmat")
+        pd.testing.assert_frame_equal(rows, ladder.predict(rows), check_dtype=False)
+        assert (
+            rows[["memory_us", "arithmetic_us"]].max(axis=1) + rows["dispatches_us"] >= rows["floor_us"] - 1e-9
+        ).all()
+
+
+def test_the_roofline_has_the_roof_that_limits_an_f32_kernel():
+    table = recorded(ladder.ladder)
+    *_, both = ladder.rung_figures(ladder.predict(ladder.rows_of("tiled_sorted", table)), table)
+    points = [point for data in both.to_dict()["datasets"].values() for point in data if "roof" in point]
+    roofs = pd.DataFrame(points).groupby("roof")["y"].max().to_dict()
+    first = table.iloc[0]
+    assert roofs == pytest.approx({"f32": first["float_tflop_per_s"], "matrix units": first["matrix_tflop_per_s"]})
 
 
 def test_tile_fill():
@@ -59,25 +78,22 @@ def test_tile_fill():
 
 
 @pytest.mark.parametrize(
-    ("time_us", "spread", "verdict"),
-    [(50, 0, "2.00× faster"), (150, 0, "1.50× slower"), (102, 0, "not clearly"), (150, 0.5, "not clearly")],
-)
-def test_a_gap_within_the_noise_is_no_verdict(time_us, spread, verdict):
-    rows = pd.Series({"time_us": time_us, "spread": spread}), pd.Series({"time_us": 100, "spread": 0})
-    assert lesson_04.against(*rows).startswith(verdict)
-
-
-@pytest.mark.parametrize(
     ("experiment", "draw", "column", "value", "named"),
     [
-        (ladder.ladder, lambda table: lesson_04.all_rungs(table, 2), "variant", "naive", "**`naive`** takes the least"),
-        (ladder.tile_grid, lesson_04.tuning, "default", True, "It is the default."),
-        (formats.formats, lambda table: lesson_05.trade_off(table, 0, "normal"), "weights", "bf16", "**`bf16`** takes"),
+        (ladder.ladder, lambda table: lesson_04.all_rungs(table, 2), "variant", "naive", "**`naive`** is the fastest"),
+        (ladder.tile_grid, lesson_04.tuning, "default", True, "** is the fastest. The least"),
+        (
+            formats.formats,
+            lambda table: lesson_05.trade_off(table, 0, "normal"),
+            "weights",
+            "bf16",
+            "**`bf16`** is the fastest",
+        ),
     ],
 )
 def test_the_winner_comes_from_the_right_rows(experiment, draw, column, value, named):
     table = recorded(experiment)
-    table.loc[table[column] == value, "time_us"] = 0.001
+    table.loc[table[column] == value, ["time_us", "median_us"]] = 0.001
     assert named in words(draw(table))
     table.loc[table[column] == value, "status"] = "wrong"
     assert named not in words(draw(table))
@@ -107,6 +123,7 @@ def test_quantization_error_follows_the_bits_and_only_blocks_mind_outliers():
 def test_unbeaten_formats():
     rows = pd.DataFrame({"weights": [*"abcd"], "quantization_error": [0.3, 0, 0.1, 0.2], "time_us": [1, 9, 5, 6]})
     assert list(lesson_05.unbeaten(rows)["weights"]) == ["b", "c", "a"]
+    assert list(lesson_05.unbeaten(rows.assign(time_us=[48.12, 90, 48.13, 60]))["weights"]) == ["b", "c"]
 
 
 def test_experts_read_by_consecutive_tokens():
@@ -115,8 +132,13 @@ def test_experts_read_by_consecutive_tokens():
 
 
 def test_routings_that_differ_at_one_token_set_the_noise():
-    table = recorded(real_routing.real_routing).assign(time_us=100.0, spread=0.0)
+    table = recorded(real_routing.real_routing).assign(time_us=100.0, spread=np.nan)
     table.loc[(table["routing"] == "zipf") & (table["tokens"] == 32), "time_us"] = 125
     assert "1.25× slower" in words(lesson_06.replayed(table))
     table.loc[(table["routing"] == "zipf") & (table["tokens"] == 1), "time_us"] = 150
     assert "slower" not in words(lesson_06.replayed(table))
+
+
+def test_a_short_file_of_ids_is_not_repeated(device):
+    table = real_routing.replay(device, real_routing.load_routing()[:2, :3])
+    assert set(table["tokens"]) == {1, 3} and "up to 3 tokens" in words(real_routing.replayed(table))

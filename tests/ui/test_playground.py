@@ -156,14 +156,14 @@ def test_a_wrong_point_fails_and_has_no_speed(view):
 def test_a_map_has_the_winners_lead_or_the_speed_up_and_a_tie_is_neither(view):
     def row_of(cell, name):
         time_us = {PEER: 40, "tiled_sorted": 20 / cell.tokens}.get(name, 10)
-        return made_up(cell, name, time_us, median_us=time_us * (3 if cell.tokens == 4 else 1))
+        return made_up(cell, name, time_us, median_us=time_us * (1.6 if cell.tokens == 4 else 1))
 
     survey = surveyed(replace(view, y="top_k"), row_of)
     winners = {row["x"]: (row["fill"], row["text"]) for row in records(figures.cell_map(survey, winner=True), "text")}
     assert [winners[n] for n in (1, 2, 4, 8)] == [
         ("matvec", "2.0×"),
         ("tie", "≈"),
-        ("tie", "≈"),
+        (None, "?"),
         ("tiled_sorted", "4.0×"),
     ]
     assert {row["text"] for row in records(figures.cell_map(survey, winner=False), "text")} == {"4.0×"}
@@ -336,7 +336,7 @@ def test_a_thousand_moves_leak_nothing(device):
                 time.sleep(0.04)
             until(lambda: (playground.results[["experts", "top_k", "tokens"]] == (32, 8, 16)).all(axis=1).any())
         playground.close()
-        device.pipeline.cache_clear()  # it keeps up to 256, and which depends on where the moves fell
+        device.cache.pop("pipelines", None)  # it keeps up to 256, and which depends on where the moves fell
         return census(), resident_mib()
 
     before, memory = play(2)

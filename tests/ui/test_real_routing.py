@@ -75,6 +75,6 @@ def test_imbalance_and_evenness():
 def test_replay_takes_the_most_and_the_least_even_layer(device):
     table = replay(device, np.stack([IDS, np.tile([0, 1], (3, 1)), [[0, 1], [2, 3], [1, 2]]]), SPEC)
     assert set(table["status"]) == {"ok"}
-    read = table[table["tokens"] == 32].set_index("routing")["active_experts"]
+    read = table[table["tokens"] == 3].set_index("routing")["active_experts"]
     assert list(read.index) == ["uniform", "zipf", "real layer 2", "real layer 1"]
     assert (read["real layer 2"], read["real layer 1"]) == (4, 2)

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from vklab.gpu.shader import shader_hash
+
 STAGE_COLUMNS = tuple(
     f"{stage}_us" for stage in ("logits", "to_f16", "top_k", "gather", "gate_up", "glu", "down", "sum", "mul_mat_id")
 )
@@ -65,3 +67,8 @@ def check_table(name: str, table: Any) -> pd.DataFrame:
     if missing := [column for column in ESSENTIAL if column not in table.columns]:
         raise ValueError(f"{name} is not a table of results, as from vklab.sweep: it lacks {', '.join(missing)}")
     return to_table(table.drop(columns="format_version", errors="ignore"))
+
+
+def recorded_label(device: str, shaders: object) -> str:
+    """What to call a device's recording, given the `shader_hash` that it was made with."""
+    return f"recorded on {device}" + ", with earlier shaders" * (str(shaders) != shader_hash())

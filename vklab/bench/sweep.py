@@ -90,7 +90,7 @@ def sweep(
     A spec gets random weights. A `MoELayer` is measured on its own weights and with its own router.
 
     The axes are `tokens`, the fields of `MoESpec`, and:
-        routing: "uniform", "zipf", "hot", or recorded ids [tokens, top_k].
+        routing: "uniform", "zipf", "hot", or recorded ids [tokens, top_k], which are repeated if too few.
         engine: "vklab", "ggml" or "torch".
         op: "layer", "topk_moe", or "mul_mat_id" on matrices [d_ff, d_model] (see also `shared_input`).
         variant, router, subgroup_size, fuse_glu: What to run; by default the plan decides.

@@ -1,13 +1,12 @@
-"""`vklab demo` and `vklab lab`: the notebooks in a browser, served to this machine only and behind a token."""
+"""The notebooks in a browser. `vklab demo` and `vklab lab` serve them to this machine only, behind a token."""
 
 import argparse
 import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_int
+from vklab.cli import working_copy
 from vklab.paths import NOTEBOOKS
 
 PLAYGROUND = "00_playground.ipynb"
@@ -19,33 +18,22 @@ def add_parser(subparsers: Any) -> None:
     lab = subparsers.add_parser(
         "lab",
         help="open JupyterLab on a working copy of the notebooks",
-        description="Copies the notebooks and their data into FOLDER, and opens JupyterLab there. A file that is "
-        "already there is never replaced: to get a fresh copy of one, delete or rename it.",
+        description="Copies the notebooks, their data and the shaders into FOLDER, and opens JupyterLab there. Files "
+        "that you have not edited are brought up to date. An edited one stays, and gets the new version beside it. "
+        "The shaders are copies to read and to start from: vklab runs its own.",
     )
     lab.add_argument(
         "folder", metavar="FOLDER", nargs="?", type=Path, default="vklab-notebooks", help="default: %(default)s"
     )
+    site = subparsers.add_parser("site", help="write the lessons and the playground as pages that need no server")
+    site.add_argument(
+        "folder", metavar="FOLDER", nargs="?", type=Path, default="vklab-site", help="default: %(default)s"
+    )
+    site.set_defaults(run=run_site)
     for parser, run in ((demo, run_demo), (lab, run_lab)):
         parser.add_argument("--port", type=int, help="default: the server's usual one, or the next that is free")
         parser.add_argument("--no-browser", action="store_true", help="only print the address")
         parser.set_defaults(run=run)
-
-
-def add_missing(folder: Path) -> list[Path]:
-    """Copy the notebooks and data that `folder` lacks, and return them. Each arrives whole or not at all."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise ValueError(f"FOLDER must be a folder, and {folder} is not")
-    added = []
-    for original in sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("data/*.*")]):
-        if not os.path.lexists(copy := folder / original.relative_to(NOTEBOOKS)):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            draft = copy.with_name(f".vklab-{secrets.token_hex()}.tmp")
-            try:
-                shutil.copyfile(original, draft)  # without the mode: an installed original may be read-only
-                added.append(draft.rename(copy))
-            finally:
-                draft.unlink(missing_ok=True)
-    return added
 
 
 def _server_options(arguments: argparse.Namespace) -> list[str]:
@@ -74,10 +62,22 @@ def run_demo(arguments: argparse.Namespace) -> int:
 
 def run_lab(arguments: argparse.Namespace) -> int:
     options, folder = _server_options(arguments), arguments.folder.expanduser().absolute()
-    print(f"Added {len(add_missing(folder))} files to {folder}; those already there are untouched.", flush=True)
+    written = dict(working_copy.update(folder))
+    for path, outcome in written.items():
+        if outcome not in (working_copy.ADDED, working_copy.UPDATED):
+            print(f"{path.name}: {outcome}.")
+    print(f"Added or brought up to date: {len(written)} files in {folder}.", flush=True)
     os.chdir(folder)
     from jupyterlab.labapp import LabApp
 
     start = f"--LabApp.default_url=/lab/tree/{PLAYGROUND}"
     LabApp.launch_instance(["--ip=127.0.0.1", "--allow-root", f"--ServerApp.root_dir={folder}", start, *options])
+    return 0
+
+
+def run_site(arguments: argparse.Namespace) -> int:
+    from vklab.ui import site
+
+    folder = arguments.folder.expanduser().absolute()
+    print(f"Wrote {len(site.build(folder))} pages. Open {folder / 'index.html'}")
     return 0

@@ -6,7 +6,6 @@ variant, or its router for topk_moe, or its engine for a peer. For a sweep that 
 """
 
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
@@ -20,6 +19,7 @@ from vklab.bench.limits import Limits
 from vklab.bench.results import COLUMNS, STAGE_COLUMNS
 from vklab.moe.spec import MoESpec
 from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS, SHAPES, STAGES, colour_scale, in_order, shape_scale
+from vklab.ui.stills import printable
 from vklab.ui.view import ChartView
 
 TITLES = {
@@ -42,23 +42,11 @@ _MEANS = ("engine", "subgroup_size", "build", "driver", "shader_hash", "timed_ca
 _PLANNED = ("variant", "router", "fuse_glu", "tunables", "method")  # these may change along one curve
 _SETTING_TYPES = ("string", "integer", "boolean", "categorical")  # a further column of floats is taken for a figure
 _TOOLTIP = ("kernel", "tokens", "time_us", "tokens_per_s", "gb_per_s", "over_floor", "error", "subgroup_mode")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 def show(chart: alt.TopLevelMixin) -> ChartView:
     """A widget that shows the chart offline, in JupyterLab and Voilà. Its `draw(chart)` replaces the chart."""
     return ChartView(spec=chart.to_dict())
-
-
-def printable(value: Any) -> Any:
-    """Text that is safe in a chart. Other values pass unchanged.
-
-    A control character would abort the SVG renderer, so it is written as its escape. altair puts a chart into HTML as
-    a script, which "</" or "<!" could end, so an invisible word joiner goes between the two characters.
-    """
-    if not isinstance(value, str):
-        return value
-    return re.sub("<(?=[/!])", "<\u2060", _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value))
 
 
 def plot(rows: pd.DataFrame) -> alt.Chart:
@@ -300,18 +288,25 @@ def errors(table: pd.DataFrame, by: str = "kernel", *, title: str = "Error again
 
 
 def roofline(table: pd.DataFrame, limits: Limits, by: str = "kernel", *, title: str = "Roofline") -> alt.LayerChart:
-    """Each row under the roof that the device's measured bandwidth and arithmetic rate make."""
+    """Each row under the roofs that the device's measured bandwidth and arithmetic rates make."""
     rows = results(table)
     rows = rows[rows["tflop_per_s"] > 0].assign(flop_per_byte=1e3 * rows["tflop_per_s"] / rows["gb_per_s"])
-    ridge = 1e3 * limits.tflop_per_s / limits.gb_per_s
-    span = [ridge / 2, ridge * 2, *rows["flop_per_byte"]]
-    roof = pd.DataFrame({"flop_per_byte": [min(span), ridge, max(span)]})
-    roof["tflop_per_s"] = np.minimum(roof["flop_per_byte"] * limits.gb_per_s / 1e3, limits.tflop_per_s)
+    rates = {"f32": limits.float_tflop_per_s, "matrix units": limits.matrix_tflop_per_s}
+    ridges = {name: 1e3 * rate / limits.gb_per_s for name, rate in rates.items() if rate}
+    span = [min(ridges.values()) / 2, max(ridges.values()) * 2, *rows["flop_per_byte"]]
+    roofs = pd.DataFrame(
+        {"roof": name, "flop_per_byte": x, "tflop_per_s": min(x, ridge) * limits.gb_per_s / 1e3}
+        for name, ridge in ridges.items()
+        for x in (min(span), ridge, max(span))
+    )
+    ends = _plot(roofs.drop_duplicates("roof", keep="last"), x="flop_per_byte", y="tflop_per_s", roof="roof")
     columns = {"x": "flop_per_byte", "y": "tflop_per_s"}
     place = alt.X("x:Q", **axis(rows["flop_per_byte"])), alt.Y("y:Q", **axis(rows["tflop_per_s"]))
-    dots = _plot(rows, **columns, by=by).mark_point(filled=True, size=55)
+    dots = _plot(rows, **columns, by=by).mark_point(filled=True, size=55, opacity=1)
     chart = alt.layer(
-        _plot(roof, **columns).mark_line(strokeDash=[6, 4], color=GREY).encode(*place),
+        _plot(roofs, **columns, roof="roof").mark_line(strokeDash=[6, 4], color=GREY).encode(*place, detail="roof:N"),
+        ends.mark_text(align="right", dy=-6, color=GREY).encode(*place, text="roof:N"),
         dots.encode(*place, *_series(rows, by), tooltip=_tooltip(rows, **columns)),
     )
-    return frame(chart, table, title, f"measured roof: {limits.gb_per_s:,.1f} GB/s, {limits.tflop_per_s:.3g} TFLOP/s")
+    peaks = " and ".join(f"{rates[name]:.3g}" for name in ridges)
+    return frame(chart, table, title, f"measured roofs: {limits.gb_per_s:,.1f} GB/s, {peaks} TFLOP/s")

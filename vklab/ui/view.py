@@ -14,6 +14,7 @@ import vl_convert
 
 from vklab.cache import cached
 from vklab.paths import cache_folder
+from vklab.ui.stills import display_with_still
 
 _VEGA = "export default vegaEmbed;"  # vl_convert puts the libraries in front of this
 _SCRIPT = """
@@ -91,6 +92,9 @@ class ChartView(anywidget.AnyWidget):
     def draw(self, chart: alt.TopLevelMixin | None) -> None:
         """Replace the chart, from any thread. None leaves the view empty."""
         self.spec = {} if chart is None else chart.to_dict(validate=False)
+
+    def _ipython_display_(self) -> None:
+        display_with_still(self, [self.spec] if self.spec else [])
 
     def __repr__(self) -> str:
         return "<a chart: run this notebook in JupyterLab or Voilà to see it>"

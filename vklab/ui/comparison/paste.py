@@ -7,11 +7,11 @@ import warnings
 import altair as alt
 import ipywidgets as widgets
 import pandas as pd
-from IPython.display import display
 
 from vklab.peers.readers import read_bench
 from vklab.ui import charts
 from vklab.ui.palette import colour_scale
+from vklab.ui.stills import display_with_still
 from vklab.ui.view import ChartView
 
 _MOST_CASES = 60
@@ -95,7 +95,7 @@ class PasteBox:
         self.view.draw(None if rows is None else pasted_chart(rows))
 
     def _ipython_display_(self) -> None:
-        display(self.widget)
+        display_with_still(self.widget, [self.view.spec] if self.view.spec else [])
 
 
 def _message(text: object, kind: str) -> str:

@@ -11,7 +11,8 @@ from vklab.bench.targets import COMPILED_FILE, TARGETS, recorded_capabilities
 from vklab.files import FilePath
 from vklab.paths import DATA
 from vklab.ui import charts
-from vklab.ui.lessons.source import Panel, Part
+from vklab.ui.lessons.source import Panel
+from vklab.ui.stills import Part
 
 _HEADINGS = {"subgroup_size": "subgroup", "shared_bytes": "shared bytes", "occupancy": "subgroups a SIMD"}
 _HEADINGS |= {"per_multiply_add": "instructions a multiply-add", "chosen": "its own choice"}

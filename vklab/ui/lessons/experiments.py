@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vklab.bench.results import COLUMNS
+from vklab.bench.results import COLUMNS, recorded_label
 from vklab.bench.results_file import load_results, save_results
 from vklab.bench.sizes import Method
 from vklab.bench.workload import Workload
 from vklab.files import replace_file
 from vklab.gpu.device import Device
+from vklab.gpu.shader import shader_hash
 from vklab.moe import reference
 from vklab.moe.spec import MoESpec
 from vklab.paths import DATA, short_name
@@ -48,8 +49,9 @@ def sweep_ids(spec: MoESpec, pattern: str, tokens: int) -> np.ndarray:
 
 
 def run_experiment(function: Experiment, device: Device) -> pd.DataFrame:
-    """Every row names the device."""
-    return function(device).reset_index(drop=True).assign(device=device.capabilities.label)
+    """Every row names the device and the shaders."""
+    table = function(device).reset_index(drop=True)
+    return table.assign(device=device.capabilities.label, shader_hash=shader_hash())
 
 
 def recording_path(function: Experiment, device_name: str = "H100", folder: Path = DATA) -> Path:
@@ -68,4 +70,4 @@ def load_recording(path: Path) -> pd.DataFrame:
     """The `device` column says that the rows are recorded, and charts print it."""
     are_results = "format_version" in pd.read_csv(path, nrows=0).columns
     table = load_results(path) if are_results else pd.read_csv(path, keep_default_na=False, na_values=[""])
-    return table.assign(device="recorded on " + table["device"])
+    return table.assign(device=recorded_label(table["device"].iloc[0], table.iloc[0].get("shader_hash")))

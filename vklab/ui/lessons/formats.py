@@ -12,6 +12,7 @@ import pandas as pd
 import vklab
 from vklab.arguments import check_choice
 from vklab.bench.sizes import SMALL, default_cases
+from vklab.bench.ties import doubt
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.moe import reference
@@ -21,9 +22,9 @@ from vklab.moe.quantized import quantize
 from vklab.moe.weights import random_weights
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment
-from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
-from vklab.ui.lessons.source import Part
+from vklab.ui.lessons.rows import against, at_batch, fastest, layer_of, right_rows, rows_by
 from vklab.ui.palette import GREY, GRID, colour_scale, shape_scale
+from vklab.ui.stills import Part
 
 LESSON_FORMATS = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "mxfp4")
 BESIDE_GGML = ("bf16", "q6_k", "q5_k", "q5_0", "q4_0")  # `vklab bench` has models in the other formats
@@ -54,6 +55,7 @@ def draw_weights(distribution: str, shape: tuple[int, ...], seed: int = 0) -> np
     return values / values.std() / np.sqrt(shape[-1])
 
 
+@functools.cache
 def quantization_errors(distribution: str = "normal") -> pd.DataFrame:
     """How far each format moves a small layer's output from that of the f32 weights. All in float64, with no kernel."""
     spec = replace(SMALL, experts=2, weights="f32")
@@ -91,18 +93,15 @@ def _dots(rows: pd.DataFrame, by: str, tips: list[str], x: alt.X, y: alt.Y) -> a
     return dots.encode(x, y, colours, shapes, tooltip=charts.tooltips(rows, rows.columns))
 
 
-_errors = functools.cache(quantization_errors)
-
-
 def quantization(distribution: str) -> Iterator[Part]:
     """The formats' own error. No device has a part in it."""
-    rows = _errors(distribution).query("quantization_error > 0")
+    rows = quantization_errors(distribution).query("quantization_error > 0")
     narrow = rows[rows["bits"] < 5].sort_values("quantization_error")
     moves = ", ".join(f"`{row.weights}` by {row.quantization_error:.1%}" for row in narrow.itertuples())
-    yield f"Under five bits a weight, the output moves least with **`{narrow['weights'].iloc[0]}`**: {moves}."
+    yield f"Under five bits a weight, the formats move the output thus: {moves}."
     names = [f"{row.weights}, {row.bits:.3g} bits" for row in rows.itertuples()]
     x, y = _error_axis("quantization_error", _LOSS, domain=[1e-4, 1]), _format_axis(names)
-    shown = {each: _errors(each).loc[rows.index] for each in ("normal", distribution)}
+    shown = {each: quantization_errors(each).loc[rows.index] for each in ("normal", distribution)}
     rows = pd.concat(errors.assign(weights=names, series=each) for each, errors in shown.items())
     dots = _dots(rows, "series", ["quantization_error"], x, y)
     note = "random weights; computed in float64, against the f32 weights"
@@ -112,7 +111,7 @@ def quantization(distribution: str) -> Iterator[Part]:
 def two_errors(table: pd.DataFrame) -> Iterator[Part]:
     """Each format's error beside that of the kernels which read it."""
     kernels = right_rows(table).groupby(["weights", "kernel"], as_index=False)["error"].max()
-    losses = _errors("normal").set_index("weights")["quantization_error"]
+    losses = quantization_errors("normal").set_index("weights")["quantization_error"]
     ours = kernels[kernels["kernel"].isin(list(VARIANTS))]
     for operands, rows in ours.groupby([VARIANTS[kernel].operands for kernel in ours["kernel"]]):
         shares = (rows["error"] / rows["weights"].map(losses[losses > 0])).groupby(rows["weights"]).max().dropna()
@@ -129,22 +128,23 @@ def two_errors(table: pd.DataFrame) -> Iterator[Part]:
 
 
 def unbeaten(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows for which no other is both faster and nearer the f32 weights, the most exact first."""
-    rows = rows.sort_values(["quantization_error", "time_us"])
-    return rows[rows["time_us"] <= rows["time_us"].cummin()]
+    """The most exact row, then each that is clearly faster than all the more exact ones that were kept."""
+    kept: list[pd.Series] = []
+    for _, row in rows.sort_values(["quantization_error", "time_us"]).iterrows():
+        if not kept or (row["time_us"] < kept[-1]["time_us"] and not doubt(row, kept[-1])):
+            kept.append(row)
+    return pd.DataFrame(kept)
 
 
 def trade_off(table: pd.DataFrame, batch: int, distribution: str = "normal") -> Iterator[Part]:
     table = at_batch(table, batch)
-    rows = right_rows(table).merge(_errors(distribution), on="weights")
-    ours = right_rows(table[table["engine"] == "vklab"]).merge(_errors(distribution), on="weights")
+    rows = right_rows(table).merge(quantization_errors(distribution), on="weights")
+    ours = right_rows(table[table["engine"] == "vklab"]).merge(quantization_errors(distribution), on="weights")
     front, usual = unbeaten(ours), ours.iloc[int((ours["weights"] == "f16").argmax())]
-    best = front.iloc[-1]
+    best = ours.sort_values("time_us").iloc[0]
     yield (
-        f"At batch {best['tokens']} of {layer_of(rows)}, **`{best['weights']}`** takes the least time. Against "
-        f"`{usual['weights']}`, which has {usual['bits'] / best['bits']:.1f}× its bytes, it is "
-        f"**{against(best, usual)}**. No other format beats these on both counts: "
-        f"{', '.join(f'`{name}`' for name in front['weights'])}."
+        f"At batch {best['tokens']} of {layer_of(rows)}, {fastest(ours, 'weights')}. The line joins the formats that "
+        f"are clearly faster than the more exact ones on it: {', '.join(f'`{name}`' for name in front['weights'])}."
     )
     lossy, time_title = rows[rows["quantization_error"] > 0], charts.TITLES["time_us"]
     lossy = lossy[["weights", "kernel", "time_us", "quantization_error"]].sort_values("quantization_error")
@@ -170,6 +170,7 @@ def trade_off(table: pd.DataFrame, batch: int, distribution: str = "normal") -> 
             "kernel": row["kernel"],
             time_title: f"{row['time_us']:,.1f}",
             "GB/s": row["gb_per_s"],
+            f"against {usual['weights']}": against(row, usual) * (row["weights"] != usual["weights"]),
         }
         | ({"against ggml": against(row, peers[row["weights"]])} if row["weights"] in peers else {})
         for _, row in ours.iterrows()

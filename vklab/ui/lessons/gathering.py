@@ -25,15 +25,16 @@ from vklab.policies import BALLOT_RULES, PROFILES
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.lanes import lane_grid
-from vklab.ui.lessons.source import Panel, Part, Source
+from vklab.ui.lessons.rows import fastest, right_rows
+from vklab.ui.lessons.source import Panel, Source
+from vklab.ui.stills import Part
 
 GATHERERS = [name for name in VARIANTS if name.startswith("tiled_")]
 _NOTES = ["round", "subgroup", "lane", "vote", "earlier_rounds", "earlier_subgroups", "place"]  # as in trace.comp
 _MOST_PAIRS = 1024
-__all__ = ["ballot_steps", "conditions", "race", "trace_ballot", "vulkan_and_rocm"]
 
 # A step's name, the column that it shows, and what that is.
-_STEPS = {
+STEPS = {
     "1. ids": ("id", "Each invocation reads one id"),
     "2. ballot": ("vote", "The ballot: a bit for each lane"),
     "3. prefix count": ("bits_below", "Each lane counts the set bits below its own"),
@@ -98,57 +99,63 @@ def gather_race(device: Device) -> pd.DataFrame:
     return vklab.sweep(spec, batches, experts=experts, op=op, cache=cache, **rivals, **quickly(device))
 
 
-def ballot_steps(source: Source) -> Panel:
-    def draw(table: pd.DataFrame, size: int, step: str) -> Iterator[Part]:
-        cells = table[table["subgroup_size"] == size].copy()
-        if (cells["status"] != "ok").any():
-            raise Unsupported(f"**The shader's row list is wrong** at subgroup size {size}, so it is not drawn.")
-        (column, title), match = _STEPS[step], f"chose expert {cells['expert'].iloc[0]}"
-        cells["bits_below"] = cells["place"] - cells["earlier_rounds"] - cells["earlier_subgroups"]
-        cells["row"] = [
-            f"round {cell.round}, subgroup {cell.subgroup}"
-            + (f", lanes {lane - lane % _WRAP}+" if size > _WRAP else "")
-            + (f":  {cell.earlier_rounds} + {cell.earlier_subgroups} +" if column == "place" else "")
-            for lane, cell in zip(cells["lane"], cells.itertuples(), strict=True)
-        ]
-        cells["text"] = cells[column].astype(str).where((cells["vote"] == 1) | (column not in ("place", "pair")), "")
-        cells = cells.assign(column=cells["lane"] % _WRAP, state=np.where(cells["vote"], match, "chose another"))
-        tips = ["pair", "token", "id", "lane", "earlier_rounds", "earlier_subgroups", "bits_below", "place"]
-        grid = lane_grid(cells, {match: _MATCH, "chose another": _OTHER}, tips)
-        width = size * 36 if size <= 16 else _WRAP * 22
-        yield charts.frame(grid, cells, title, width=width, height=24 * cells["row"].nunique())
-        listed = cells[cells["listed_at"] >= 0].sort_values("listed_at")
-        if column == "place":
-            yield (
-                "The last match is pair {pair}, of token {token}. Before it come {earlier_rounds} in earlier rounds, "
-                "{earlier_subgroups} in earlier subgroups and {bits_below} below its lane: **its place is {place}**."
-            ).format(**listed.iloc[-1])
-        if column == "pair":
-            yield f"The row list that the shader wrote, which is also what NumPy finds: `{listed['pair'].tolist()}`"
+def ballot_picture(table: pd.DataFrame, size: int, step: str) -> Iterator[Part]:
+    """One of STEPS, from the traces of `trace_ballot`."""
+    if (cells := table[table["subgroup_size"] == size].copy()).empty:
+        raise Unsupported(f"**These figures have no trace at subgroup size {size}.**")
+    if (cells["status"] != "ok").any():
+        raise Unsupported(f"**The shader's row list is wrong** at subgroup size {size}, so it is not drawn.")
+    (column, title), match = STEPS[step], f"chose expert {cells['expert'].iloc[0]}"
+    cells["bits_below"] = cells["place"] - cells["earlier_rounds"] - cells["earlier_subgroups"]
+    cells["row"] = [
+        f"round {cell.round}, subgroup {cell.subgroup}"
+        + (f", lanes {lane - lane % _WRAP}+" if size > _WRAP else "")
+        + (f":  {cell.earlier_rounds} + {cell.earlier_subgroups} +" if column == "place" else "")
+        for lane, cell in zip(cells["lane"], cells.itertuples(), strict=True)
+    ]
+    cells["text"] = cells[column].astype(str).where((cells["vote"] == 1) | (column not in ("place", "pair")), "")
+    cells = cells.assign(column=cells["lane"] % _WRAP, state=np.where(cells["vote"], match, "chose another"))
+    tips = ["pair", "token", "id", "lane", "earlier_rounds", "earlier_subgroups", "bits_below", "place"]
+    grid = lane_grid(cells, {match: _MATCH, "chose another": _OTHER}, tips)
+    width = size * 36 if size <= 16 else _WRAP * 22
+    yield charts.frame(grid, cells, title, width=width, height=24 * cells["row"].nunique())
+    listed = cells[cells["listed_at"] >= 0].sort_values("listed_at")
+    if column == "place" and len(listed):
+        yield (
+            "The last match is pair {pair}, of token {token}. Before it come {earlier_rounds} in earlier rounds, "
+            "{earlier_subgroups} in earlier subgroups and {bits_below} below its lane: **its place is {place}**."
+        ).format(**listed.iloc[-1])
+    if column == "pair":
+        yield f"The row list that the shader wrote, which is also what NumPy finds: `{listed['pair'].tolist()}`"
 
+
+def ballot_steps(source: Source) -> Panel:
     size = SelectionSlider(value=8, options=SUBGROUP_SIZES, description="subgroup size")
-    step = ToggleButtons(options=[*_STEPS], style={"button_width": "9.5em"})
-    return source.panel(draw, ballot_traces, size=size, step=step)
+    step = ToggleButtons(options=[*STEPS], style={"button_width": "9.5em"})
+    return source.panel(ballot_picture, ballot_traces, size=size, step=step)
+
+
+def along_one_axis(table: pd.DataFrame, along: str, end: str) -> tuple[pd.DataFrame, str]:
+    """A race's rows along one axis, and their title. Experts and batch are held at their `end`, "min" or "max"."""
+    native = table.loc[table["subgroup_mode"] == "native", "subgroup_size"]
+    held = {column: table[column].agg(end) for column in ("experts", "tokens")}
+    held["subgroup_size"] = (native if len(native) else table["subgroup_size"]).max()
+    del held[along]
+    what = "A whole layer" if table["op"].iloc[0] == "layer" else "One mul_mat_id"
+    setting = ", ".join(f"{column.replace('_', ' ')} = {value}" for column, value in held.items())
+    return table[(table[[*held]] == pd.Series(held)).all(axis=1)], f"{what}: {setting}"
+
+
+def verdicts(rows: pd.DataFrame, along: str) -> Iterator[Part]:
+    for place, rivals in right_rows(rows).groupby(along):
+        yield f"At {along.replace('_', ' ')} = {place}, {fastest(rivals)}."
 
 
 def race(source: Source) -> Panel:
     def draw(table: pd.DataFrame, along: str, end: str) -> Iterator[Part]:
-        native = table.loc[table["subgroup_mode"] == "native", "subgroup_size"]
-        held = {column: table[column].agg(end) for column in ("experts", "tokens")}
-        held["subgroup_size"] = (native if len(native) else table["subgroup_size"]).max()
-        del held[along]
-        table = table[(table[[*held]] == pd.Series(held)).all(axis=1)]
-        what = "A whole layer" if table["op"].iloc[0] == "layer" else "One mul_mat_id"
-        setting = ", ".join(f"{column.replace('_', ' ')} = {value}" for column, value in held.items())
-        yield charts.curves(table, along, "time_us", title=f"{what}: {setting}")
-        rows = charts.results(table)
-        times = rows.pivot(index=along, columns="variant", values="time_us")[rows["variant"].unique()]
-        ratios = times.div(times.min(axis=1), axis=0).map("{:.2f}×".format, na_action="ignore")
-        yield "Time against the fastest of each row:"
-        yield ratios.assign(fastest=times.idxmin(axis=1)).rename_axis(columns=None).reset_index()
-        if {"tiled_serial", "tiled_ballot"} <= set(times):
-            cost = times["tiled_serial"] / times["tiled_ballot"]
-            yield f"Left on the serial scan, this takes **{cost.min():.1f}× to {cost.max():.1f}×** the ballot's time."
+        rows, title = along_one_axis(table, along, end)
+        yield charts.curves(rows, along, "time_us", title=title)
+        yield from verdicts(rows, along)
 
     axes = {"batch": "tokens", "experts": "experts", "subgroup size": "subgroup_size"}
     along = Dropdown(options=axes, description="vary", layout={"width": "13em"})

@@ -18,7 +18,7 @@ from vklab.arguments import check_choice
 from vklab.bench.limits import MIB, Limits, device_limits
 from vklab.bench.sizes import default_cases
 from vklab.errors import Unsupported
-from vklab.gpu.device import Device
+from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.shader import read_shader
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.names import VARIANTS
@@ -28,9 +28,10 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
-from vklab.ui.lessons.rows import against, at_batch, layer_of, right_rows, rows_by
-from vklab.ui.lessons.source import Panel, Part, Source
+from vklab.ui.lessons.rows import against, at_batch, fastest, layer_of, right_rows, rows_by, versus
+from vklab.ui.lessons.source import Panel, Source
 from vklab.ui.palette import FAIL, INK, colour
+from vklab.ui.stills import Part
 
 TUNED_TOGETHER = 3  # the first so many of a variant's tunables make the grid
 
@@ -40,15 +41,9 @@ def count_tiles(ids: np.ndarray, tile_tokens: int) -> int:
     return sum(ceil_div(int(load), tile_tokens) for load in np.bincount(ids.ravel()))
 
 
-@experiment
-def ladder(device: Device) -> pd.DataFrame:
-    """Every variant on one layer, with its stages, its tiles and the device's limits."""
-    (spec,), batches = default_cases(device.capabilities, "lesson")
-    # A CPU takes seconds to compile each, so it leaves the slower ways to gather to lesson 02.
-    rungs = {name: each for name, each in VARIANTS.items() if each.layout == "planes"}
-    names = [name for name, each in rungs.items() if each.gather in ("", "sorted") or not device.capabilities.on_cpu]
-    table = vklab.sweep(spec, batches[::-1], variant=names, progress=False, device=device)
-    ids = sweep_ids(spec, "uniform", max(batches))
+def with_counts(table: pd.DataFrame, spec: MoESpec, device: DeviceChoice = None) -> pd.DataFrame:
+    """A sweep over variants and batches, with each row's `tiles` and `tile_tokens`, and the device's limits."""
+    ids, limits = sweep_ids(spec, "uniform", int(table["tokens"].max())), device_limits(open_device(device))
 
     def tiles(row: Any) -> dict[str, int]:
         with suppress(Unsupported):  # a mat-vec is a tile of one token
@@ -57,8 +52,7 @@ def ladder(device: Device) -> pd.DataFrame:
             return {"tile_tokens": tile_tokens, "tiles": count_tiles(ids[: row.tokens], tile_tokens)}
         return {}
 
-    limits = device_limits(device)
-    return table.join(pd.DataFrame(map(tiles, table.itertuples()))).assign(
+    return table.join(pd.DataFrame(map(tiles, table.itertuples()), table.index, ["tile_tokens", "tiles"])).assign(
         dispatch_us=limits.dispatch_us,
         peak_gb_per_s=limits.gb_per_s,
         float_tflop_per_s=limits.float_tflop_per_s,
@@ -66,21 +60,37 @@ def ladder(device: Device) -> pd.DataFrame:
     )
 
 
-def predict(rows: pd.DataFrame) -> pd.DataFrame:
-    """Add to right rows of `ladder` what counting foretells: no load hits a cache, and every unit runs at its peak."""
+@experiment
+def ladder(device: Device) -> pd.DataFrame:
+    """Every variant on one layer, with its stages, its tiles and the device's limits."""
+    (spec,), batches = default_cases(device.capabilities, "lesson")
+    # A CPU takes seconds to compile each, so it leaves the slower ways to gather to lesson 02.
+    names = [name for name, each in VARIANTS.items() if each.gather in ("", "sorted") or not device.capabilities.on_cpu]
+    return with_counts(vklab.sweep(spec, batches[::-1], variant=names, progress=False, device=device), spec, device)
+
+
+def rows_of(variant: str, table: pd.DataFrame) -> pd.DataFrame:
+    """A variant's right rows of `with_counts`, with their `pairs`, and the `expert_bytes` of one expert."""
+    rows = right_rows(table[table["variant"] == variant]).sort_values("tokens")
     weights = 3 * rows["d_model"] * rows["d_ff"]
-    expert_bytes = [FORMATS[format].bytes_for(count) for format, count in zip(rows["weights"], weights, strict=True)]
+    formats = ["f32"] * len(rows) if variant == "plain" else rows["weights"]
+    expert_bytes = [FORMATS[format].bytes_for(count) for format, count in zip(formats, weights, strict=True)]
+    return rows.assign(pairs=rows["tokens"] * rows["top_k"], expert_bytes=expert_bytes)
+
+
+def predict(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add to `rows_of` what counting foretells: no load hits a cache, and every unit runs at its peak."""
     waste = np.where(rows["variant"] == "naive", 2, 1)  # it loads and multiplies two rows to keep one
-    passes, places = waste * rows["tiles"], rows["tiles"] * rows["tile_tokens"]
+    loads, products = waste * rows["tiles"], waste * rows["tiles"] * rows["tile_tokens"]
     on_matrix_units = [VARIANTS[name].operands == "f16" for name in rows["variant"]]
     tflop_per_s = np.where(on_matrix_units, rows["matrix_tflop_per_s"], rows["float_tflop_per_s"])
-    rows = rows.assign(
-        tile_fill=rows["tokens"] * rows["top_k"] / places,
-        memory_us=passes * np.array(expert_bytes) / rows["peak_gb_per_s"] / 1e3,
-        arithmetic_us=2 * waste * places * weights / tflop_per_s / 1e6,
-        launch_us=rows["dispatches"].astype(float) * rows["dispatch_us"],
+    moved = loads * rows["expert_bytes"] + 4 * rows["d_model"] * (rows["experts"] + 2 * rows["tokens"])
+    flops = 2 * rows["d_model"] * (3 * rows["d_ff"] * products + rows["experts"] * rows["tokens"])
+    return rows.assign(
+        memory_us=moved / rows["peak_gb_per_s"] / 1e3,
+        arithmetic_us=flops / tflop_per_s / 1e6,
+        dispatches_us=rows["dispatches"].astype(float) * rows["dispatch_us"],
     )
-    return rows.assign(predicted_us=np.maximum(rows["memory_us"], rows["arithmetic_us"]) + rows["launch_us"])
 
 
 @experiment
@@ -149,33 +159,35 @@ def rung(source: Source, variant: str, below: str | None = None) -> Panel:
     """One variant's prediction, time and place on the roofline, beside those of the rung `below`."""
     check_choice("variant", variant, VARIANTS)
     check_choice("below", below, [None, *VARIANTS])
-    return source.panel(lambda table: _rung(table, variant, below), ladder)
+    return source.panel(lambda table: rung_figures(predict(rows_of(variant, table)), table, below), ladder)
 
 
-def _rung(table: pd.DataFrame, variant: str, below: str | None) -> Iterator[Part]:
-    own = predict(right_rows(table[table["variant"] == variant])).sort_values("tokens")
-    others = rows_by("tokens", table[table["variant"] == below])
-    costs = own[["memory_us", "arithmetic_us", "launch_us"]].set_axis(["memory", "arithmetic", "dispatches"], axis=1)
-    summary = {"tokens": own["tokens"], "largest cost, by count": costs.idxmax(axis=1)}
-    summary |= {
-        f"{label} (µs)": own[column].map("{:,.1f}".format)
-        for label, column in (("predicted", "predicted_us"), ("measured", "time_us"), ("floor", "floor_us"))
-    }
+def rung_figures(own: pd.DataFrame, table: pd.DataFrame, below: str | None = None) -> Iterator[Part]:
+    """`own` has one variant's rows, with the predicted `memory_us`, `arithmetic_us` and `dispatches_us`."""
+    variant, others = own["variant"].iloc[0], rows_by("tokens", table[table["variant"] == below])
+    own = own.assign(predicted_us=np.maximum(own["memory_us"], own["arithmetic_us"]) + own["dispatches_us"])
+    times = {name: f"{name}_us" for name in ("memory", "arithmetic", "dispatches", "predicted")}
+    times |= {"measured": "time_us", "floor": "floor_us"}
+    summary: dict[str, Any] = {"tokens": own["tokens"]}
+    summary |= {name: own[column].map("{:,.1f}".format) for name, column in times.items()}
     if VARIANTS[variant].gather:
-        summary["tile fill"] = own["tile_fill"].map("{:.0%} of ".format) + own["tile_tokens"].map("{:.0f}".format)
-    versus = [against(row, others[n]) if n in others else "" for n, row in rows_by("tokens", own).items()]
-    yield f"`{variant}` on {layer_of(own)}:"
-    yield pd.DataFrame(summary | ({f"against {below}": versus} if below else {}))
+        fill = own["pairs"] / own["tiles"] / own["tile_tokens"]
+        summary["tile fill"] = fill.map("{:.0%} of ".format) + own["tile_tokens"].map("{:.0f}".format)
+    if others:
+        rows = rows_by("tokens", own).items()
+        summary[f"against {below}"] = [against(row, others[n]) if n in others else "" for n, row in rows]
+    yield f"`{variant}` on {layer_of(own)}, in µs:"
+    yield pd.DataFrame(summary)
 
     both = table[table["variant"].isin([variant, below])]
     lines = pd.concat([both.assign(time="measured"), own.assign(time="predicted", time_us=own["predicted_us"])])
-    lines = lines.drop(columns=["kernel", "tokens_per_s", "gb_per_s", "over_floor", "error"])
+    lines = lines[["variant", "tokens", "time_us", "time", "status", "device"]]
     first = own.iloc[0]
     read_us = {1: MIB / first["peak_gb_per_s"] / 1e3}
     limits = Limits(first["dispatch_us"], read_us, first["float_tflop_per_s"], first["matrix_tflop_per_s"])
-    times = charts.curves(lines, y="time_us", dash="time", title="Predicted and measured")
+    curves = charts.curves(lines, y="time_us", dash="time", title="Predicted and measured")
     yield charts.side_by_side(
-        *(each.properties(width=280, height=200) for each in (times, charts.roofline(both, limits)))
+        *(each.properties(width=280, height=200) for each in (curves, charts.roofline(both, limits)))
     )
 
 
@@ -185,10 +197,10 @@ def all_rungs(table: pd.DataFrame, batch: int) -> Iterator[Part]:
     best, tokens = rows.iloc[0], rows["tokens"].iloc[0]
     stages = best.filter(items=charts.STAGE_COLUMNS).dropna().astype(float)
     yield (
-        f"At batch {tokens} of {layer_of(rows)}, **`{best['variant']}`** takes the least time, "
-        f"{best['over_floor']:.1f}× the floor. Against the slowest, `{rows.iloc[-1]['variant']}`, it is "
-        f"{against(best, rows.iloc[-1])}. Its longest stage is `{str(stages.idxmax()).removesuffix('_us')}`, "
-        f"with {stages.max() / stages.sum():.0%} of its time."
+        f"At batch {tokens} of {layer_of(rows)}, {fastest(rows)}. `{best['variant']}` takes "
+        f"{best['over_floor']:.1f}× the floor's time, and spends {stages.max() / stages.sum():.0%} of it in "
+        f"`{str(stages.idxmax()).removesuffix('_us')}`. Against `{rows.iloc[-1]['variant']}`: "
+        f"{against(best, rows.iloc[-1])}."
     )
     times = charts.bars(table, title=f"Time per layer at batch {tokens}")
     shares = charts.stages(table, title="Each kernel's time, by stage")
@@ -226,22 +238,8 @@ def tile_fill(spec: MoESpec, tokens: int, tile_tokens: int) -> Iterator[Part]:
 
 
 def cache_effect(table: pd.DataFrame) -> Iterator[Part]:
-    rows = right_rows(table)
-    cold, warm = (rows_by("tokens", rows[rows["cache"] == cache]) for cache in ("cold", "warm"))
-    yield pd.DataFrame(
-        {
-            "tokens": tokens,
-            "weights read (MB)": row["active_experts"]
-            * FORMATS[row["weights"]].bytes_for(3 * row["d_model"] * row["d_ff"])
-            / 1e6,
-            "cold (µs)": f"{row['time_us']:,.1f}",
-            "warm (µs)": f"{warm[tokens]['time_us']:,.1f}",
-            "warm is": against(warm[tokens], row),
-        }
-        for tokens, row in cold.items()
-        if tokens in warm
-    )
-    title = f"Weights from memory or from the cache: {layer_of(rows)}"
+    yield versus(table, "cache", "warm", "cold")
+    title = f"Weights from memory or from the cache: {layer_of(table)}"
     yield charts.curves(table, y="time_us", by="cache", title=title).properties(height=240)
 
 
@@ -253,12 +251,11 @@ def tuning(table: pd.DataFrame) -> Iterator[Part]:
     rows["tile"] = f"{first}=" + rows[first].astype(str) + " " + rows["row"]
     best, worst = rows.iloc[0], rows.iloc[-1]
     yield (
-        f"Of {len(rows)} tiles for `{best['variant']}` at batch {best['tokens']}, `{best['tile']}` was the fastest. "
-        f"Against the slowest it is **{against(best, worst)}**. "
+        f"Of {len(rows)} tiles for `{best['variant']}` at batch {best['tokens']}, {fastest(rows, 'tile')}. "
+        f"The least time against the greatest: **{against(best, worst)}**."
         + "".join(
-            f"Against the default, `{row['tile']}`, it is **{against(best, row)}**." if place else "It is the default."
-            for place, (_, row) in enumerate(rows.iterrows())
-            if row["default"]
+            f" Against the default, `{row['tile']}`: **{against(best, row)}**."
+            for _, row in rows[rows["default"]].iterrows()
         )
     )
     counted = rows["registers"].notna().all()

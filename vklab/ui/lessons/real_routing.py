@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 import vklab
+from vklab.bench.ties import LEAST_GAP, NOISE
 from vklab.files import FilePath, check_path
 from vklab.gpu.device import Device
 from vklab.kernels.layout import padded
@@ -20,8 +21,8 @@ from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
 from vklab.ui.lessons.ladder import tile_picture
 from vklab.ui.lessons.rows import against, layer_of, right_rows, rows_by
-from vklab.ui.lessons.source import Part
 from vklab.ui.palette import GREY
+from vklab.ui.stills import Part
 
 TRACE = DATA / "routing-granite-1b.npy"  # scripts/record_routing.py says how it was made
 MODEL = preset("granite-1b")
@@ -62,18 +63,24 @@ def evenness(ids: np.ndarray) -> float:
     return float(np.exp(-shares @ np.log(shares)))
 
 
+def replayable(spec: MoESpec, on_cpu: bool) -> MoESpec:
+    """The spec with nothing that could overrule a recorded choice. For a CPU it is as narrow as a replay allows."""
+    if on_cpu:
+        return MoESpec(spec.experts, spec.top_k, padded(2 * spec.experts), 128, "q8_0", name=f"{spec.name}, narrowed")
+    return replace(spec, selection_bias=False, groups=1, groups_kept=1)
+
+
 def replay(device: Device, trace: np.ndarray, spec: MoESpec = MODEL) -> pd.DataFrame:
-    """The plan's choice under uniform and Zipf routing, and under the trace's most and least even layers."""
+    """The plan's choice under uniform and Zipf routing, and under the trace's most and least even layers.
+
+    No batch is longer than the trace, whose ids would otherwise be repeated.
+    """
     order = np.argsort([evenness(ids) for ids in trace])
     routings: Mapping[str, Routing] = {"uniform": "uniform", "zipf": "zipf"} | {
         f"real layer {layer}": trace[layer] for layer in (order[-1], order[0])
     }
-    batches = [512, 128, 32, 8, 4, 1]
-    if device.capabilities.on_cpu:
-        width = padded(2 * spec.experts)  # the least that a replay needs
-        spec = MoESpec(spec.experts, spec.top_k, width, 128, "q8_0", name=f"{spec.name}, narrowed")
-        batches = [32, 8, 4, 1]
-    spec = replace(spec, selection_bias=False, groups=1, groups_kept=1)  # nothing may overrule the recorded choice
+    spec, longest = replayable(spec, device.capabilities.on_cpu), 32 if device.capabilities.on_cpu else 512
+    batches = list(dict.fromkeys(min(tokens, longest, trace.shape[1]) for tokens in (512, 128, 32, 8, 4, 1)))
     return pd.concat(
         [
             vklab.sweep(spec, batches, routing=routing, **quickly(device)).assign(routing=name)
@@ -163,18 +170,17 @@ def replayed(table: pd.DataFrame) -> Iterator[Part]:
     """Each routing's time against uniform routing's."""
     rows = right_rows(table).sort_values("tokens", kind="stable")
     uniform = rows_by("tokens", rows[rows["routing"] == "uniform"])
-    alone = rows[rows["tokens"] == 1]["time_us"]
-    noise = max(0.03, 1.5 * np.log(alone.max() / alone.min()))
+    alone = rows[rows["tokens"] == 1]["time_us"]  # the same work under any routing
+    drift = alone.max() / alone.min() - 1 if len(alone) else 0
     summary = {
         tokens: {"tokens": tokens, "kernel": row["kernel"], "uniform (µs)": f"{row['time_us']:,.1f}"}
         for tokens, row in uniform.items()
     }
     for _, row in rows[(rows["routing"] != "uniform") & rows["tokens"].isin(list(uniform))].iterrows():
-        summary[row["tokens"]][row["routing"]] = against(row, uniform[row["tokens"]], noise)
-    yield (
-        f"Each routing against uniform, on {layer_of(rows)}. One token is the same work under any routing, yet those "
-        f"times differ by {alone.max() / alone.min() - 1:.1%}. A gap under {np.expm1(noise):.0%} is taken for noise."
-    )
+        summary[row["tokens"]][row["routing"]] = NOISE if drift > LEAST_GAP else against(row, uniform[row["tokens"]])
+    yield f"Each routing against uniform, on {layer_of(rows)}, up to {rows['tokens'].max()} tokens."
+    if drift > LEAST_GAP:
+        yield f"One token is the same work under any routing, yet those times differ by {drift:.0%}. Measure again."
     yield pd.DataFrame(summary.values())
     ratio = "time ÷ time under uniform routing"
     table = table.assign(

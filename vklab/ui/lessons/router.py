@@ -1,6 +1,6 @@
 """Lesson 01: the router."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import altair as alt
@@ -10,6 +10,7 @@ from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButto
 
 import vklab
 from vklab.bench.intervals import student_quantile
+from vklab.bench.ties import doubt
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device
 from vklab.kernels.ops import topk_moe
@@ -20,8 +21,10 @@ from vklab.policies import ROUTER_RULES
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.lanes import lane_grid
-from vklab.ui.lessons.source import Panel, Part, Source
+from vklab.ui.lessons.rows import against, right_rows, rows_by, versus
+from vklab.ui.lessons.source import Panel, Source
 from vklab.ui.palette import GREY, GRID, INK, colour
+from vklab.ui.stills import Part
 
 GRANITE, GRANITE_LAYERS = preset("granite-3b"), 32
 _EXPERTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 64, 96, 128, 160, 256, 384, 512, 768, 1024)
@@ -74,57 +77,57 @@ def selection_rounds(source: Source) -> Panel:
     return Panel(draw, experts=experts, size=size, turn=IntSlider(3, 1, GRANITE.top_k, description="round"))
 
 
-def _granite(table: pd.DataFrame, tokens: int = 1) -> pd.DataFrame:
-    rows = charts.results(table).query(
-        f"experts == {GRANITE.experts} and top_k == {GRANITE.top_k} and tokens == {tokens}"
-    )
+def granite_rows(table: pd.DataFrame, tokens: int = 1) -> pd.DataFrame:
+    """Both routers' rows at Granite's shape, by router."""
+    rows = right_rows(table.query(f"experts == {GRANITE.experts} and top_k == {GRANITE.top_k} and tokens == {tokens}"))
     if len(rows) < 2:
         raise Unsupported(f"A router gave no right result here: {'; '.join(set(table['reason']) - {''})}")
-    return rows.set_index("router", drop=False)
+    return rows.set_index("router", drop=False).rename_axis(None)
 
 
-def _saving_us(table: pd.DataFrame, tokens: int = 1) -> float:
-    times = _granite(table, tokens)["time_us"]
-    return times["chain"] - times["fused"]
+def saving_us(table: pd.DataFrame, tokens: int = 1) -> float:
+    """What the fused router saves in one layer of Granite. A tie or noise saves nothing."""
+    rows = rows_by("router", granite_rows(table, tokens))
+    return 0.0 if doubt(rows["chain"], rows["fused"]) else rows["chain"]["time_us"] - rows["fused"]["time_us"]
+
+
+def with_band(chart: alt.LayerChart, taken: pd.DataFrame, y: str) -> alt.LayerChart:
+    """A chart of curves over experts, with a grey band through the rows that a rule takes."""
+    taken = charts.results(taken).assign(y=taken[y])[["experts", "y"]]
+    granite = taken[taken["experts"] == GRANITE.experts].assign(label=f"↑ Granite, {GRANITE.experts} experts")
+    band = charts.plot(taken).mark_line(color=GREY, strokeWidth=7, opacity=0.4, strokeJoin="round")
+    label = charts.plot(granite).mark_text(align="left", dx=-3, dy=15).encode(text="label:N")
+    chart.layer = [band.encode(x="experts:Q", y="y:Q"), *chart.layer, label.encode(x="experts:Q", y="y:Q")]
+    return chart
+
+
+def rule_verdict(rows: pd.DataFrame, taken: pd.DataFrame) -> str:
+    """What a rule loses against the fused router, given all rows of one top_k and those that it takes."""
+    fused = rows_by("experts", right_rows(rows).query("router == 'fused'"))
+    chained = rows_by("experts", taken[taken["router"] == "chain"])
+    verdict = f"This rule takes the chain for **{len(chained)} of these {len(fused)}** counts."
+    if (experts := GRANITE.experts) in chained and experts in fused:
+        verdict += f" Against the fused router at {experts} experts: **{against(chained[experts], fused[experts])}**."
+    return verdict
 
 
 def dispatches(source: Source) -> Panel:
     def draw(table: pd.DataFrame) -> Iterator[Part]:
-        rows = _granite(table)
+        rows = granite_rows(table)
         yield charts.bars(rows, title=f"Routing one token to {GRANITE.top_k} of {GRANITE.experts} experts")
-        counts = rows[["router", "dispatches", "barriers"]]
-        yield counts.assign(**{"time (µs)": rows["time_us"], "µs a dispatch": rows["time_us"] / rows["dispatches"]})
-        extra = rows["dispatches"]["chain"] - rows["dispatches"]["fused"]
-        yield (
-            f"The chain takes **{rows['time_us']['chain'] / rows['time_us']['fused']:.1f}×** the fused router's time: "
-            f"{_saving_us(table):+.1f} µs a layer, or {_saving_us(table) / extra:+.1f} µs for each of its {extra} "
-            "further dispatches."
-        )
+        yield rows[["router", "dispatches", "barriers", "time_us"]]
+        yield versus(rows, "router", "chain", "fused")
 
     return source.panel(draw, router_times)
 
 
 def saw_tooth(source: Source) -> Panel:
     def draw(table: pd.DataFrame, rule: str, top_k: int) -> Iterator[Part]:
-        table = table.query(f"tokens == 1 and top_k == {top_k}")
-        speed = "speed (routings per ms)"
-        table = table.assign(**{speed: 1e3 / table["time_us"]})
-        if (rows := charts.results(table)).empty:
-            raise Unsupported(f"There are no figures for top_k = {top_k} here. A CPU skips the largest.")
-        taken = rows[rows["router"] == rows["experts"].map(ROUTER_RULES[rule])].rename(columns={speed: "y"})
-        chart = charts.curves(table, "experts", speed, log_y=False, title=f"The grey band follows the rule “{rule}”")
-        granite = taken[taken["experts"] == GRANITE.experts].assign(label=f"↑ Granite, {GRANITE.experts} experts")
-        band = charts.plot(taken).mark_line(color=GREY, strokeWidth=7, opacity=0.4, strokeJoin="round")
-        label = charts.plot(granite).mark_text(align="left", dx=-3, dy=15).encode(text="label:N")
-        chart.layer = [band.encode(x="experts:Q", y="y:Q"), *chart.layer, label.encode(x="experts:Q", y="y:Q")]
-        yield chart
-        best = rows.groupby("experts")["time_us"].min()
-        loss = taken.set_index("experts")["time_us"] / best
-        yield (
-            f"This rule takes the chain for **{(taken['router'] == 'chain').sum()} of these {len(best)}** counts. "
-            f"At {GRANITE.experts} experts it takes **{loss.get(GRANITE.experts, np.nan):.1f}×** the faster router's "
-            f"time, and at worst {loss.max():.1f}×."
-        )
+        rows = table.query(f"tokens == 1 and top_k == {top_k}")
+        taken = rows[rows["router"] == rows["experts"].map(ROUTER_RULES[rule])]
+        verdict = rule_verdict(rows, taken)
+        chart = charts.curves(rows, "experts", log_y=False, title=f"The grey band follows the rule “{rule}”")
+        yield from (with_band(chart, taken, "tokens_per_s"), verdict)
 
     top_k = SelectionSlider(value=GRANITE.top_k, options=(1, 4, 8, 32), description="top_k")
     return source.panel(draw, router_times, rule=ToggleButtons(options=[*ROUTER_RULES]), top_k=top_k)
@@ -150,60 +153,54 @@ def predicted_gain(tokens_per_s: float, saving_us: float, layers: int, tokens: i
     return 100 * saved_us / (pass_us - saved_us) if saved_us < pass_us else np.nan
 
 
-def against_published(source: Source) -> Panel:
-    def draw(table: pd.DataFrame) -> Iterator[Part]:
-        gains = published_gains().sort_values("test", ascending=False, kind="stable")
-        gains["case"] = gains["device"].str.removeprefix("NVIDIA GeForce ") + ", " + gains["test"]
-        gains["estimate"] = [
-            predicted_gain(before, _saving_us(table, tokens), GRANITE_LAYERS, tokens)
-            for before, tokens in zip(gains["before"], gains["tokens"], strict=True)
-        ]
-        on_cpu = table["device_kind"].eq("cpu").any()
-        kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
-        y, x_title = alt.Y("case:N", title=None, sort=None), "gain in tokens/s (%)"
-        colours = charts.legend("kind", kinds, legend={"labelLimit": 300})
-        shapes = alt.Shape("kind:N", title=None).scale(domain=[*kinds], range=["circle", "diamond"])
-        points = [
-            charts.plot(gains.assign(kind=kind))
-            .mark_point(filled=True, size=110, opacity=1)
-            .encode(alt.X(f"{column}:Q", title=x_title).axis(gridColor=GRID), y, colours, shapes)
-            .encode(tooltip=charts.tooltips(gains, ["case", column]))
-            for kind, column in zip(kinds, ("gain", "estimate"), strict=False)
-        ]
-        bars = charts.plot(gains).mark_rule(color=colour("fused")).encode(y, x="low:Q", x2="high:Q")
-        zero = charts.plot(gains[:1]).mark_rule(color=GREY).encode(x=alt.datum(0, type="quantitative"))
-        origin = "published in llama.cpp #17872" + ("" if on_cpu else f"; estimate from figures {table['device'][0]}")
-        yield charts.frame(
-            alt.layer(zero, bars, *points), gains[[]], "What fusing gained Granite 3B", origin, height=130
-        )
-        gains["implied"] = 1e6 * gains["tokens"] * (1 / gains["before"] - 1 / gains["after"]) / GRANITE_LAYERS
-        gains["verdict"] = np.where(gains["noise"], "within noise", "real")
-        titles = {"case": "", "before": "before (tokens/s)", "after": "after", "gain": "gain (%)", "t": "Welch t"}
-        titles |= {"verdict": "verdict", "implied": "µs saved a layer"} | (
-            {} if on_cpu else {"estimate": "estimate (%)"}
-        )
+def beside_published(table: pd.DataFrame, predict: Callable[..., float] = predicted_gain) -> Iterator[Part]:
+    """The published gains, beside those that `predict` makes of this table's savings."""
+    gains = published_gains().sort_values("test", ascending=False, kind="stable")
+    gains["case"] = gains["device"].str.removeprefix("NVIDIA GeForce ") + ", " + gains["test"]
+    gains["estimate"] = [
+        predict(before, saving_us(table, tokens), GRANITE_LAYERS, tokens)
+        for before, tokens in zip(gains["before"], gains["tokens"], strict=True)
+    ]
+    on_cpu = table["device_kind"].eq("cpu").any()
+    kinds = {"published, with 95% interval": colour("fused")} | ({} if on_cpu else {"our estimate": INK})
+    y, x_title = alt.Y("case:N", title=None, sort=None), "gain in tokens/s (%)"
+    colours = charts.legend("kind", kinds, legend={"labelLimit": 300})
+    shapes = alt.Shape("kind:N", title=None).scale(domain=[*kinds], range=["circle", "diamond"])
+    points = [
+        charts.plot(gains.assign(kind=kind))
+        .mark_point(filled=True, size=110, opacity=1)
+        .encode(alt.X(f"{column}:Q", title=x_title).axis(gridColor=GRID), y, colours, shapes)
+        .encode(tooltip=charts.tooltips(gains, ["case", column]))
+        for kind, column in zip(kinds, ("gain", "estimate"), strict=False)
+    ]
+    bars = charts.plot(gains).mark_rule(color=colour("fused")).encode(y, x="low:Q", x2="high:Q")
+    zero = charts.plot(gains[:1]).mark_rule(color=GREY).encode(x=alt.datum(0, type="quantitative"))
+    origin = "published in llama.cpp #17872" + ("" if on_cpu else f"; estimate: {table['device'].iloc[0]}")
+    yield charts.frame(alt.layer(zero, bars, *points), gains[[]], "What fusing gained Granite 3B", origin, height=130)
+    gains["implied"] = 1e6 * gains["tokens"] * (1 / gains["before"] - 1 / gains["after"]) / GRANITE_LAYERS
+    gains["verdict"] = np.where(gains["noise"], "within noise", "real")
+    titles = {"case": "", "before": "before (tokens/s)", "after": "after", "gain": "gain (%)", "t": "Welch t"}
+    titles |= {"verdict": "verdict", "implied": "µs saved a layer"} | ({} if on_cpu else {"estimate": "estimate (%)"})
+    yield (gains[[*titles]].rename(columns=titles).map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.1f}"))
+    yield f"**Within noise:** {'; '.join(gains['case'][gains['noise']])}. Their intervals include zero."
+    if on_cpu:
+        yield "A CPU's saving cannot predict a graphics card's gain. Switch to the recording for the estimate."
+    else:
         yield (
-            gains[[*titles]].rename(columns=titles).map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.1f}")
+            f"**An estimate, not a measurement:** it uses savings of {saving_us(table):.1f} µs a layer for one "
+            f"token and {saving_us(table, 512):.1f} µs for 512, measured on other shaders than llama.cpp's. "
+            "A card with cheaper dispatches gains less."
         )
-        yield f"**Within noise:** {'; '.join(gains['case'][gains['noise']])}. Their intervals include zero."
-        if on_cpu:
-            yield "A CPU's saving cannot predict a graphics card's gain. Switch to the recording for the estimate."
-        else:
-            yield (
-                f"**An estimate, not a measurement:** it uses savings of {_saving_us(table):.1f} µs a layer for one "
-                f"token and {_saving_us(table, 512):.1f} µs for 512, measured on other shaders than llama.cpp's. "
-                "A card with cheaper dispatches gains less."
-            )
 
-    return source.panel(draw, router_times)
+
+def against_published(source: Source) -> Panel:
+    return source.panel(beside_published, router_times)
 
 
 def your_model(source: Source) -> Panel:
     def draw(table: pd.DataFrame, speed: float, layers: int) -> Iterator[Part]:
-        gain = predicted_gain(speed, saving_us := _saving_us(table), layers)
-        saved = (
-            f"{layers} layers × {saving_us:.1f} µs = {layers * saving_us:,.0f} µs of a token's {1e6 / speed:,.0f} µs"
-        )
+        gain = predicted_gain(speed, saved_us := saving_us(table), layers)
+        saved = f"{layers} layers × {saved_us:.1f} µs = {layers * saved_us:,.0f} µs of a token's {1e6 / speed:,.0f} µs"
         if np.isnan(gain):
             yield f"{saved}. That is more than all of it: this device cannot have reached that speed with the chain."
         else:

@@ -1,21 +1,22 @@
 """The switch between this device and the recordings, and panels that follow it."""
 
-import html
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import altair as alt
 import ipywidgets
 import pandas as pd
 
-from vklab.errors import DeviceError, Unsupported
+from vklab.arguments import check_choice
+from vklab.bench.ties import NOISY, spread
+from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
-from vklab.ui.lessons.experiments import Experiment, load_recording, recording_path, run_experiment
+from vklab.ui import charts
+from vklab.ui.lessons.experiments import Experiment, experiments, load_recording, recording_path, run_experiment
+from vklab.ui.stills import Part, as_html, display_with_still, publishing
 from vklab.ui.view import ChartView
 
 LIVE, RECORDED = "this device", "recorded on an H100"
-Part = alt.TopLevelMixin | pd.DataFrame | str  # text may have **bold** and `code`
+Draw = Callable[..., Iterable[Part]]
 _STYLE = """<style>
 .vklab-lesson p { max-width: 52em; margin: .3em 0; line-height: 1.5 }
 .vklab-lesson table { border-collapse: collapse; margin: .3em 0; line-height: 1.4 }
@@ -24,42 +25,43 @@ _STYLE = """<style>
 </style>"""
 
 
-def _html(part: pd.DataFrame | str) -> str:
-    if isinstance(part, pd.DataFrame):
-        return part.to_html(index=False, border=0, na_rep="", float_format="{:,.4g}".format)
-    text = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", html.escape(part))
-    return "<p>" + re.sub(r"`(.+?)`", r"<code>\1</code>", text) + "</p>"
-
-
 class Panel(ipywidgets.VBox):
-    """Shows what `draw(**values)` gives, anew when a control changes. `Unsupported` ends it with its message."""
+    """Shows the charts, tables and text that `draw(**values)` yields, anew when a control changes.
 
-    def __init__(self, draw: Callable[..., Iterable[Part]], **controls: ipywidgets.Widget) -> None:
+    `Unsupported` ends it with its message. Any other error is raised by the first drawing, and shown by later ones:
+    a control may serve several panels, and an error in one must not keep the others from following it.
+    """
+
+    def __init__(self, draw: Draw, **controls: ipywidgets.Widget) -> None:
         self._draw, self._controls = draw, controls
         self._status, self._body = ipywidgets.HTML(), ipywidgets.VBox()
         self._views: dict[tuple[int, bool], ipywidgets.Widget] = {}  # reused, so that the page does not jump
+        row = ipywidgets.HBox([*controls.values(), self._status], layout={"flex_flow": "row wrap", "grid_gap": "0 1em"})
+        super().__init__([ipywidgets.HTML(_STYLE, layout={"display": "none"}), row, self._body])
+        self.add_class("vklab-lesson").add_class("tex2jax_ignore")
+        self._show(self._parts())
         for control in controls.values():
             if hasattr(control.style, "description_width"):
                 control.style.description_width = "initial"
             control.observe(lambda change: self.refresh(), "value")
-        row = ipywidgets.HBox([*controls.values(), self._status], layout={"flex_flow": "row wrap", "grid_gap": "0 1em"})
-        super().__init__([ipywidgets.HTML(_STYLE, layout={"display": "none"}), row, self._body])
-        self.add_class("vklab-lesson").add_class("tex2jax_ignore")
-        self.refresh()
 
     def refresh(self) -> None:
         self._status.value = "<i>working…</i>"
-        self.parts: list[Part] = []
         try:
-            self.parts.extend(self._draw(**{name: control.value for name, control in self._controls.items()}))
+            self._show(self._parts())
+        except (Exception, KeyboardInterrupt) as error:  # the figures of the old settings must go
+            self._show([f"**This failed:** {type(error).__name__}: {error}"])
+        self._status.value = ""
+
+    def _parts(self) -> Iterator[Part]:
+        try:
+            yield from self._draw(**{name: control.value for name, control in self._controls.items()})
         except Unsupported as error:
-            self.parts.append(str(error))
-        except (DeviceError, ValueError, TypeError, OSError) as error:
-            self.parts = [f"**This failed:** {error}"]
-            raise
-        finally:  # whatever happened, the figures of the old settings must go
-            self._body.children = [self._view(index, part) for index, part in enumerate(self.parts)]
-            self._status.value = ""
+            yield str(error)
+
+    def _show(self, parts: Iterable[Part]) -> None:
+        self.parts = list(parts)
+        self._body.children = [self._view(index, part) for index, part in enumerate(self.parts)]
 
     def _view(self, index: int, part: Part) -> ipywidgets.Widget:
         is_text = isinstance(part, pd.DataFrame | str)
@@ -67,16 +69,20 @@ class Panel(ipywidgets.VBox):
             self._views[index, is_text] = ipywidgets.HTML() if is_text else ChartView()
         view = self._views[index, is_text]
         if isinstance(part, pd.DataFrame | str):
-            view.value = _html(part)
+            view.value = as_html(part)
         else:
             view.draw(part)
         return view
 
+    def _ipython_display_(self) -> None:
+        display_with_still(self, self.parts)
+
 
 class Source(ipywidgets.ToggleButtons):
-    """Where a lesson's figures come from. An experiment runs on this device once, when it is first wanted."""
+    """Where a lesson's figures come from: this device, or the recordings of an H100."""
 
-    def __init__(self, value: str = LIVE, device: DeviceChoice = None) -> None:
+    def __init__(self, value: str | None = None, device: DeviceChoice = None) -> None:
+        value = value or (RECORDED if publishing() else LIVE)
         super().__init__(options=[LIVE, RECORDED], value=value, style={"button_width": "13.5em"})
         self._choice = device
         self._tables: dict[Experiment, pd.DataFrame] = {}
@@ -84,6 +90,23 @@ class Source(ipywidgets.ToggleButtons):
     @property
     def device(self) -> Device:
         return open_device(self._choice)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.capabilities.on_cpu
+
+    def show(self, draw: Draw, table: pd.DataFrame, recording: str, **controls: Any) -> Panel:
+        """Shows `draw(table, **values)` under the controls. The switch puts the named recording in place of `table`."""
+        check_choice("recording", recording, known := experiments())
+
+        def chosen() -> pd.DataFrame:
+            return table.copy() if self.value == LIVE else self.table(known[recording])
+
+        return self._labelled(draw, chosen, controls)
+
+    def panel(self, draw: Draw, experiment: Experiment, **controls: Any) -> Panel:
+        """Like `show`, for one of the package's experiments. It runs on this device once, when it is first wanted."""
+        return self._labelled(draw, lambda: self.table(experiment), controls)
 
     def table(self, experiment: Experiment, origin: str | None = None) -> pd.DataFrame:
         """The experiment's rows, from where the switch points unless `origin` says otherwise."""
@@ -98,19 +121,21 @@ class Source(ipywidgets.ToggleButtons):
             )
         return load_recording(path)
 
-    def panel(self, draw: Callable[..., Iterable[Part]], *experiments: Experiment, **controls: Any) -> Panel:
-        """Shows `draw(*tables, **values)` under this switch and the controls, with a line on where it was measured."""
-
-        def labelled(source: str, **values: Any) -> Iterable[Part]:
-            tables = [self.table(experiment) for experiment in experiments]
-            on_cpu = source == LIVE and self.device.capabilities.on_cpu
-            for label in dict.fromkeys(label for table in tables for label in table["device"]):
-                caveat = ". A CPU runs small shapes, and its times say nothing about a GPU" * on_cpu
+    def _labelled(self, draw: Draw, chosen: Callable[[], pd.DataFrame], controls: dict[str, Any]) -> Panel:
+        def labelled(source: str, **values: Any) -> Iterator[Part]:
+            table = chosen()
+            caveat = ". A CPU runs small shapes, and its times say nothing about a GPU" * (
+                source == LIVE and self.on_cpu
+            )
+            for label in table["device"].unique():
                 yield f"Figures: **{label}**{caveat}."
-            if (
-                spread := max((table["spread"].quantile(0.75) for table in tables if "spread" in table), default=0)
-            ) > 0.2:
-                yield f"**These timings are noisy:** at one point in four, the samples spread by {spread:.0%} or more."
-            yield from draw(*tables, **values)
+            if "spread" in table and len(rows := charts.results(table)):
+                noisy = sum(spread(row) > NOISY for row in rows.to_dict("records"))
+                if 4 * noisy >= len(rows):
+                    yield f"**These timings are noisy:** {noisy} of {len(rows)} points spread by over {NOISY:.0%}."
+            yield from draw(table, **values)
 
         return Panel(labelled, source=self, **controls)
+
+    def _ipython_display_(self) -> None:
+        display_with_still(self)

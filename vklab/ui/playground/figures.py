@@ -9,11 +9,12 @@ import pandas as pd
 
 from vklab.bench.profile import dispatch_table
 from vklab.bench.results import STAGE_COLUMNS, to_table
+from vklab.bench.ties import TIE, doubt, spread, tied
 from vklab.ui import charts, timeline
 from vklab.ui.palette import FAIL, GREY, GRID, INK, colour, colour_scale, shape_scale
 from vklab.ui.playground.panels import kernel_name, rate
 from vklab.ui.playground.settings import PEER, PLAN, SLIDERS, Cell, Row, View
-from vklab.ui.playground.survey import Survey, spread, tied
+from vklab.ui.playground.survey import Survey
 
 _COLUMNS = ["kernel", "x", "status", "reason", "variant", "time_us", "tokens_per_s", "over_floor", "error", "tolerance"]
 _STYLE: dict[str, Any] = {
@@ -40,7 +41,7 @@ def _ticks(view: View, axis: str) -> dict[str, Any]:
     return {"title": charts.TITLES.get(axis, axis), "labelExpr": f"{labels}[indexof({values}, datum.value)]"}
 
 
-def _x(view: View) -> alt.X:
+def slider_axis(view: View) -> alt.X:
     values = view.values(view.x)
     x = alt.X("x:Q").scale(type="log", domain=[values[0], values[-1]], nice=False, padding=24)
     return x.axis(values=values, tickCount=99, labelOverlap="greedy", **_ticks(view, view.x))
@@ -53,14 +54,16 @@ def _table(rows: list[Row], **more: Any) -> pd.DataFrame:
 
 def _curves(view: View, table: pd.DataFrame, y: alt.Y, *tips: str) -> list[alt.Chart]:
     """A line breaks where a point is missing. The plan's is broad, so that it shows under that of its pick."""
-    base = charts.plot(table).encode(_x(view), y, alt.Color("kernel:N", scale=colour_scale(view.shown), legend=None))
+    base = charts.plot(table).encode(
+        slider_axis(view), y, alt.Color("kernel:N", scale=colour_scale(view.shown), legend=None)
+    )
     here = getattr(view.cell, view.x)
-    ring = charts.plot(table[(table["kernel"] == PLAN) & (table["x"] == here)]).encode(_x(view), y)
+    ring = charts.plot(table[(table["kernel"] == PLAN) & (table["x"] == here)]).encode(slider_axis(view), y)
     shapes = alt.Shape("kernel:N", scale=shape_scale(view.shown), legend=None)
     tooltip = [alt.Tooltip("name:N", title="kernel"), alt.Tooltip("x:Q", title=SLIDERS[view.x])]
     plan = alt.datum.kernel == PLAN
     return [
-        charts.plot(pd.DataFrame({"x": [here]})).mark_rule(color=INK, opacity=0.25).encode(_x(view)),
+        charts.plot(pd.DataFrame({"x": [here]})).mark_rule(color=INK, opacity=0.25).encode(slider_axis(view)),
         ring.mark_point(size=330, color=INK, strokeWidth=2, opacity=1),
         base.transform_filter(plan).mark_line(strokeWidth=5, strokeJoin="round"),
         base.transform_filter(~plan).mark_line(strokeWidth=2),
@@ -87,7 +90,7 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
     earlier = earlier[earlier["x"].between(min(view.values(view.x)), max(view.values(view.x)))]
     ticks = charts.axis(pd.concat(each["tokens_per_s"] for each in (table, floor, earlier)))
     ticks["axis"] |= {"format": "~s", "minExtent": 49, "maxExtent": 49}
-    x, y, ends = _x(view), alt.Y("tokens_per_s:Q", **ticks), _table(_ends(rows))
+    x, y, ends = slider_axis(view), alt.Y("tokens_per_s:Q", **ticks), _table(_ends(rows))
     colours = alt.Color("kernel:N", scale=colour_scale(view.shown), legend=None)
     chart = alt.layer(
         charts.plot(table).mark_area(opacity=0.15).encode(x, y.stack(None), colours, y2="slow:Q"),
@@ -116,9 +119,9 @@ def errors(survey: Survey) -> alt.LayerChart:
     limits = charts.plot(table.assign(drawn=table["tolerance"])).mark_point(shape="stroke", size=250, color=GREY)
     wrong = charts.plot(table[table["status"] == "wrong"]).mark_text(color=FAIL, fontWeight="bold", dy=12)
     chart = alt.layer(
-        limits.encode(_x(view), y),
+        limits.encode(slider_axis(view), y),
         *_curves(view, table, y, "error", "tolerance", "status"),
-        wrong.encode(_x(view), y, text=alt.value("FAIL")),
+        wrong.encode(slider_axis(view), y, text=alt.value("FAIL")),
     )
     here = f": {current['error']:.1e} at {SLIDERS[view.x]} {getattr(view.cell, view.x)}" if "error" in current else ""
     for each in chart.layer:
@@ -134,8 +137,8 @@ def _winner(survey: Survey, cell: Cell) -> Row:
     if len(ranked) < 2:
         return {"fill": None, "text": "", "tokens/s": times}
     first, second = rows[ranked[0]], rows[ranked[1]]
-    if tied(first, second):
-        return {"fill": "tie", "text": "≈", "tokens/s": times}
+    if found := doubt(first, second):
+        return {"fill": "tie" if found == TIE else None, "text": "≈" if found == TIE else "?", "tokens/s": times}
     return {"fill": ranked[0], "text": f"{second['time_us'] / first['time_us']:.1f}×", "tokens/s": times}
 
 
@@ -168,7 +171,7 @@ def cell_map(survey: Survey, winner: bool) -> alt.LayerChart:
         fills = dict(zip(map(kernel_name, scale["domain"]), scale["range"], strict=True)) | {"tie": "#BBBBBB"}
         table["fill"] = table["fill"].map(kernel_name, na_action="ignore")
         fill = charts.legend("fill", fills, legend={"symbolOpacity": 0.5})
-        title, note = "The fastest kernel", "of those on show, with its lead over the second"
+        title, note = "The fastest kernel", "of those on show, with its lead  ·  ? noise"
     else:
         ramp = alt.Scale(type="log", domain=[1 / 5, 1, 5], range=[colour(PEER), "#EEEEEE", "#0077BB"], clamp=True)
         fill = alt.Color("fill:Q", scale=ramp.copy(), legend=None)
@@ -237,4 +240,4 @@ def roofline(survey: Survey) -> alt.LayerChart | None:
     dots = chart.layer[-1].encoding
     dots.color["legend"] = dots.shape["legend"] = None
     dots.color["scale"] = colour_scale(survey.view.shown)
-    return _fitted(chart, f"Measured roof: {survey.limits.gb_per_s:,.1f} GB/s, {survey.limits.tflop_per_s:.3g} TFLOP/s")
+    return _fitted(chart, f"Roofline, at a measured {survey.limits.gb_per_s:,.1f} GB/s")

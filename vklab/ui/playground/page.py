@@ -14,6 +14,7 @@ from vklab.ui.playground.controls import WINNER, Controls, parts
 from vklab.ui.playground.inputs import Download
 from vklab.ui.playground.survey import Survey
 from vklab.ui.playground.worker import Worker
+from vklab.ui.stills import display_with_still
 from vklab.ui.view import ChartView
 
 # Each tab gives a chart or HTML. Only the open one is drawn.
@@ -68,9 +69,11 @@ class Playground:
         if Playground._open is self:
             Playground._open = None
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        bundle = self._root._repr_mimebundle_(**options) if self._root.comm else {}
-        return bundle | {"text/plain": "<the playground: run this cell in JupyterLab or Voilà to see it>"}
+    def _ipython_display_(self) -> None:
+        if self._root.comm:
+            display_with_still(self._root)
+        else:
+            print("This playground is closed. Its points are still in `results`.")
 
     def _lay_out(self) -> Any:
         controls, charts, texts = self._controls, self._charts, self._texts

@@ -2,11 +2,12 @@
 
 from html import escape
 
+from vklab.bench.ties import NOISY, spread, tied
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS
 from vklab.ui.palette import colour_scale, glyph
 from vklab.ui.playground.settings import PEER, PLAN, SLIDERS, Row, View
-from vklab.ui.playground.survey import NOISY, Survey, spread, tied
+from vklab.ui.playground.survey import Survey
 
 _MODES = {
     "clustered": "Clustered: the device's subgroups are split, and part of their work is masked.",

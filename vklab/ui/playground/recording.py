@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from vklab.bench.limits import Limits
+from vklab.bench.results import recorded_label
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.paths import DATA
@@ -82,7 +83,7 @@ def load(path: Path) -> Source:
         for line in file:
             lines.append(json.loads(line))
     heading, *cells = lines
-    label = f"recorded on {heading['device']}"
+    label = recorded_label(heading["device"], cells[0][1][PLAN].get("shader_hash") if cells else None)
     rounds = {Cell(*cell): {name: row | {"device": label} for name, row in rows.items()} for cell, rows in cells}
     reads = {int(mib): time_us for mib, time_us in heading["limits"]["read_us"].items()}
     limits = Limits(**heading["limits"] | {"read_us": reads})

@@ -8,21 +8,11 @@ import pandas as pd
 
 from vklab.bench.limits import Limits
 from vklab.bench.results import to_table
+from vklab.bench.ties import spread
 from vklab.ui.playground.meter import unmeasured
 from vklab.ui.playground.settings import PEER, PLAN, Cell, Round, Row, View
 
 Job = tuple[Cell, tuple[str, ...]]  # kernels to time in turns
-LEAST_GAP, NOISY = 0.03, 0.25  # a smaller gap is a tie; a larger typical spread leaves few gaps that count
-
-
-def spread(row: Row) -> float:
-    """How much slower than the best sample, which is the row's time, the upper quartile of its samples is."""
-    return row["median_us"] * (1 + row["spread"] / 2) / row["time_us"] - 1
-
-
-def tied(one: Row, other: Row) -> bool:
-    fast, slow = sorted((one, other), key=lambda row: row["time_us"])
-    return slow["time_us"] / fast["time_us"] - 1 <= max(LEAST_GAP, spread(fast))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vklab.bench.ties import doubt
 from vklab.ui.palette import FAIL, GREY, PASS
 from vklab.workbench.mismatch import Mismatch
 from vklab.workbench.review import Review
@@ -78,7 +79,7 @@ def _timings(names: tuple[str, str], rows: list[dict[str, Any]]) -> list[_Block]
         for name, row in zip(names, rows, strict=True)
     ]
     ratio = own["time_us"] / original["time_us"]
-    noise = " (within the spread)" if abs(np.log(ratio)) <= original["spread"] + own["spread"] else ""
+    noise = f" ({found})" if (found := doubt(original, own)) else ""
     return [_headline(f"✓ {what}: right, in {ratio:.2f}× the time of {names[0]}{noise}", PASS), _code("\n".join(lines))]
 
 

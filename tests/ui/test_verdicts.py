@@ -1,0 +1,63 @@
+"""One rule for ties and noise stands behind every verdict."""
+
+import pandas as pd
+import pytest
+
+from vklab.policies import find_crossover, rule_losses
+from vklab.ui.lessons import crossover, formats, gathering, router
+from vklab.ui.lessons.experiments import load_recording, recording_path
+from vklab.ui.lessons.rows import against, fastest
+
+
+def recorded(experiment):
+    return load_recording(recording_path(experiment))
+
+
+@pytest.mark.parametrize(
+    ("time_us", "spread", "verdict"),
+    [
+        (50, 0, "2.00× faster"),
+        (150, 0, "1.50× slower"),
+        (109, 0, "a tie"),
+        (111, 0, "1.11× slower"),
+        (120, 0.46, "a tie"),
+        (1200, 0.6, "too noisy to tell"),
+    ],
+)
+def test_a_tie_or_noise_is_no_verdict(time_us, spread, verdict):
+    assert against(pd.Series({"time_us": time_us, "spread": spread}), pd.Series({"time_us": 100})) == verdict
+
+
+@pytest.mark.parametrize(
+    ("times", "spread", "verdict"),
+    [
+        ([48.12, 48.13, 90], 0, "`a` and `b` tie for the fastest"),
+        ([100, 102, 115], 0.46, "`a`, `b` and `c` tie for the fastest"),
+        ([90, 48, 60], 0, "**`b`** is the fastest"),
+        ([90, 48, 60], 0.7, "the fastest is too noisy to tell"),
+    ],
+)
+def test_the_fastest_is_named_only_if_it_beats_all_others(times, spread, verdict):
+    assert fastest(pd.DataFrame({"kernel": [*"abc"], "time_us": times, "spread": spread})) == verdict
+
+
+def test_the_recorded_crossover_moves_with_the_expert_count():
+    cells = find_crossover(recorded(crossover.crossover_map).query("family == 'tuned'"))
+    assert cells.groupby("experts")["crossover_tokens"].first().tolist() == [8, 8, 16, 16, 32]
+    assert not cells.query("speedup < 1.1")["clear"].any()
+
+
+def test_no_lesson_names_a_winner_among_equal_times():
+    def level(experiment):
+        table = recorded(experiment)
+        times = 100 + table.index / len(table)
+        return table.assign(time_us=times, median_us=times)
+
+    race, _ = gathering.along_one_axis(level(gathering.gather_race), "tokens", "max")
+    assert all("tie for the fastest" in line for line in gathering.verdicts(race, "tokens"))
+    assert "tie for the fastest" in next(formats.trade_off(level(formats.formats), 1))
+    assert router.saving_us(level(router.router_times)) == 0
+    cells = find_crossover(level(crossover.crossover_map))
+    table, sentence = crossover.scores(rule_losses(cells))
+    assert set(table["wrong picks"]) == {f"0 of {len(cells)}"} and "batch" not in sentence
+    assert crossover.judge_proposal(cells).startswith("**it makes no difference")

@@ -1,0 +1,88 @@
+"""What can be read with no Python running: a reopened notebook, and the static site."""
+
+import os
+import shutil
+
+import altair as alt
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook
+from playwright.sync_api import expect, sync_playwright
+
+from vklab.cli import main
+from vklab.ui import stills
+from vklab.ui.playground import panels, recording
+from vklab.ui.playground.settings import PLAN, Cell
+
+CELLS = [
+    "import time, vklab\nfrom vklab.ui import Playground, charts\nfrom vklab.ui.lessons import router\n"
+    "from vklab.ui.comparison import PasteBox\nfrom vklab.ui.lessons.source import RECORDED, Source\n"
+    "source = Source(RECORDED)\nsource",
+    "router.saw_tooth(source)",
+    "charts.show(charts.curves(source.table(router.router_times)))",
+    "PasteBox()",
+    "from vklab.bench.sweep import collect\n_ = collect((time.sleep(1.1) or {} for _ in 'abc'), 3)  # a progress bar",
+    "playground = Playground()\nplayground",
+]
+
+
+@pytest.mark.slow
+def test_a_reopened_notebook_shows_its_figures_and_no_dead_widget(lab):
+    notebook = new_notebook(cells=[*map(new_code_cell, CELLS)])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, lab.folder / "saved.ipynb")
+    page = lab.run("saved.ipynb")
+    lab.wait_until_idle(page)
+    expect(page.locator(".vklab-live:visible")).to_have_count(5, timeout=120_000)
+    expect(page.locator(".vklab-still:visible")).to_have_count(0)
+    page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+    lab.leave(page)
+
+    page = lab.open("saved.ipynb")
+    expect(page.get_by_text("Error displaying widget").first).to_be_attached(timeout=120_000)
+    assert "widget" not in "".join(page.locator(".jp-OutputArea:visible").all_inner_texts())
+    expect(page.locator(".vklab-still:visible")).to_have_count(5)
+    pictures = page.locator(".vklab-still img:visible")
+    assert [width > 400 for width in pictures.evaluate_all("all => all.map(each => each.naturalWidth)")] == [True] * 2
+    lab.leave(page)
+
+
+def test_a_still_of_a_chart_with_a_control_character_does_not_end_the_process():
+    chart = alt.Chart({"values": [{"name": "a\x07b"}]}, title="\x1b").mark_point().encode(x="name:N")
+    assert "a\\x07b" in stills._output(chart)["image/svg+xml"]
+
+
+@pytest.mark.slow
+def test_the_site_works_from_its_files_alone(tmp_path, capsys):
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the browser tests need chromium on the PATH")
+    folder = tmp_path / "my site"
+    assert main(["site", str(folder)]) == 0
+    rounds, problems = recording.load(recording.recordings()["Recorded on an H100"]).rounds, []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        page = browser.new_page(offline=True)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+        page.goto((folder / "index.html").as_uri())
+        expect(page.locator("#chart")).to_contain_text("recorded on NVIDIA H100")
+        drawings = {page.inner_html("#chart")}
+        for slider, index in {"experts": 0, "top_k": 1, "tokens": 6, "subgroup_size": 2}.items():
+            page.locator(f"#{slider}").fill(str(index))
+            page.select_option("#axis", slider)
+            page.evaluate("drawing")
+            drawings.add(page.inner_html("#chart"))
+        expected = rounds[Cell("granite-3b", "q8_0", "uniform", 8, 2, 512, 64)][PLAN]
+        expect(page.locator(".vklab-rate b")).to_have_text(panels.rate(expected))
+        expect(page.locator("#chart")).to_contain_text("64 emulated")
+        assert len(drawings) == 5
+
+        page.get_by_role("link", name="00 · Your first kernel").click()
+        for lesson in ("01_router", "02_subgroups_and_gathering", "03_matvec_or_matmat", "04_naive_to_fast"):
+            page.locator(f"p > a[href='{lesson}.html']").last.click()
+            expect(page.locator("body")).to_contain_text("recorded on NVIDIA H100")
+            assert page.evaluate("[...document.images].filter(each => each.naturalWidth).length") >= 3
+    assert problems == []
+
+    (folder / "index.html").write_text("mine")
+    assert main(["site", str(folder)]) == 2 and "index.html is not a page that vklab made" in capsys.readouterr().err
+    assert (folder / "index.html").read_text() == "mine"

@@ -1,0 +1,84 @@
+"""What a saved notebook keeps of a widget: its figures, as plain output.
+
+A widget lives only as long as its kernel. So each is followed by a still copy, whose style sheet shows whichever of the
+two works. With $VKLAB_PUBLISH set there is no widget, and each part is an output of its own, as GitHub needs.
+"""
+
+import base64
+import html
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import altair as alt
+import pandas as pd
+import vl_convert
+from IPython.display import display
+
+Part = alt.TopLevelMixin | pd.DataFrame | str  # text may have **bold** and `code`
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_STYLE = """<style>
+.vklab-still { display: none }
+.jp-OutputArea-child:not(:has(.vklab-live)) + .jp-OutputArea-child .vklab-still { display: block }
+.jp-OutputArea-child:not(:has(.vklab-live)):has(+ .jp-OutputArea-child .vklab-still) { display: none }
+.jp-OutputArea-child:has(.vklab-live) + .jp-OutputArea-child:has(.vklab-still) { display: none }
+</style>"""
+
+
+def publishing() -> bool:
+    return bool(os.environ.get("VKLAB_PUBLISH"))
+
+
+def printable(value: Any) -> Any:
+    """Text that is safe in a chart. Other values pass unchanged.
+
+    A control character would abort the SVG renderer, so it is written as its escape. altair puts a chart into HTML as
+    a script, which "</" or "<!" could end, so an invisible word joiner goes between the two characters.
+    """
+    if not isinstance(value, str):
+        return value
+    return re.sub("<(?=[/!])", "<\u2060", _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value))
+
+
+def as_html(part: pd.DataFrame | str) -> str:
+    if isinstance(part, pd.DataFrame):
+        return part.to_html(index=False, border=0, na_rep="", float_format="{:,.4g}".format)
+    text = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", html.escape(part))
+    return "<p>" + re.sub(r"`(.+?)`", r"<code>\1</code>", text) + "</p>"
+
+
+def _all_printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(key): _all_printable(each) for key, each in value.items()}
+    return [*map(_all_printable, value)] if isinstance(value, list | tuple) else printable(value)
+
+
+def _output(part: Part | dict[str, Any]) -> dict[str, str]:
+    """A chart may be given as its specification."""
+    if isinstance(part, pd.DataFrame | str):
+        return {"text/html": as_html(part)}
+    spec = _all_printable(part if isinstance(part, dict) else part.to_dict(validate=False))
+    try:
+        return {"image/svg+xml": vl_convert.vegalite_to_svg(json.dumps(spec), allowed_base_urls=[])}
+    except ValueError as error:
+        return {"text/html": as_html(f"This chart could not be kept: {error}")}
+
+
+def _inline(output: dict[str, str]) -> str:
+    if svg := output.get("image/svg+xml"):
+        return f'<p><img alt="a chart" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"></p>'
+    return output["text/html"]
+
+
+def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ()) -> None:
+    """For a widget's `_ipython_display_`."""
+    outputs = [_output(part) for part in parts]
+    if publishing():
+        display(*outputs, raw=True)
+        return
+    view = {"model_id": widget.add_class("vklab-live").model_id, "version_major": 2, "version_minor": 0}
+    kept = "<p><i>Run this cell to bring it back to life.</i></p>" + "".join(map(_inline, outputs))
+    display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
+    display({"text/html": f'{_STYLE}<div class="vklab-still tex2jax_ignore">{kept}</div>'}, raw=True)
