@@ -15,6 +15,7 @@ from vklab.bench.targets import CAPABILITIES_FILE, COMPILED_FILE, TARGETS, recor
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 
+INT8 = "vklab, int8"
 FIGURES = ["subgroup_size", "registers", "spills", "shared_bytes", "occupancy", "instructions"]
 
 
@@ -68,17 +69,19 @@ def per_multiply_add(row: Any) -> float:
     if "IN_FLIGHT" in constants:  # ours are counted exactly, without the multiply-adds that dequantize
         work = 32 * int(constants["IN_FLIGHT"]) * int(constants["MATRICES"])
     elif "RUN_TOKENS" in constants:
-        work = 64 * int(constants["TILE_TOKENS"])
+        work = (128 if row.engine == INT8 else 64) * int(constants["TILE_TOKENS"])
     return round(length / work, 3)
 
 
 def compiled_rows() -> Iterator[dict[str, Any]]:
-    """The gate and up kernel: ours at each subgroup size of the card, and ggml's."""
+    """The gate and up kernel: the plan's at each subgroup size of the card, the one on bytes, and ggml's."""
     for target in TARGETS:
         limits = recorded_capabilities()[target]
         for spec in map(vklab.preset, ("granite-3b", "qwen3.6-35b")):
             sizes = list(limits.native_subgroup_sizes)
             table = vklab.profile(spec, [1, 512], target=target, engine=["vklab", "ggml"], subgroup_size=sizes)
+            bytewise = vklab.profile(spec, 512, target=target, variant="tiled_int8")
+            table = pd.concat([table, bytewise.assign(engine=INT8, label=INT8)])
             products = table[(table["stage"] == "gate_up") & ~table["pipeline"].str.startswith("add_id")]
             for row in products.drop_duplicates("label").itertuples():
                 usual = vklab.explain(spec, row.tokens, device=limits).lanes.size
@@ -86,7 +89,7 @@ def compiled_rows() -> Iterator[dict[str, Any]]:
                     "target": target,
                     **{name: getattr(row, name) for name in ("weights", "tokens", "engine", "pipeline", *FIGURES)},
                     "per_multiply_add": per_multiply_add(row),
-                    "chosen": row.engine == "ggml" or row.subgroup_size == usual,
+                    "chosen": row.engine != "vklab" or row.subgroup_size == usual,
                 }
 
 
@@ -100,11 +103,11 @@ def table_lines() -> list[str]:
         for row in rows.itertuples()
     ]
     cells = rows.pivot(index=["target", "engine"], columns=["tokens", "weights"], values="cell")
-    cells = cells[[(tokens, weights) for tokens in (1, 512) for weights in ("q8_0", "q4_k")]]
+    cells = cells.fillna("")[[(tokens, weights) for tokens in (1, 512) for weights in ("q8_0", "q4_k")]]
     return [
         f"| {f'`{target}`' * (engine == 'vklab')} | {engine} | {' | '.join(cells.loc[target, engine])} |"
         for target in TARGETS
-        for engine in ("vklab", "ggml")
+        for engine in ("vklab", INT8, "ggml")
     ]
 
 

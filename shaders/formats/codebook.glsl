@@ -21,13 +21,15 @@ uint look_up(Cell cell, uint pair) {
 }
 
 #if ENTRY_WEIGHTS == 2
-// An entry is two f16 numbers.
+// An entry is two f16 numbers. In either kind of codebook, a code is a small whole multiple of CODE_UNIT.
+const float CODE_UNIT = 1;
+
 uint code_halves(Cell cell, uint pair) { return look_up(cell, pair); }
 #else
 // An entry has a byte for each weight, which is bits 5–12 of the f16 number that is its magnitude ÷ MAGNITUDE_UNIT.
 // The even bytes of a word make one pair and the odd bytes the next. The cell's last word has the signs of pair p in
 // bits p and 16 + p.
-const float MAGNITUDE_UNIT = 1 << 14;
+const float MAGNITUDE_UNIT = 1 << 14, CODE_UNIT = 1 / MAGNITUDE_UNIT / 8;
 
 uint code_halves(Cell cell, uint pair) {
     uint word = look_up(cell, pair), magnitudes = (pair / 2 % 2 == 0 ? word << 5 : word >> 3) & 0x1FE01FE0;

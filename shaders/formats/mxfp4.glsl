@@ -1,6 +1,8 @@
 // MXFP4: 4-bit floats, and a power of two for 32 of them.
 // A code's sign in bit 15 and its other bits in 11–9 make an f16 that is its value ÷ 2^14: no table is needed.
 // layout.py spreads four codes over 16 bits so that few shifts bring each there: s0 s2 s3 s1 m0 m1 m2 m3.
+const float CODE_UNIT = 1.0 / (1 << 15);  // every code is a small whole multiple of this
+
 uint code_halves(Cell cell, uint pair) {
     uint word = code_word(cell, pair / 4), n = pair % 4;
     if (n < 2) return word << 3 * n & 0x8E008E00;

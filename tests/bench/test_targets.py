@@ -87,3 +87,13 @@ def test_the_command_compiles_a_users_shader(tmp_path, capsys):
     assert main(list(map(str, words))) == 0
     assert "Radeon 780M (RDNA3): compiled, not run" in (shown := capsys.readouterr().out) and "µs" not in shown
     assert ["s_endpgm" in file.read_text("utf-8") for file in tmp_path.glob("code/*your*.txt")] == [True, True]
+
+
+@pytest.mark.slow
+@needs_mesa
+@pytest.mark.parametrize(("target", "instruction"), [("rx6800", "v_dot4"), ("a770", "dp4a")])
+def test_the_int8_kernel_gets_the_cards_dot_product_and_does_not_spill(target, instruction):
+    table = vklab.profile(GRANITE, 512, weights=["q8_0", "q6_k", "q4_k", "mxfp4"], variant="tiled_int8", target=target)
+    products = table[table["pipeline"] == "matmul/tiled_int8.comp"]
+    assert len(products) == 8 and products["machine_code"].str.contains(instruction).all()
+    assert (table["spills"] == 0).all()

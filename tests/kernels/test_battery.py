@@ -15,7 +15,7 @@ TRIALS = [
 
 @pytest.mark.parametrize(("case", "variant"), TRIALS)
 def test_hard_case(device, case, variant):
-    if variant not in vklab.variants(case.op, device=device):
+    if variant not in vklab.variants(case.op, device=device, int8=True):
         pytest.skip(f"{device.name} cannot run {variant}")
     row = run_case(case, Trial(device, variant))
     refused = (variant, case.name) == ("plain", "too many workgroups") and "limit" in row["reason"]

@@ -11,7 +11,7 @@ from vklab.moe.accuracy import judge
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import arbitrary_blocks
 
-KERNELS = ["matvec", "naive", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct"]
+KERNELS = ["matvec", "naive", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "tiled_int8"]
 QUICK_FORMATS = ["f32", "f16", "bf16", "q8_0", "q6_k", "q4_k", "mxfp4", "q3_k", "iq3_s"]
 
 
@@ -31,7 +31,7 @@ def arbitrary_weights(name, shape, spread=0.1):
 
 def check_decoding(device, w, variant, columns):
     """Multiplying by the identity gives back each weight."""
-    if variant not in vklab.variants("mul_mat_id", device=device):
+    if variant not in vklab.variants("mul_mat_id", device=device, int8=True):
         pytest.skip(f"{device.name} cannot run {variant}")
     y = vklab.mul_mat_id(w, np.eye(w.shape[2])[columns], np.ones((len(columns), 1), int), variant, device=device)
     expected = gguf.quants.dequantize(w.raw, FORMATS[w.format].ggml_type)[1].T[columns]
@@ -42,6 +42,8 @@ def cases():
     """Every format is quick to check in one kernel. The tiles take seconds to compile, so most of them are slow."""
     for format in FORMATS:
         for variant in KERNELS:
+            if variant == "tiled_int8" and FORMATS[format].block == 1:
+                continue
             quick = variant == "matvec" or (format in QUICK_FORMATS and variant not in ("naive", "matvec_fused"))
             yield pytest.param(format, variant, marks=[] if quick else pytest.mark.slow)
 

@@ -101,7 +101,7 @@ class LayerSteps:
             self._multiply(
                 plan.gate_up[0], "gate_up", parts, x, hidden, glu=glu_glsl(self.spec), routing=routing, **options
             )
-            return hidden
+            return hidden if self.in_halves else self._operand("hidden", plan.down, hidden.values)
         count, workgroup = self.slots * padded(self.spec.d_ff), plan.lanes.workgroup(256)
         glu = glu_glsl(self.spec) | {"WORKGROUP": workgroup, "values": count}
         for kernel, name, part in zip(plan.gate_up, ("Gate", "Up")[-len(parts) :], parts, strict=True):

@@ -19,7 +19,7 @@ from vklab.kernels.layer_steps import check_fits
 from vklab.kernels.layout import pad_last, padded
 from vklab.kernels.names import find, named
 from vklab.kernels.plan import Policy, candidates, choose_kernels, choose_router
-from vklab.kernels.product import Product
+from vklab.kernels.product import Product, require
 from vklab.kernels.resident import matrix_bytes, upload_matrices, upload_optional
 from vklab.kernels.variant import Kernel, ProductVariant, Router
 from vklab.moe.quantized import Quantized, check_shape, encode_array
@@ -27,15 +27,21 @@ from vklab.moe.routing import most_repeats
 from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
 
 
-def variants(op: str, *, device: DeviceChoice = None, subgroup_size: int | None = None) -> list[str]:
-    """The names of the variants of "topk_moe" or "mul_mat_id" that this device can run."""
+def variants(
+    op: str, *, device: DeviceChoice = None, subgroup_size: int | None = None, int8: bool = False
+) -> list[str]:
+    """The names of the variants of "topk_moe" or "mul_mat_id" that this device can run.
+
+    Those that round the activations to 8 bits are less exact, and are listed only with `int8`.
+    """
     check_choice("op", op, ("topk_moe", "mul_mat_id"))
     capabilities = open_device(device).capabilities
-    sample = Product(capabilities, choose_lanes(capabilities, subgroup_size), "f16", 8, 64, 64, 8, 2)
+    sample = Product(capabilities, choose_lanes(capabilities, subgroup_size), "q8_0", 8, 64, 64, 8, 2)
     able = []
     for name, variant in named(op).items():
         with suppress(Unsupported):
             if isinstance(variant, ProductVariant):
+                require(int8 or variant.operands != "int8", "not asked for")
                 variant.configure(sample)
             able.append(name)
     return able

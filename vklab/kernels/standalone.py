@@ -104,6 +104,7 @@ class Variant(_Standalone):
         tunables: The values to try for specialization constants. The first is the default.
         layout: What `Weights` holds: "gguf" as a GGUF file stores it, "f32" dequantized, or vklab's repacked "planes".
         operands: "f16" if it multiplies 16-bit numbers, which allows an error of 2e-3 in place of 1e-5.
+            "int8" allows 3e-2, and must then be part of the name.
         time_limit_s: For each compilation, creation of pipelines and submission, while it is measured.
     """
 
@@ -128,6 +129,8 @@ class Variant(_Standalone):
             raise TypeError(f"tunables must map names of constants to their values, not {tunables!r}")
         check_choice("layout", layout, LAYOUTS)
         check_choice("operands", operands, TOLERANCES)
+        if operands == "int8" and "int8" not in name:
+            raise ValueError(f"a kernel with int8 operands must say so in its name, such as {name + '_int8'!r}")
         self.shader, self.grid_function, self.layout, self.operands = Shader.of(self.source), grid, layout, operands
         self.tunables = {constant: _choices(constant, values) for constant, values in tunables.items()}
         self.time_limit_s = check_float("time_limit_s", time_limit_s, above=0)

@@ -7,7 +7,7 @@ import numpy as np
 from vklab.moe import reference
 from vklab.moe.spec import MoESpec
 
-TOLERANCES = {"f32": 1e-5, "f16": 2e-3}  # by the type of a kernel's operands; sums are always f32
+TOLERANCES = {"f32": 1e-5, "f16": 2e-3, "int8": 3e-2}  # by the type of a kernel's operands; sums have 32 bits
 ROW_ALLOWANCE = 5  # one row may be this many times further off than the whole
 NEAR_TIE = 2e-5  # of a token's largest ranking score: what f32 logits cannot tell apart
 

@@ -157,7 +157,7 @@ def too_many_workgroups(trial: Trial) -> None:
 @product_case
 def narrow_and_wide_subgroups(trial: Trial) -> None:
     sizes = possible_sizes(trial.device.capabilities)
-    if trial.variant.binds_weights:  # a kernel from scratch has no emulated subgroups
+    if trial.variant.binds_weights or trial.variant.operands == "int8":  # these have no emulated subgroups
         sizes = list(trial.device.capabilities.native_subgroup_sizes)
     is_fixed = trial.subgroup_size or trial.variant.stores_halves
     for size in [trial.subgroup_size] if is_fixed else [sizes[0], sizes[-1]]:

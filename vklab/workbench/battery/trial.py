@@ -66,8 +66,9 @@ class Trial:
         return replace(self, device=self.device.claiming(**capabilities))
 
     def format(self, wanted: str) -> str:
-        """A kernel that reads GGUF's blocks knows only the trial's own format."""
-        return self.spec.weights if self.variant.layout == "gguf" else wanted
+        """A kernel that reads GGUF's blocks knows only the trial's own format, and one on bytes takes no floats."""
+        takes_no_floats = self.variant.operands == "int8" and FORMATS[wanted].block == 1
+        return self.spec.weights if self.variant.layout == "gguf" or takes_no_floats else wanted
 
     def weights(self, shape: tuple[int, int, int], format: str | None = None, spread: float = 1) -> Quantized:
         """Normal weights, by default in the trial's format. A format that has no encoder gets random blocks."""
