@@ -6,6 +6,7 @@ A figure with a switch shows the H100's recording. Any other shows this device, 
 import base64
 import io
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -37,11 +38,15 @@ def stored(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
         data = output.get("data", {})
         if "image/svg+xml" in data:
             kept.append(picture(vl_convert.svg_to_png(data["image/svg+xml"], SCALE), SCALE))
-        elif data and "application/vnd.jupyter.widget-view+json" not in data:
+        elif data:
             kept.append(nbformat.v4.new_output("display_data", data))
         elif output.get("name") == "stdout":
-            kept.append(output)
-    return kept
+            before = kept.pop().text if kept and kept[-1].output_type == "stream" else ""
+            kept.append(nbformat.v4.new_output("stream", text=before + output.text))
+    for output in kept:
+        if output.output_type == "stream":
+            output.text = re.sub(r"\r.*\r", "", output.text)
+    return [output for output in kept if output.get("text") != ""]
 
 
 def publish(path: Path) -> None:
@@ -52,7 +57,7 @@ def publish(path: Path) -> None:
     if path.stem == "00_playground":
         cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes(), SCALE)]
     else:
-        options = {"record_timing": False, "coalesce_streams": True, "resources": {"metadata": {"path": path.parent}}}
+        options = {"record_timing": False, "resources": {"metadata": {"path": path.parent}}}
         nbclient.NotebookClient(notebook, **options).execute(env=os.environ | {"VKLAB_PUBLISH": "1"})
         for cell in cells:
             cell.update(outputs=stored(cell.outputs), execution_count=None)

@@ -1,13 +1,10 @@
 """What can be read with no Python running: a reopened notebook, and the static site."""
 
-import os
-import shutil
-
 import altair as alt
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from vklab.cli import main
 from vklab.ui import stills
@@ -33,7 +30,7 @@ def test_a_reopened_notebook_shows_its_figures_and_no_dead_widget(lab):
     nbformat.write(notebook, lab.folder / "saved.ipynb")
     page = lab.run("saved.ipynb")
     lab.wait_until_idle(page)
-    expect(page.locator(".vklab-live:visible")).to_have_count(5, timeout=120_000)
+    expect(page.locator(".jp-OutputArea-output > .vklab-live:visible")).to_have_count(5, timeout=120_000)
     expect(page.locator(".vklab-still:visible")).to_have_count(0)
     page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
     lab.leave(page)
@@ -53,14 +50,11 @@ def test_a_still_of_a_chart_with_a_control_character_does_not_end_the_process():
 
 
 @pytest.mark.slow
-def test_the_site_works_from_its_files_alone(tmp_path, capsys):
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the browser tests need chromium on the PATH")
+def test_the_site_works_from_its_files_alone(lab, tmp_path, capsys):
     folder = tmp_path / "my site"
     assert main(["site", str(folder)]) == 0
     rounds, problems = recording.load(recording.recordings()["Recorded on an H100"]).rounds, []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page(offline=True)
+    with lab.browser.new_page(offline=True) as page:  # which cannot reach the lab's server either
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
         page.goto((folder / "index.html").as_uri())

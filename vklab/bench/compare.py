@@ -29,6 +29,7 @@ from vklab.kernels.plan import Policy
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MAX_TOKENS, MoESpec
+from vklab.progress import progress_bar
 
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")
@@ -139,8 +140,6 @@ def compare_live(
     sides: Sequence[Side], cases: Sequence[Sequence[Point]], rounds: int, device: Device, progress: bool, **timing: str
 ) -> pd.DataFrame:
     """`cases` has a list of batches for each model. An interrupt keeps the models that are done."""
-    from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
-
     for side, point in itertools.product(sides, itertools.chain(*cases)):
         policy = side.settings.get("policy", Policy())
         if any(point.op not in ("layer", each.op) for each in (policy.variant, policy.router) if each):
@@ -149,7 +148,7 @@ def compare_live(
     method = method_for(device.capabilities, "compare", **{"clock": clock} | timing)
     rows: list[Row] = []
     count = sum(map(len, cases))
-    bar = tqdm(total=count * rounds, unit="round", delay=2, leave=False, disable=not progress)
+    bar = progress_bar(total=count * rounds, unit="round", disable=not progress)
     try:
         with bar, Bench(device, method) as bench:
             for batches in cases:

@@ -18,15 +18,14 @@ from vklab.files import FilePath, check_path
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.moe.spec import MoESpec
+from vklab.progress import progress_bar
 
 
 def collect(rows: Iterator[dict[str, Any]], total: int, progress: bool = True) -> pd.DataFrame:
     """Show progress if it takes a while, and keep the rows so far on an interrupt."""
-    from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
-
     kept: list[dict[str, Any]] = []
     try:
-        for row in tqdm(rows, total=total, unit="point", delay=2, leave=False, disable=not progress):
+        for row in progress_bar(rows, total=total, unit="point", disable=not progress):
             kept.append(row)
     except KeyboardInterrupt:
         warnings.warn(f"Interrupted: keeping the first {len(kept)} of {total} points.", stacklevel=3)

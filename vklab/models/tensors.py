@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from tqdm import tqdm
 
 from vklab.models.files import File
 from vklab.parallel import parallel_map
+from vklab.progress import progress_bar
 
 PIECE_BYTES = 1 << 24  # one request, and the most that an interrupt loses of it
 
@@ -46,7 +46,7 @@ def read_groups(groups: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
                 pieces.append((tensor.file, tensor.offset + start, target[start : start + PIECE_BYTES]))
 
     total = sum(array.size for array in arrays.values())
-    with tqdm(desc="Reading the layer", total=total, unit="B", unit_scale=True, delay=3, leave=False) as progress:
+    with progress_bar(desc="Reading the layer", total=total, unit="B", unit_scale=True) as progress:
 
         def fill(piece: tuple[File, int, np.ndarray]) -> None:
             file, offset, target = piece

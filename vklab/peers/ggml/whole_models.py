@@ -19,6 +19,7 @@ from vklab.gpu.device import Device
 from vklab.moe.spec import MoESpec
 from vklab.peers.ggml.engine import Ggml
 from vklab.peers.ggml.llama_bench import LlamaBench, Model, batch_of, open_model, split_options
+from vklab.progress import progress_bar
 
 _USUAL_REPEATS = 5  # llama-bench's default
 _SIDES = {"before": "before master main baseline", "after": "after pr patched"}
@@ -129,13 +130,11 @@ def compare_models(
 
 def _take_turns(programs: list[LlamaBench], model: Model, rounds: int, device: Device, progress: bool) -> pd.DataFrame:
     """Each round runs both sides' llama-bench, and the other one goes first."""
-    from tqdm.auto import tqdm  # in a notebook, this imports ipywidgets
-
     runs: list[list[pd.DataFrame]] = [[], []]
     faults: list[Row] = [{}, {}]
     checks: dict[tuple[int, int], Row] = {}  # by side and batch
     engines = [program.engine for program in programs]
-    with tqdm(total=2 * rounds, unit="run", delay=2, leave=False, disable=not progress) as bar:
+    with progress_bar(total=2 * rounds, unit="run", disable=not progress) as bar:
         for turn in range(2 * rounds):
             side = (turn + turn // 2) % 2
             try:

@@ -9,13 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from vklab.bench.limits import Limits
 from vklab.bench.results import recorded_label
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.paths import DATA
+from vklab.progress import progress_bar
 from vklab.ui.playground.meter import Meter, live_source
 from vklab.ui.playground.settings import PEER, PLAN, Budget, Cell, Source, View
 from vklab.ui.playground.survey import Survey
@@ -66,7 +65,7 @@ def record(device: Device, path: Path, grid: dict[str, list[Any]], kernels: tupl
         modes = [(size, live.modes[size]) for size in grid["subgroup_size"]]
         heading = {"device": live.label, "grid": grid, "modes": modes, "budget": asdict(live.budget)}
         file.write(_line(heading | {"limits": asdict(limits)}))
-        for cell in tqdm(view.over(*grid), unit="cell", delay=2, leave=False):
+        for cell in progress_bar(view.over(*grid), unit="cell"):
             names = (PLAN, *kernels[: None if live.modes[cell.subgroup_size] == "native" else 4])
             shown = {name: VARIANTS.get(name) for name in names if not survey.row(cell, name)}  # not cut off
             survey = survey.with_round(cell, rows := meter.measure(cell, shown, limits))
