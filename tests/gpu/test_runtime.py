@@ -121,7 +121,7 @@ def test_no_driver():
 
 
 def test_no_glslc(monkeypatch):
-    monkeypatch.setattr(compiler.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(compiler, "find_program", lambda name: None)
     with pytest.raises(vklab.Unsupported, match=r"glslc was not found.*apt-get"):
         compiler.glslc.__wrapped__()
 

@@ -91,7 +91,8 @@ def test_layers_and_stages_follow_from_the_pipelines_names():
 def test_each_drivers_statistics_get_the_same_names():
     nvidia = {"Register Count": 40, "Local Memory Size": 1 << 36 | 16, "Shared Memory Size": 512}
     assert resources(nvidia) == resources({"VGPRs": 40, "Spilled VGPRs": 16, "LDS size": 512, "SGPRs": 9})
-    assert resources(nvidia) == {"registers": 40, "spills": 16, "shared_bytes": 512}
+    unknown = {"instructions": None, "occupancy": None}
+    assert resources(nvidia) == {"registers": 40, "spills": 16, "shared_bytes": 512} | unknown
 
 
 @pytest.mark.parametrize(

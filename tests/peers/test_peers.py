@@ -46,7 +46,8 @@ SPECS = {
 
 
 def start_engine(name, device_name, folder=None):
-    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name), index=0, validate=False)
+    index = vklab.open_device().index  # ggml crashes on an old lavapipe, which may come first
+    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name), index=index, validate=False)
     return (Ggml(folder) if name == "ggml" else Torch()).open(device, Method())
 
 

@@ -1,10 +1,12 @@
 """Which of our files a user's shader can replace, and the variant that this makes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice, check_float
+from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
@@ -53,7 +55,10 @@ def files_of(variant: BaseVariant) -> list[str]:
         spec_using(file, MoESpec(8, 2, 256, 256)) for file in (_GLU, *(f"formats/{each}.glsl" for each in FORMATS))
     ]
     specs.append(MoESpec(8, 2, 8, 8))  # it needs padding
-    shaders = {step.shader for spec in specs for step in dry_steps(make_plan(spec, 8, _ANY_VARIANT, policy))}
+    shaders = set()
+    for spec in specs:
+        with suppress(Unsupported):  # not every variant takes every format
+            shaders |= {step.shader for step in dry_steps(make_plan(spec, 8, _ANY_VARIANT, policy))}
     own = [shader for shader in shaders if shader.path.startswith("router/") == isinstance(variant, Router)]
     return [variant.main_file, *sorted({file for shader in own for file in shader.files()} - {variant.main_file})]
 
