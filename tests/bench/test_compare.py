@@ -111,6 +111,7 @@ def test_an_interrupt_keeps_the_models_that_are_done(device, script):
         assert list(vklab.compare("fused", "chain", [TINY, "granite-1b"], 1, device=device).table.model) == ["tiny"]
 
 
+@pytest.mark.slow
 def test_two_variants_really_run(device):
     (row,) = vklab.compare("naive", "vklab", TINY, 2, rounds=3, device=device).table.itertuples()
     assert row.speedup_low <= row.speedup == pytest.approx(row.before_us / row.after_us) and not row.reason

@@ -126,6 +126,7 @@ def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
     assert table.time_us[1] < 100 and "by 2% twice" in table.reason[1]
 
 
+@pytest.mark.slow
 def test_a_quick_tuning_races_the_contenders_with_their_defaults():
     table = vklab.tune(SPEC, 2, quick=True)
     assert table["variant"].is_unique and {"matvec", "matvec_fused", "tiled_sorted"} <= set(table["variant"])

@@ -58,6 +58,7 @@ def has_instruction(step, *words):
     return np.array(words, np.uint32).tobytes() in compile_shader(step.shader)
 
 
+@pytest.mark.slow
 def test_f16_operands_are_as_exact_where_packing_truncates(device):
     if "coopmat" not in vklab.variants("mul_mat_id", device=device):
         pytest.skip(f"{device.name} cannot run coopmat")

@@ -44,7 +44,7 @@ def cases():
         for variant in KERNELS:
             if variant == "tiled_int8" and FORMATS[format].block == 1:
                 continue
-            quick = variant == "matvec" or (format in QUICK_FORMATS and variant not in ("naive", "matvec_fused"))
+            quick = variant == "matvec" or (format in QUICK_FORMATS and variant in ("tiled_sorted", "coopmat"))
             yield pytest.param(format, variant, marks=[] if quick else pytest.mark.slow)
 
 

@@ -28,8 +28,9 @@ def test_its_only_error_is_that_of_the_rounded_activations(device, format):
     assert relative_error(y, rounded) < 1e-5 < 1e-3 < relative_error(y, exact)
 
 
-@pytest.mark.parametrize("tile_tokens", [4, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tile_tokens", [4, 16])
 @pytest.mark.parametrize("vendor", ["", "intel"])  # the two load their weights early and late
+@pytest.mark.slow
 def test_a_gpus_tiles(device, tile_tokens, vendor):
     view, tunables = device.claiming(kind="discrete", vendor=vendor), {"tile_tokens": tile_tokens}
     row = vklab.measure(SPEC, 37, variant="tiled_int8", tunables=tunables, quick=True, device=view)

@@ -46,6 +46,7 @@ def test_every_subgroup_size(device, variant, size):
 
 
 @pytest.mark.parametrize(("bits", "size"), [(128, 4), (512, 16), (1024, None)])
+@pytest.mark.slow
 def test_lavapipe_at_other_native_sizes(device, bits, size):
     if "lavapipe" not in device.capabilities.label:
         pytest.skip("only lavapipe can change its width")

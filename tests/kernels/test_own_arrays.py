@@ -41,6 +41,7 @@ def test_the_layer_its_routing_and_its_reference_agree_with_plain_numpy(layer):
 
 
 @pytest.mark.parametrize("variant", ["plain", "matvec_fused", "tiled_ballot", "tiled_sorted", "coopmat"])
+@pytest.mark.slow
 def test_forced_routing_may_repeat_an_expert_and_leave_slots_out(layer, variant):
     if variant not in vklab.variants("mul_mat_id", device=layer.device):
         pytest.skip(f"the device cannot run {variant}")

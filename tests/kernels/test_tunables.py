@@ -48,6 +48,7 @@ PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, dep
         (29, dict(tile_tokens=16, token_split=2, depth=3, stage=3)),
     ],
 )
+@pytest.mark.slow
 def test_direct_fragments(direct, tokens, changes):
     check(direct, SPEC, tokens, "coopmat_direct", PLAIN | changes)
 
@@ -101,6 +102,7 @@ def test_direct_defaults_in_every_format(direct, format, tile):
     check(direct, MoESpec(2, 2, width, width, format), tile["tile_tokens"] * 11 // 8, "coopmat_direct", tile)
 
 
+@pytest.mark.slow
 def test_direct_fragments_for_the_logits(direct):
     check(
         direct,
@@ -112,6 +114,7 @@ def test_direct_fragments_for_the_logits(direct):
     )
 
 
+@pytest.mark.slow
 def test_coopmat_with_several_rounds_and_for_the_logits(device):
     if not device.capabilities.matrix_shapes:
         pytest.skip("the device has no cooperative matrices")

@@ -272,6 +272,7 @@ def fetch(hub, source="owner/model", **variables):
     return (result.stdout or result.stderr).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_hub_sends_one_layer_once(hub):
     digest, layer_bytes = hashlib.sha1(DOWN).hexdigest(), ROUTER.nbytes + MERGED.nbytes + DOWN.nbytes
     assert fetch(hub) == digest

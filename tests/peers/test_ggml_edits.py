@@ -169,6 +169,7 @@ def test_the_float_controls_that_ggml_adds_are_kept(shaders, capture):
         ("scale.comp", "", "", vklab.Unsupported, "there is no edit"),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_that_cannot_be_timed_says_why(shaders, capture, file, old, new, error, message):
     module = built(shaders)
     edit(shaders / file, old, new)

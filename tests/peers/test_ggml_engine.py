@@ -58,6 +58,7 @@ def test_a_timeline_has_a_box_and_an_event_for_each_dispatch(profiled):
     assert [each["dur"] for each in slices] == pytest.approx(list(table["time_us"]), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_switch_and_ggmls_log_are_shown_and_rows_have_gpu_time_and_stages(monkeypatch, capsys):
     monkeypatch.setenv("GGML_VK_MEMORY_LOGGER", "1")
     row = vklab.measure(SPEC, engine=Ggml(env=UNFUSED), op="topk_moe")

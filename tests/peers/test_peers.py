@@ -112,6 +112,7 @@ def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
             assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
 
 
+@pytest.mark.slow
 def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
     weights, routers, x = problem(PLAIN, 20)
     ggml.ask("load_layer", weights, routers, 2)
@@ -129,6 +130,7 @@ def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
         (MoESpec(5, 2, 50, 21, "f32"), "misaligned"),
     ],
 )
+@pytest.mark.slow
 def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
     weights, routers, x = problem(spec, 2, layers=1)
     ggml.ask("load_layer", weights, routers, 1)
@@ -201,6 +203,7 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
 @pytest.mark.parametrize(
     "format", [pytest.param(name, marks=[] if each.can_encode else pytest.mark.slow) for name, each in FORMATS.items()]
 )
+@pytest.mark.slow
 def test_ggml_mul_mat_id(ggml, format):
     rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
     ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]
@@ -258,6 +261,7 @@ def test_torch_arithmetic_on_the_cpu(name, tokens):
 
 
 @pytest.mark.parametrize("op", ["layer", "mul_mat_id", pytest.param("topk_moe", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
     layer = vklab.MoELayer.random(PLAIN, device=device)
     assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
