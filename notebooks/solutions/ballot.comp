@@ -3,8 +3,8 @@
 // Fill tile_pairs with this tile's pairs, and return how many there are.
 uint gather(uint tile, out uint expert) {
     expert = tile / tiles_per_expert;
-    uint skipped = tile % tiles_per_expert * TILE_TOKENS;  // matches that belong to this expert's earlier tiles
-    uint found = 0;                                        // matches so far, the skipped ones included
+    uint skipped = tile % tiles_per_expert * TILE_TOKENS;  // matches of earlier tiles
+    uint found = 0;                                        // matches so far, skipped or not
     for (uint first = 0; first < pairs && found < skipped + TILE_TOKENS; first += LANES) {
         uint pair = first + lane;
         bool matches = pair < pairs && ids[pair] == expert;

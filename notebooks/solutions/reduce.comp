@@ -9,7 +9,7 @@ layout(binding = 3) writeonly buffer Output { float outputs[]; };  // [tokens, t
 
 void main() {
     uint row = gl_WorkGroupID.x * gl_NumSubgroups + gl_SubgroupID, slot = gl_WorkGroupID.y;
-    uint first_weight = (ids[slot] * rows + min(row, rows - 1)) * cols;  // a subgroup past the end repeats the last row
+    uint first_weight = (ids[slot] * rows + min(row, rows - 1)) * cols;  // stays in bounds
     uint first_input = slot / slots_per_input * cols;
 
     float sum = 0;

@@ -79,6 +79,6 @@ def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ())
         display(*outputs, raw=True)
         return
     view = {"model_id": widget.add_class("vklab-live").model_id, "version_major": 2, "version_minor": 0}
-    kept = "<p><i>Run this cell to bring it back to life.</i></p>" + "".join(map(_inline, outputs))
+    kept = "<p><i>This is a saved copy. Run the notebook to use the controls.</i></p>" + "".join(map(_inline, outputs))
     display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
     display({"text/html": f'{_STYLE}<div class="vklab-still tex2jax_ignore">{kept}</div>'}, raw=True)
