@@ -52,7 +52,7 @@ class Side:
 
 
 def read_side(role: str, given: Any) -> Side:
-    """A name wins over a path, so a folder called ggml is "./ggml"."""
+    """A name is looked up before a path, so a folder called ggml must be given as "./ggml"."""
     if isinstance(given, pd.DataFrame):
         return Side("a table", saved=check_table(role, given))
     names = ["vklab", "ggml", *named()]
@@ -70,7 +70,7 @@ def read_side(role: str, given: Any) -> Side:
 
 
 def face_each_other(before: Side, after: Side) -> list[Side]:
-    """An engine may ask something of the other side: edited shaders need the unedited ones from the same compiler."""
+    """If one side has edited shaders, give the other the unedited ones from the same compiler."""
     engines = [before.engine, after.engine]
     wanted = [engines[1].opposite(engines[0]), engines[0].opposite(engines[1])]
     return [
@@ -111,7 +111,7 @@ def make_cases(
 
 
 def describe_pair(pair: Sequence[Row]) -> dict[str, Any]:
-    """Where each side comes from, and what is amiss. Only a side that was right has a time."""
+    """Each side's origin and status. A side that failed its check gets no time."""
     sides = dict(zip(ROLES, pair, strict=True))
     columns = {f"{role}_{name}": row.get(name) or "" for role, row in sides.items() for name in _SOURCE}
     columns |= {f"{role}_shader_hash": "" for role, row in sides.items() if row.get("engine") in ("ggml", "torch")}
@@ -220,7 +220,7 @@ def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
         table = table[~(table["point_id"].notna() & table.duplicated("point_id", keep="last"))]
     if not table.loc[table["status"] == "ok", "time_us"].between(0, math.inf, "neither").all():
         raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
-    is_peer = table["engine"].isin(["ggml", "torch"])  # it chooses its variant itself, so that is no key
+    is_peer = table["engine"].isin(["ggml", "torch"])  # it chooses its own variant, so rows are not paired by that
     table = table.assign(layout=table["variant"], variant=table["variant"].mask(is_peer, ""))
     gaps = dict.fromkeys(_SHAPE + _RIVALS, "") | FURTHER_SETTINGS
     table = table.reindex(columns=list(dict.fromkeys([*table.columns, *gaps])))

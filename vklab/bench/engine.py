@@ -91,11 +91,11 @@ class Engine:
 
     @property
     def clock(self) -> str:
-        """The one for a comparison, if both sides agree. Otherwise it is the wall clock."""
+        """The clock that it prefers. A comparison uses it if both sides agree, and otherwise the wall clock."""
         return "wall"
 
     def opposite(self, other: "Engine") -> "Engine":
-        """`other`, made fit to be the other side of a comparison."""
+        """`other`, with any changes that a fair comparison with this engine needs."""
         return other
 
     def check(self, point: Point, device: Device, method: Method) -> None:

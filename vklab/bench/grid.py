@@ -84,7 +84,7 @@ def _check_count(axes: Mapping[Any, list[Any]]) -> None:
 
 
 def _policy(settings: Mapping[str, Any]) -> Policy:
-    """Without what has no part in the point, so that no row names a kernel that never ran."""
+    """The policy, without a variant or router that the op does not use, so that no row names one."""
     op, policy = settings.get("op", "layer"), Policy(subgroup_size=settings.get("subgroup_size"))
     if settings["engine"].name != "vklab":
         return Policy()
@@ -122,7 +122,7 @@ def _resolve(grid: dict[str, list[Any]]) -> None:
 
 
 def expand(subject: MoESpec | MoELayer, axes: Mapping[str, Any]) -> list[list[Entry]]:
-    """The grid, in groups of rivals. A shape that cannot exist, such as top_k above experts, is a row already."""
+    """The points, in groups that are timed in turns. An impossible shape gives an "unsupported" row instead."""
     if unknown := [name for name in axes if name not in AXES]:
         raise TypeError(f"unexpected argument {unknown[0]!r}; the settings are {', '.join(AXES)}")
     base = point_of(subject)

@@ -37,7 +37,7 @@ def _estimate(before_us: float, after_us: float, log_radius: float) -> dict[str,
 
 
 def paired_estimate(before_us: Sequence[float], after_us: Sequence[float], rows: int) -> dict[str, Any]:
-    """From a time for each round. Samples taken back to back share their luck, so only rounds count as evidence."""
+    """From one time for each round. Consecutive samples are correlated, so only rounds count as independent."""
     logs = np.log([before_us, after_us])
     standard_error = np.std(logs[0] - logs[1], ddof=1) / math.sqrt(len(before_us))
     radius = student_quantile(_coverage(rows), len(before_us) - 1) * standard_error
@@ -57,13 +57,13 @@ def welch_estimate(
 
 
 def shown_verdict(row: Row) -> str:
-    """For people. An interval that is wide shows no more that the sides are equal than that they differ."""
+    """The verdict to display. A wide interval is "inconclusive": it does not show that the sides are equal."""
     is_wide = row["speedup_high"] > 1 + TELLING or row["speedup_low"] < 1 / (1 + TELLING)
     return "inconclusive" if row["verdict"] == "within noise" and is_wide else row["verdict"]
 
 
 def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:
-    """A saved run is one draw, however many samples it had: its scatter is not divided by their number."""
+    """A saved run counts as one measurement, so more samples do not narrow its interval."""
     variance = 0.0
     for row in (before, after):
         variance += DRIFT["cpu" if row["device_kind"] == "cpu" else "gpu"] ** 2

@@ -81,7 +81,7 @@ class _Pacer:
         times, end = [self._program.run()], time.perf_counter() + _WAKING_S
         while not 0.9 * self._best_s < times[-1] < 1.1 * self._best_s and time.perf_counter() < end:
             times.append(self._program.run())
-        if time.perf_counter() >= end:  # the first time, or the device has a new pace, as on battery
+        if time.perf_counter() >= end:  # the first time, or the device's speed has changed, as on battery
             self._best_s = statistics.median(times[-20:])
             keep(*self._entry, repr(self._best_s).encode())
 
@@ -93,7 +93,7 @@ _pacer = cache(_Pacer)
 
 
 def wake(device: Device) -> None:
-    """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is back at pace."""
+    """A GPU that has idled runs several times slower for a second or more. Keep it busy until it is at full speed."""
     if not device.capabilities.on_cpu:
         _pacer(device).wake()
 

@@ -63,7 +63,7 @@ class Result:
 
 @dataclass
 class _Attempt:
-    """A point on its way through the checks and the timing. A "status" in its row ends that."""
+    """A point that is being checked and timed. It is finished once its row has a "status"."""
 
     point: Point
     engine: Engine
@@ -144,7 +144,7 @@ class Bench:
         uses: Counter[Engine] = Counter()
         runners = []
         for attempt in attempts:
-            uses[attempt.engine] += not attempt.engine.prepares_many  # a build that is timed beside itself runs twice
+            uses[attempt.engine] += not attempt.engine.prepares_many  # each side needs its own process
             with attempt.guarded():
                 runners.append((attempt, self._runner(attempt, (attempt.engine, uses[attempt.engine]))))
         for attempt, runner in runners:  # their processes have been starting side by side

@@ -83,7 +83,7 @@ class Point:
         }
 
     def asked(self) -> dict[str, Any]:
-        """The kernels that it names, for a row whose plan never came about."""
+        """The kernels that were asked for. They go into the row if planning fails."""
         policy = self.policy
         tunables = "; ".join(f"{stage}: {describe_tunables(each)}" for stage, each in policy.tunables.items())
         names = {"variant": policy.variant and policy.variant.name, "router": policy.router and policy.router.name}

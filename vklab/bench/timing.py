@@ -89,7 +89,7 @@ def gpu_time(device: Device, method: Method, program: Prepared) -> float | None:
 
 
 def with_gpu_time(row: Mapping[str, Any], gpu_us: float | None, on_cpu: bool) -> dict[str, Any]:
-    """A row that is "ok", flagged if its wall time tells of the host. On a CPU there is no such difference."""
+    """Add `gpu_us` to a row that is "ok", and flag it if the host limits its wall time. A CPU is never flagged."""
     if gpu_us is None:
         return dict(row)
     is_bound = not on_cpu and row["time_us"] > _HOST_MARGIN * gpu_us

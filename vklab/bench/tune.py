@@ -52,7 +52,7 @@ def neighbours(
 
 
 class Search:
-    """A climb from the plan's own choice. Every round races the best so far against new candidates, and is stored."""
+    """Hill climbing from the plan's choice. Each round times the best so far against new candidates, and is saved."""
 
     def __init__(self, bench: Bench, point: Point, quick: bool = False) -> None:
         self.quick = quick

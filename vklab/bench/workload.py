@@ -28,7 +28,7 @@ _USUAL_SHARE = 1.05  # stands for routing weights of a length from a quarter of 
 
 @dataclass(frozen=True)
 class Output:
-    """What a program left behind: of a layer, the first one's; of mul_mat_id, that for the first table of ids."""
+    """A program's result: that of the first layer of a chain or, for mul_mat_id, of the first table of ids."""
 
     values: np.ndarray  # for topk_moe, the routing weights
     ids: np.ndarray | None = None
@@ -87,7 +87,7 @@ class Workload:
     def routers(self) -> list[np.ndarray]:
         """With a warm cache every layer is the first, so that it takes the same experts."""
         count = self.method.layers if self.method.cache == "cold" else 1
-        if self.given:  # later layers deal the same loads to other experts
+        if self.given:  # later layers get the same loads on other experts
             distinct = [np.roll(self.given.router, layer, axis=0) for layer in range(count)]
         else:
             distinct = make_routers(self.spec, self.routing, count, self.seed)

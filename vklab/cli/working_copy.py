@@ -29,7 +29,7 @@ def _cells(path: Path) -> list[dict]:
 
 
 def fingerprint(path: Path) -> str:
-    """A notebook's is of the text in its cells, so running it is no edit. A link or an unreadable file has none."""
+    """A hash of the file or, for a notebook, of the text in its cells. Empty for a link or an unreadable file."""
     if path.is_symlink():
         return ""
     try:
@@ -41,7 +41,7 @@ def fingerprint(path: Path) -> str:
 
 
 def _copy(original: Path, copy: Path) -> str:
-    """It arrives whole or not at all. A notebook that has been run holds the user's results, so it is kept."""
+    """Copy atomically. A notebook that has been run holds the user's results, so it is first moved aside."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     draft, outcome = copy.with_name(f".vklab-{secrets.token_hex()}.tmp"), UPDATED if copy.exists() else ADDED
     try:

@@ -94,7 +94,7 @@ def glslc() -> tuple[str, str]:
 
 
 def run_glslc(shader: Shader) -> bytes:
-    """Compile, past every cache. Without -O: drivers optimize anyway, and the names must survive for reflection."""
+    """Compile, with no cache. Without -O: drivers optimize anyway, and the names must survive for reflection."""
     with tempfile.TemporaryDirectory() as folder:  # searched before shaders/
         texts = {
             Path(folder, name): read_shader(file) if os.path.isabs(file) else f'#include "{file}"\n'

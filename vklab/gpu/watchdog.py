@@ -31,7 +31,7 @@ def _limit_s(device: LogicalDevice) -> float:
 
 
 class BoundedProgram(Program):
-    """Before its first run, it tries each long dispatch on a growing part of its grid. Those must bear repeating."""
+    """Before its first run, it times each long dispatch on growing parts of its grid. A rerun must be harmless."""
 
     def __init__(self, device: LogicalDevice, steps: Sequence[Step]) -> None:
         super().__init__(device, steps)

@@ -35,7 +35,7 @@ def check_table(file: File, tensors: list[Tensor]) -> None:
 
 
 def read_groups(groups: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
-    """Each group's bytes, end to end. A long wait shows its progress."""
+    """The joined bytes of each group. A long wait shows its progress."""
     arrays = {key: np.empty(sum(tensor.size for tensor in group), np.uint8) for key, group in groups.items()}
     pieces = []
     for key, group in groups.items():

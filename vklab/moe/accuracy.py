@@ -14,7 +14,7 @@ NEAR_TIE = 2e-5  # of a token's largest ranking score: what f32 logits cannot te
 
 @dataclass(frozen=True)
 class Standard:
-    """What an engine is held to. An `exact` one gives its ids best first, and the same bits every time."""
+    """What an engine is held to. An `exact` engine gives its ids best first, and the same bits every time."""
 
     tolerance: float = TOLERANCES["f32"]
     near_tie: float = NEAR_TIE

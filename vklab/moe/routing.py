@@ -74,7 +74,7 @@ def make_routers(spec: MoESpec, routing: Routing, count: int, seed: int) -> list
     """A router [experts, d_model] for each of `count` layers. The first does not depend on `count`."""
     rng = np.random.default_rng([seed, 1])
     if not isinstance(routing, str):
-        first = random_router(rng, spec)  # later layers deal the same loads to other experts
+        first = random_router(rng, spec)  # later layers get the same loads on other experts
         return [np.roll(first, layer, axis=0) for layer in range(count)]
     routers = [random_router(rng, spec) for _ in range(count)]
     if routing != "uniform":

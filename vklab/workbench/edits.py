@@ -34,7 +34,7 @@ def _in_format(spec: MoESpec, format: str) -> MoESpec:
 
 
 def spec_using(file: str, spec: MoESpec) -> MoESpec:
-    """`spec`, in the weight formats that bring this file into its layer, and in whole blocks of them."""
+    """`spec`, with weight formats for which a layer uses this file, and with widths rounded up to their blocks."""
     if file == _GLU:  # it runs where gate and up differ
         return replace(spec, up_weights="bf16" if spec.weights == "f16" else "f16")
     format = "iq3_s" if file == "formats/codebook.glsl" else Path(file).stem

@@ -93,7 +93,7 @@ class Ggml(Peer):
 
     @property
     def clock(self) -> str:
-        """An edit of shaders changes nothing on the host, whose time could only hide it."""
+        """Edited shaders are timed on the GPU, since the host's time would only add noise."""
         return "device" if self.shaders else "wall"
 
     def libraries(self) -> list[Path]:
@@ -110,7 +110,7 @@ class Ggml(Peer):
         return {_VISIBLE: str(device.index), "GGML_NO_BACKTRACE": "1"} | self.env
 
     def opposite(self, other: Engine) -> Engine:
-        """The edits' other side gets the same shaders from the same glslc, if it is the same build."""
+        """If `other` is the same build, it gets the unedited shaders, compiled by the same glslc."""
         if isinstance(other, Ggml) and self.shaders and not other.shaders and other.backend == "vulkan":
             with suppress(Unsupported):  # the rows say so
                 if all(map(os.path.samefile, self.libraries(), other.libraries())):
@@ -118,7 +118,7 @@ class Ggml(Peer):
         return other
 
     def check(self, point: Point, device: Device, method: Method) -> None:
-        """The capture layer gives the Vulkan backend what other peers lack."""
+        """Unlike other peers, the Vulkan backend has a GPU clock and a profile, through the capture layer."""
         super().check(
             point, device, replace(method, clock="wall", profile=False) if self.backend == "vulkan" else method
         )

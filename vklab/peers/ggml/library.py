@@ -237,7 +237,7 @@ class Context:
         return tensor
 
     def pin(self, view: Tensor) -> None:
-        """Like `keep`, for the view of a sort, whose fusion `keep` would stop. A view that nothing reads holds it."""
+        """Keep a sort's result by adding a view that nothing reads. `keep` would stop the sort from being fused."""
         self.append(self.view_2d(view, 1, 1, 4, 0))
 
     def allocate(self) -> None:

@@ -71,7 +71,7 @@ def with_float_controls(spirv: bytes, model: bytes) -> bytes:
 
 
 def needs_from_host(spirv: bytes) -> set[str]:
-    """All that the host's code must supply, in words. `spirv` must not be optimized."""
+    """The bindings and constants that the host's code must supply, as text. `spirv` must not be optimized."""
     found = list(_instructions(spirv))
     kinds = {_BINDING: "binding", _SPEC_ID: "specialization constant"}
     needs = {f"{kinds[each[2]]} {each[3]}" for each in found if each[0] == _DECORATE and each[2] in kinds}

@@ -24,7 +24,7 @@ class Body(NamedTuple):
     vocabulary: int
 
 
-# The other presets have kinds of attention that are not written here, and any other would give the layer a false share.
+# The other presets' kinds of attention are not written here. A substitute would distort the MoE layers' share of time.
 BODIES = {
     "granite-1b": Body(24, 16, 8, 64, 49_155),
     "granite-3b": Body(32, 24, 8, 64, 49_155),

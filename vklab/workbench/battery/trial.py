@@ -66,7 +66,7 @@ class Trial:
         return replace(self, device=self.device.claiming(**capabilities))
 
     def format(self, wanted: str) -> str:
-        """A kernel that reads GGUF's blocks knows only the trial's own format, and one on bytes takes no floats."""
+        """`wanted`, or the trial's own format if the kernel cannot read that."""
         takes_no_floats = self.variant.operands == "int8" and FORMATS[wanted].block == 1
         return self.spec.weights if self.variant.layout == "gguf" or takes_no_floats else wanted
 
