@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 
+from vklab.bench.ties import best_of
 from vklab.policies import find_crossover, rule_losses
 from vklab.ui.lessons import crossover, formats, gathering, router
 from vklab.ui.lessons.experiments import load_recording, recording_path
@@ -39,6 +40,16 @@ def test_a_tie_or_noise_is_no_verdict(time_us, spread, verdict):
 )
 def test_the_fastest_is_named_only_if_it_beats_all_others(times, spread, verdict):
     assert fastest(pd.DataFrame({"kernel": [*"abc"], "time_us": times, "spread": spread})) == verdict
+
+
+def test_a_busy_spell_in_one_pass_is_no_verdict():
+    def run(*times, **columns):
+        return pd.DataFrame({"weights": ["f16", "q4_0"], "time_us": times, "spread": 0.01} | columns)
+
+    assert fastest(best_of([run(1200, 100), run(700, 101)]), "weights") == "the fastest is too noisy to tell"
+    assert fastest(best_of([run(200, 100), run(205, 101)]), "weights") == "**`q4_0`** is the fastest"
+    both = best_of([run(205, 100, status="ok"), run(200, None, status=["ok", "wrong"])])
+    assert both["status"].tolist() == ["ok", "wrong"] and both["time_us"][0] == 200
 
 
 def test_the_recorded_crossover_moves_with_the_expert_count():

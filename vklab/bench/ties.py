@@ -3,6 +3,7 @@
 It is for points of a few samples each. `vklab.compare` takes many rounds in turns, and resolves smaller gaps.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -13,11 +14,20 @@ TIE, NOISE = "a tie", "too noisy to tell"
 
 
 def spread(row: Any) -> float:
-    """How far above the row's time the upper quartile of its samples lies. It is 0 for a row that does not say."""
-    if pd.isna(width := row.get("spread")):
-        return 0.0
-    median_us = row.get("median_us")
-    return (row["time_us"] if pd.isna(median_us) else median_us) * (1 + width / 2) / row["time_us"] - 1
+    """How far above the row's time the upper quartile of its samples lies, or its slowest pass if that is further."""
+    time_us, width, median_us = row["time_us"], row.get("spread"), row.get("median_us")
+    quartile_us = time_us if pd.isna(width) else (time_us if pd.isna(median_us) else median_us) * (1 + width / 2)
+    return max(quartile_us, row.get("slowest_pass_us", 0)) / time_us - 1
+
+
+def best_of(passes: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """Several runs of one sweep as one table, with each point's best row, or a row that failed.
+
+    Points that differ in weights, routing or cache are not timed in turns, so a busy spell can slow one and leave its
+    samples steady. A second pass shows that.
+    """
+    rows = pd.concat(table.reset_index(drop=True) for table in passes).sort_values("time_us", na_position="first")
+    return rows[~rows.index.duplicated()].sort_index().assign(slowest_pass_us=rows.groupby(level=0)["time_us"].max())
 
 
 def tied(one: Any, other: Any) -> bool:

@@ -12,7 +12,7 @@ import pandas as pd
 import vklab
 from vklab.arguments import check_choice
 from vklab.bench.sizes import SMALL, default_cases
-from vklab.bench.ties import doubt
+from vklab.bench.ties import best_of, doubt
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.moe import reference
@@ -21,7 +21,7 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import quantize
 from vklab.moe.weights import random_weights
 from vklab.ui import charts
-from vklab.ui.lessons.experiments import experiment
+from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.rows import against, at_batch, fastest, layer_of, right_rows, rows_by
 from vklab.ui.palette import GREY, GRID, colour_scale, shape_scale
 from vklab.ui.stills import Part
@@ -37,7 +37,7 @@ def formats(device: Device) -> pd.DataFrame:
     """The plan's choice in every weight format; on a GPU, by the wall clock and with ggml beside it in five."""
     (spec,), batches = default_cases(device.capabilities, "lesson")
     if device.capabilities.on_cpu:  # ggml would take minutes to build its pipelines there
-        return vklab.sweep(spec, batches[::-1], weights=LESSON_FORMATS, progress=False, device=device)
+        return best_of(vklab.sweep(spec, batches[::-1], weights=LESSON_FORMATS, **quickly(device)) for _ in range(2))
     engines = {name: ["vklab", "ggml"] if name in BESIDE_GGML else ["vklab"] for name in LESSON_FORMATS}
     return pd.concat(
         vklab.sweep(spec, batches[::-1], weights=name, engine=engine, clock="wall", progress=False, device=device)
@@ -97,8 +97,8 @@ def quantization(distribution: str) -> Iterator[Part]:
     """The formats' own error. No device has a part in it."""
     rows = quantization_errors(distribution).query("quantization_error > 0")
     narrow = rows[rows["bits"] < 5].sort_values("quantization_error")
-    moves = ", ".join(f"`{row.weights}` by {row.quantization_error:.1%}" for row in narrow.itertuples())
-    yield f"Under five bits a weight, the formats move the output thus: {moves}."
+    moves = ", ".join(f"{row.quantization_error:.1%} with `{row.weights}`" for row in narrow.itertuples())
+    yield f"Under five bits a weight, the output is off by {moves}."
     names = [f"{row.weights}, {row.bits:.3g} bits" for row in rows.itertuples()]
     x, y = _error_axis("quantization_error", _LOSS, domain=[1e-4, 1]), _format_axis(names)
     shown = {each: quantization_errors(each).loc[rows.index] for each in ("normal", distribution)}

@@ -17,6 +17,7 @@ import vklab
 from vklab.arguments import check_choice
 from vklab.bench.limits import MIB, Limits, device_limits
 from vklab.bench.sizes import default_cases
+from vklab.bench.ties import best_of
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.shader import read_shader
@@ -98,12 +99,10 @@ def caches(device: Device) -> pd.DataFrame:
     """The plan's choice with weights that come from memory, and with weights that stay in the cache."""
     (spec,), _ = default_cases(device.capabilities, "lesson")
     batches = (16, 4, 1) if device.capabilities.on_cpu else (512, 32, 8, 4, 2, 1)
-    # The two cannot take turns, and a waking GPU would count against one. So each keeps its best of two rounds.
-    tables = [
-        vklab.sweep(spec, batches * 2, cache=cache, **quickly(device)).assign(cache=cache) for cache in ("cold", "warm")
-    ]
-    rows = pd.concat(tables, ignore_index=True).sort_values("time_us", na_position="first")  # a failure is kept
-    return rows.drop_duplicates(["cache", "tokens"]).sort_values(["cache", "tokens"])
+    return best_of(
+        pd.concat(vklab.sweep(spec, batches, cache=c, **quickly(device)).assign(cache=c) for c in ("cold", "warm"))
+        for _ in range(2)
+    )
 
 
 @experiment
