@@ -182,3 +182,7 @@ def test_ids_in_eight_rows_get_ggmls_mat_vec_and_in_more_its_mat_mat():
         shape = {"top_k": 32 // rows, "routing": ids.reshape(rows, -1), "shared_input": False}
         steps = vklab.profile(spec, rows, op="mul_mat_id", engine="ggml", **shape)
         assert steps["pipeline"].iloc[-1].startswith(kernel)
+
+
+def test_the_gather_race_is_between_kernels_that_differ_in_nothing_else():
+    assert gathering.GATHERERS == ["tiled_serial", "tiled_ballot", "tiled_counted", "tiled_sorted"]

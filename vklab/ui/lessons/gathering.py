@@ -29,7 +29,7 @@ from vklab.ui.lessons.rows import fastest, right_rows
 from vklab.ui.lessons.source import Panel, Source
 from vklab.ui.stills import Part
 
-GATHERERS = [name for name in VARIANTS if name.startswith("tiled_")]
+GATHERERS = [name for name, each in VARIANTS.items() if each.gather and each.operands == "f32"]
 _NOTES = ["round", "subgroup", "lane", "vote", "earlier_rounds", "earlier_subgroups", "place"]  # as in trace.comp
 _MOST_PAIRS = 1024
 
