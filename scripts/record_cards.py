@@ -15,7 +15,7 @@ from vklab.bench.targets import CAPABILITIES_FILE, COMPILED_FILE, TARGETS, recor
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 
-INT8 = "vklab, int8"
+BY_NAME = ("tiled_int8", "coopmat_int8")  # no plan picks these
 FIGURES = ["subgroup_size", "registers", "spills", "shared_bytes", "occupancy", "instructions"]
 
 
@@ -69,19 +69,23 @@ def per_multiply_add(row: Any) -> float:
     if "IN_FLIGHT" in constants:  # ours are counted exactly, without the multiply-adds that dequantize
         work = 32 * int(constants["IN_FLIGHT"]) * int(constants["MATRICES"])
     elif "RUN_TOKENS" in constants:
-        work = (128 if row.engine == INT8 else 64) * int(constants["TILE_TOKENS"])
+        work = (128 if row.engine == "tiled_int8" else 64) * int(constants["TILE_TOKENS"])
+    elif row.engine == "coopmat_int8":
+        work = 64 * 32 * int(constants["GROUP_STRIPS"]) * int(constants["TILE_TOKENS"]) / int(constants["WORKGROUP"])
     return round(length / work, 3)
 
 
 def compiled_rows() -> Iterator[dict[str, Any]]:
-    """The gate and up kernel: the plan's at each subgroup size of the card, the one on bytes, and ggml's."""
+    """The gate and up kernel: the plan's at each subgroup size of the card, those in BY_NAME, and ggml's."""
     for target in TARGETS:
         limits = recorded_capabilities()[target]
         for spec in map(vklab.preset, ("granite-3b", "qwen3.6-35b")):
             sizes = list(limits.native_subgroup_sizes)
             table = vklab.profile(spec, [1, 512], target=target, engine=["vklab", "ggml"], subgroup_size=sizes)
-            bytewise = vklab.profile(spec, 512, target=target, variant="tiled_int8")
-            table = pd.concat([table, bytewise.assign(engine=INT8, label=INT8)])
+            for name in BY_NAME:
+                with suppress(vklab.Unsupported):
+                    other = vklab.profile(spec, 512, target=target, variant=name)
+                    table = pd.concat([table, other.assign(engine=name, label=name)])
             products = table[(table["stage"] == "gate_up") & ~table["pipeline"].str.startswith("add_id")]
             for row in products.drop_duplicates("label").itertuples():
                 usual = vklab.explain(spec, row.tokens, device=limits).lanes.size
@@ -107,7 +111,8 @@ def table_lines() -> list[str]:
     return [
         f"| {f'`{target}`' * (engine == 'vklab')} | {engine} | {' | '.join(cells.loc[target, engine])} |"
         for target in TARGETS
-        for engine in ("vklab", INT8, "ggml")
+        for engine in ("vklab", *BY_NAME, "ggml")
+        if (target, engine) in cells.index
     ]
 
 

@@ -72,7 +72,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_table_of_main_loops_is_that_of_the_recording():
     lines = runpy.run_path(str(ROOT / "scripts/record_cards.py"))["table_lines"]()
-    assert len(lines) == 24 and "\n".join(lines) in (ROOT / "docs/cards.md").read_text("utf-8")
+    assert len(lines) == 29 and "\n".join(lines) in (ROOT / "docs/cards.md").read_text("utf-8")
 
 
 def test_the_published_figures_are_those_of_the_recorded_run():

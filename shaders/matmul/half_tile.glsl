@@ -1,4 +1,4 @@
-// What the two cooperative-matrix kernels share: their shared memory, and a file for each step around the product.
+// What the kernels with f16 operands share: their shared memory, and a file for each step around the product.
 // The including shader declares TILE_TOKENS, GROUP_STRIPS (of each matrix), K_SPLIT and STAGING_VECTORS.
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #include "include/halves.glsl"

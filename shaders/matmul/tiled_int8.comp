@@ -9,6 +9,7 @@
 #include "include/common.glsl"
 #include "include/experts.glsl"
 #include "matmul/byte_blocks.glsl"
+#include "matmul/byte_weights.glsl"
 
 layout(constant_id = 40) const uint TILE_TOKENS = 16;
 layout(constant_id = 41) const uint RUN_TOKENS = 8;      // a tile's empty places are skipped in runs of so many
@@ -43,26 +44,13 @@ void load_cells(uint step) {
                                     min(step, STEPS - 1), row_pair % 8 * 4 + 2 * own_block + q);
 }
 
-uint code_bytes(Cell cell, uint row, uint quad) {
-#ifdef CODE_ZERO
-    uint pair = 4 * quad + row;
-    uint bytes = code_halves(cell, pair) >> low_bit(pair) | code_halves(cell, pair + 2) << 8 - low_bit(pair);
-    return bytes + (128 - CODE_ZERO) * 0x01010101u ^ 0x80808080u;  // subtracts CODE_ZERO from each, with no borrow
-#else
-    return round_to_bytes(code_quad(cell, row, quad), 1 / CODE_UNIT);
-#endif
-}
-
 void unpack_cells() {
     [[unroll]] for (uint q = 0; q < 2; q++) {
         [[unroll]] for (uint quad = 0; quad < 4; quad++)
             [[unroll]] for (uint r = 0; r < 4; r++) codes[4 * q + quad][r] = code_bytes(cells[q][r / 2], r % 2, quad);
         uint quarter = 2 * own_block + q;
-        Scales first = cell_scales(cells[q][0], quarter), second = cell_scales(cells[q][1], quarter);
+        Scales first = byte_scales(cells[q][0], quarter), second = byte_scales(cells[q][1], quarter);
         scales[q] = vec4(first.scale, second.scale), offsets[q] = vec4(first.offset, second.offset);
-#ifndef CODE_ZERO
-        scales[q] *= CODE_UNIT;
-#endif
     }
 }
 

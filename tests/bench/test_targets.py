@@ -91,9 +91,19 @@ def test_the_command_compiles_a_users_shader(tmp_path, capsys):
 
 @pytest.mark.slow
 @needs_mesa
-@pytest.mark.parametrize(("target", "instruction"), [("rx6800", "v_dot4"), ("a770", "dp4a")])
-def test_the_int8_kernel_gets_the_cards_dot_product_and_does_not_spill(target, instruction):
-    table = vklab.profile(GRANITE, 512, weights=["q8_0", "q6_k", "q4_k", "mxfp4"], variant="tiled_int8", target=target)
-    products = table[table["pipeline"] == "matmul/tiled_int8.comp"]
+@pytest.mark.parametrize(
+    ("variant", "target", "instruction"),
+    [
+        ("tiled_f16", "rx6800", "v_pk_fma"),
+        ("tiled_int8", "rx6800", "v_dot4"),
+        ("tiled_int8", "a770", "dp4a"),
+        ("coopmat_int8", "rx7900xtx", "v_wmma_i32"),
+        ("coopmat_int8", "a770", "dpas"),
+    ],
+)
+def test_narrow_operands_get_the_cards_own_instruction_and_do_not_spill(variant, target, instruction):
+    formats = ["q8_0", "q4_k", "mxfp4", "q6_k" if variant.startswith("tiled") else "iq4_xs"]
+    table = vklab.profile(GRANITE, 512, weights=formats, variant=variant, target=target)
+    products = table[table["pipeline"] == f"matmul/{variant}.comp"]
     assert len(products) == 8 and products["machine_code"].str.contains(instruction).all()
     assert (table["spills"] == 0).all()

@@ -4,9 +4,9 @@ import vklab
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.workbench.battery import CASES, Trial, run_case
 
-BY_NAME_ONLY = ("naive", "tiled_serial", "tiled_ballot", "tiled_counted", "tiled_int8")  # no plan picks these
+QUICK = (*ROUTERS, "plain", "matvec", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct")
 TRIALS = [
-    pytest.param(case, variant, id=f"{variant}-{case.name}", marks=[pytest.mark.slow] * (variant in BY_NAME_ONLY))
+    pytest.param(case, variant, id=f"{variant}-{case.name}", marks=[pytest.mark.slow] * (variant not in QUICK))
     for op, variants in {"topk_moe": ROUTERS, "mul_mat_id": VARIANTS}.items()
     for variant in variants
     for case in CASES

@@ -6,12 +6,13 @@ import pytest
 
 import vklab
 from vklab.kernels.layout import device_bytes, repack
+from vklab.kernels.names import VARIANTS
 from vklab.moe import quantized
 from vklab.moe.accuracy import judge
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import arbitrary_blocks
 
-KERNELS = ["matvec", "naive", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "tiled_int8"]
+KERNELS = [name for name, each in VARIANTS.items() if each.layout == "planes" and each.gather in ("", "sorted")]
 QUICK_FORMATS = ["f32", "f16", "bf16", "q8_0", "q6_k", "q4_k", "mxfp4", "q3_k", "iq3_s"]
 
 
@@ -35,14 +36,14 @@ def check_decoding(device, w, variant, columns):
         pytest.skip(f"{device.name} cannot run {variant}")
     y = vklab.mul_mat_id(w, np.eye(w.shape[2])[columns], np.ones((len(columns), 1), int), variant, device=device)
     expected = gguf.quants.dequantize(w.raw, FORMATS[w.format].ggml_type)[1].T[columns]
-    assert not judge(y[:, 0], expected, 2e-3 if "coopmat" in variant else 1e-6).fault
+    assert not judge(y[:, 0], expected, 2e-3 if VARIANTS[variant].operands == "f16" else 1e-6).fault
 
 
 def cases():
     """Every format is quick to check in one kernel. The tiles take seconds to compile, so most of them are slow."""
     for format in FORMATS:
         for variant in KERNELS:
-            if variant == "tiled_int8" and FORMATS[format].block == 1:
+            if "int8" in variant and FORMATS[format].block == 1:
                 continue
             quick = variant == "matvec" or (format in QUICK_FORMATS and variant in ("tiled_sorted", "coopmat"))
             yield pytest.param(format, variant, marks=[] if quick else pytest.mark.slow)
@@ -62,8 +63,9 @@ def test_a_row_that_ends_in_half_a_step(device, format):
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["q4_1", "q3_k", "q2_k", "iq4_xs", "iq3_s", "iq2_xxs"])
 @pytest.mark.parametrize("spread", [1e-4, 1e4])
-def test_weights_far_from_one_survive_f16_operands(device, format, spread):
-    check_decoding(device, arbitrary_weights(format, (2, 20, 512), spread), "coopmat", np.arange(0, 512, 73))
+@pytest.mark.parametrize("variant", ["coopmat", "tiled_f16"])
+def test_weights_far_from_one_survive_f16_operands(device, format, spread, variant):
+    check_decoding(device, arbitrary_weights(format, (2, 20, 512), spread), variant, np.arange(0, 512, 73))
 
 
 @pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if format.block > 1])

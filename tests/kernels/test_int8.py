@@ -1,4 +1,6 @@
-"""The kernel on integer dot products loses no more than rounding the activations must, and runs only when asked."""
+"""The kernels on bytes lose no more than rounding the activations must, and run only when asked for."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,14 @@ from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
 
 SPEC = vklab.MoESpec(8, 2, 256, 256, "q8_0")
+KERNELS = ["tiled_int8", "coopmat_int8"]
+
+
+def skip_unless_it_runs(variant, device, format="q8_0"):
+    try:
+        vklab.explain(replace(SPEC, weights=format), 8, variant=variant, device=device)
+    except vklab.Unsupported as error:
+        pytest.skip(str(error))
 
 
 def rounded_as_in_ggml(x):
@@ -19,11 +29,13 @@ def rounded_as_in_ggml(x):
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q6_k", "q4_k", "mxfp4"])
-def test_its_only_error_is_that_of_the_rounded_activations(device, format):
+@pytest.mark.parametrize("variant", KERNELS)
+def test_the_only_error_is_that_of_the_rounded_activations(device, format, variant):
+    skip_unless_it_runs(variant, device, format)
     rng = np.random.default_rng(0)
     w, ids = vklab.quantize(rng.standard_normal((3, 40, 512)), format), rng.integers(3, size=(21, 2))
     x = rng.standard_t(3, (21, 512)).astype(np.float32)
-    y = vklab.mul_mat_id(w, x, ids, "tiled_int8", device=device)
+    y = vklab.mul_mat_id(w, x, ids, variant, device=device)
     exact, rounded = (reference.mul_mat_id(w, each, ids) for each in (x, rounded_as_in_ggml(x)))
     assert relative_error(y, rounded) < 1e-5 < 1e-3 < relative_error(y, exact)
 
@@ -37,14 +49,32 @@ def test_a_gpus_tiles(device, tile_tokens, vendor):
     assert row.status == "ok" and 1e-3 < row.error < 1.5e-2
 
 
-def test_no_plan_picks_it_and_floats_are_refused(device):
-    listed = [vklab.variants("mul_mat_id", device=device, int8=wanted) for wanted in (False, True)]
-    assert listed[1] == [*listed[0], "tiled_int8"]
-    for limits in recorded_capabilities().values():
-        plan = vklab.explain(vklab.preset("granite-3b"), 512, device=limits)
-        assert plan.rejected["tiled_int8"] == "it runs only when asked for"
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tunables", [dict(tile_tokens=32, tile_rows=128, subgroups=4), dict(tile_tokens=64, tile_rows=32, subgroups=2)]
+)
+def test_several_matrices_for_each_subgroup(device, tunables):
+    skip_unless_it_runs("coopmat_int8", device, "q4_1")
+    spec = vklab.MoESpec(3, 2, 320, 192, "q4_1", expert_bias=True)
+    row = vklab.measure(spec, 75, variant="coopmat_int8", tunables=tunables, quick=True, device=device)
+    assert row.status == "ok" and 1e-3 < row.error < 1.5e-2
+
+
+@pytest.mark.parametrize("variant", KERNELS)
+def test_no_plan_picks_them_and_floats_are_refused(device, variant):
+    skip_unless_it_runs(variant, device)
+    assert [variant in vklab.variants("mul_mat_id", device=device, int8=on) for on in (False, True)] == [False, True]
+    plans = [vklab.explain(vklab.preset("granite-3b"), 512, device=card) for card in recorded_capabilities().values()]
+    assert "it runs only when asked for" in [plan.rejected[variant] for plan in plans]
     with pytest.raises(vklab.Unsupported, match="needs quantized weights, not f16"):
-        vklab.explain(vklab.preset("granite-3b", weights="f16"), 512, variant="tiled_int8")
+        vklab.explain(vklab.preset("granite-3b", weights="f16"), 512, variant=variant)
+
+
+def test_a_matrix_that_spans_two_scales_is_refused():
+    spec, cards = replace(SPEC, weights="q6_k"), recorded_capabilities()
+    assert vklab.explain(spec, 8, variant="coopmat_int8", device=cards["rx7900xtx"]).variant == "coopmat_int8"
+    with pytest.raises(vklab.Unsupported, match="q6_k has a scale for each 16 weights"):
+        vklab.explain(spec, 8, variant="coopmat_int8", device=cards["b580"])
 
 
 def test_a_users_kernel_gets_its_tolerance_only_under_such_a_name():

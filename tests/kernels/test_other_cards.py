@@ -23,7 +23,7 @@ CARDS, GRANITE = recorded_capabilities(), vklab.preset("granite-3b")
     ("card", "few", "many"),
     [
         ("rx580", ("matvec_fused", 64), ("tiled_sorted", 64)),
-        ("rx6800", ("matvec_fused", 64), ("tiled_sorted", 64)),
+        ("rx6800", ("matvec_fused", 64), ("tiled_f16", 64)),
         ("rx7900xtx", ("matvec_fused", 64), ("coopmat", 64)),
         ("iris-xe", ("matvec_fused", 16), ("tiled_sorted", 8)),
         ("a770", ("matvec_fused", 16), ("tiled_sorted", 8)),

@@ -18,6 +18,7 @@ RECONVERGENCE_EXTENSION = "VK_KHR_shader_subgroup_uniform_control_flow"
 _PORTABILITY_EXTENSION = "VK_KHR_portability_enumeration"
 _VENDORS = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia", 0x106B: "apple"}
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
+_F16, _F32, _INT8, _INT32, _SUBGROUP_SCOPE = 0, 1, 3, 5, 3  # of VkComponentTypeKHR and VkScopeKHR
 _LAYER_SETTINGS = {"validate_sync": True, "syncval_shader_accesses_heuristic": True, "enable_message_limit": False}
 
 validation_messages: list[str] = []  # one list for the process, as the binding allows one callback
@@ -96,7 +97,7 @@ def adapters(validate: bool = False) -> tuple[Adapter, ...]:
     return tuple(_describe(instance, handle) for handle in handles)
 
 
-def _matrix_shapes(instance: Any, handle: Any) -> tuple[tuple[int, int, int], ...]:
+def _matrix_shapes(instance: Any, handle: Any, operands: int, sums: int) -> tuple[tuple[int, int, int], ...]:
     # The binding's own wrapper leaves sType unset.
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance, name.encode()))
@@ -105,11 +106,11 @@ def _matrix_shapes(instance: Any, handle: Any) -> tuple[tuple[int, int, int], ..
     blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
     found = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
     query(handle, count, found)
-    f16, f32, subgroup = 0, 1, 3
+    wanted = operands, operands, sums, sums, _SUBGROUP_SCOPE, False
     return tuple(
-        (entry.MSize, entry.NSize, entry.KSize)
-        for entry in found
-        if (entry.AType, entry.BType, entry.CType, entry.ResultType, entry.scope) == (f16, f16, f32, f32, subgroup)
+        (each.MSize, each.NSize, each.KSize)
+        for each in found
+        if (each.AType, each.BType, each.CType, each.ResultType, each.scope, each.saturatingAccumulation) == wanted
     )
 
 
@@ -164,7 +165,9 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         subgroup_ballot=bool(operations & vk.VK_SUBGROUP_FEATURE_BALLOT_BIT),
         subgroup_clustered=bool(operations & vk.VK_SUBGROUP_FEATURE_CLUSTERED_BIT),
         subnormal_halves=bool(v12.shaderDenormPreserveFloat16),
-        matrix_shapes=_matrix_shapes(instance, handle) if has_matrices else (),
+        matrix_shapes=_matrix_shapes(instance, handle, _F16, _F32) if has_matrices else (),
+        byte_matrix_shapes=_matrix_shapes(instance, handle, _INT8, _INT32) if has_matrices and f12.shaderInt8 else (),
+        half_arithmetic=bool(f12.shaderFloat16),
         compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount or Capabilities.compute_units,
         shared_bytes=limits.maxComputeSharedMemorySize,
         max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),

@@ -35,6 +35,8 @@ class Capabilities:
     mixed_dots: bool = False  # dot products of signed with unsigned bytes are fast: on AMD, from RDNA3 on
     truncates_halves: bool = False  # packHalf2x16 may round towards zero
     reconverges: bool = True  # lanes meet again after a branch that only their own subgroup came to
+    half_arithmetic: bool = False  # shaders may compute in f16
+    byte_matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # as matrix_shapes, for int8 with 32-bit sums
 
     @property
     def native_subgroup_sizes(self) -> tuple[int, ...]:

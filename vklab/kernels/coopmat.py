@@ -1,16 +1,10 @@
 """Sorted tiles on cooperative matrices, with f16 operands. The defaults were fitted on an H100."""
 
-from typing import Any
-
 from vklab.gpu.capabilities import Capabilities
-from vklab.gpu.shader import Shader
-from vklab.gpu.steps import Dispatch
-from vklab.kernels.jobs import Activations, ProductJob, Scratch
-from vklab.kernels.layout import STRIP, ceil_div, padded
-from vklab.kernels.planes import product_step
-from vklab.kernels.product import Launch, Pace, Product, Tunables, next_power_of_two, require
-from vklab.kernels.tiled import OnTiles, tile_tokens_for
-from vklab.kernels.variant import Kernel
+from vklab.kernels.halves import OnHalfTiles, half_tile
+from vklab.kernels.layout import STRIP, ceil_div
+from vklab.kernels.product import Launch, Pace, Product, Tunables, require
+from vklab.kernels.tiled import tile_tokens_for
 from vklab.moe.formats import FORMATS
 
 
@@ -24,6 +18,15 @@ def matrix_shape(capabilities: Capabilities) -> tuple[int, int, int]:
     return max(usable)
 
 
+def require_whole_matrices(product: Product, tunables: Tunables, m: int, n: int) -> None:
+    own = " or ".join(map(str, product.capabilities.native_subgroup_sizes))
+    is_native = product.lanes.mode == "native"
+    require(is_native, f"cooperative matrices run only at the device's own subgroup size, {own}")
+    tile_tokens, rows, subgroups = tunables["tile_tokens"], tunables["tile_rows"], tunables["subgroups"]
+    require(tile_tokens % n == 0, f"a tile of {tile_tokens} tokens is no multiple of the matrix's {n}")
+    require(rows % (subgroups * m) == 0, f"{rows} rows do not divide among {subgroups} subgroups in matrices of {m}")
+
+
 def _distrust(limits: Capabilities) -> str:
     """The devices on which ggml switches cooperative matrices off, though their drivers offer them."""
     if limits.vendor == "intel" and limits.min_subgroup_size < 16:
@@ -33,63 +36,13 @@ def _distrust(limits: Capabilities) -> str:
     return "not every Adreno that offers cooperative matrices has matrix units" * ("Adreno" in limits.name)
 
 
-class _OnMatrixUnits(OnTiles):
-    """The Python side of shaders/matmul/half_tile.glsl."""
-
-    operands, gather, stores_halves, is_contender = "f16", "sorted", True, True
-    plugs: tuple[tuple[str, str], ...] = ()
+class _OnMatrixUnits(OnHalfTiles):
+    on_matrix_units = True
 
     def objection(self, product: Product) -> str:
         if product.capabilities.on_cpu:
             return "a CPU only emulates matrix units, and is faster in plain f32"
         return _distrust(product.capabilities) or super().objection(product)
-
-    def operand(
-        self, name: str, product: Product, floats: Any, scratch: Scratch, split: bool = False
-    ) -> tuple[list[Dispatch], Activations]:
-        """With `split`, the rows are followed by as many that hold what f16 has rounded away."""
-        limits, quads, rows = product.capabilities, padded(product.cols) // 4, product.input_rows
-        halves = scratch.words(f"{name} in f16", (1 + split) * rows * quads * 2)
-        peaks = scratch.words(f"{name} peaks", (1 + split) * rows)
-        workgroup = next_power_of_two(quads / 8 if limits.on_cpu else max(quads / 4, 64))
-        values = {"WORKGROUP": product.lanes.workgroup(min(workgroup, product.largest_workgroup)), "QUADS": quads}
-        values |= {"SPLIT": split, "rows": rows, "Input": floats, "Output": halves, "OutputPeaks": peaks}
-        values["PACK_TRUNCATES"] = limits.truncates_halves
-        step = Dispatch("to_f16", Shader("matmul/to_halves.comp"), rows, values, product.lanes.hardware)
-        return [step], Activations(halves, peaks=peaks)
-
-    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
-        values = {
-            "Tiles": None,
-            "SortedPairs": None,
-            **job.gathered,
-            "DENSE": not job.gathered,
-            "FUSED_HALVES": not kernel.product.capabilities.on_cpu,
-            "PACK_TRUNCATES": kernel.product.capabilities.truncates_halves,
-            "INPUT_IN_BLOCKS": job.input.in_blocks,
-            "InputUnits": job.input.units,
-            "InputPeaks": job.input.peaks,
-            "HALF_OUTPUT": job.output.in_blocks,
-            "OUTPUT_PEAKS": kernel.product.activates,
-            "OutputUnits": job.output.units,
-            "OutputPeaks": job.output.peaks,
-        }
-        shader = Shader(self.main_file, plugs=self.plugs)
-        return [product_step(shader, kernel.launch.grid * self.tiles(kernel), kernel, job, values)]
-
-
-def _half_tile(
-    product: Product, workgroup: int, tunables: Tunables, strips: int, staging_vectors: int, least_round: int
-) -> dict[str, int]:
-    """The constants of half_tile.glsl. Results leave in the largest rounds that cost no further shared memory."""
-    slices, tile_tokens = strips * product.matrices, tunables["tile_tokens"]
-    require(slices <= workgroup, f"{slices} strips need as many invocations")
-    stride = tunables.get("k_split", 1) * slices * 5 | 1
-    fitting = max(staging_vectors, 1400) // stride // least_round * least_round
-    round_tokens = min(max(fitting, least_round), tile_tokens)
-    vectors = max(staging_vectors, round_tokens * stride)
-    product.require_room(workgroup, 16 * vectors + 12 * tile_tokens + 4 * slices + 16)
-    return {"WORKGROUP": workgroup, "TILE_TOKENS": tile_tokens, "ROUND_TOKENS": round_tokens}
 
 
 class CoopMat(_OnMatrixUnits):
@@ -111,16 +64,11 @@ class CoopMat(_OnMatrixUnits):
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         m, n, k = matrix_shape(product.capabilities)
-        own = " or ".join(map(str, product.capabilities.native_subgroup_sizes))
-        is_native = product.lanes.mode == "native"
-        require(is_native, f"cooperative matrices run only at the device's own subgroup size, {own}")
-        tile_tokens, rows, subgroups = tunables["tile_tokens"], tunables["tile_rows"], tunables["subgroups"]
-        require(tile_tokens % n == 0, f"a tile of {tile_tokens} tokens is no multiple of the matrix's {n}")
-        require(
-            rows % (subgroups * m) == 0, f"{rows} rows do not divide among {subgroups} subgroups in matrices of {m}"
-        )
+        rows, subgroups = tunables["tile_rows"], tunables["subgroups"]
+        require_whole_matrices(product, tunables, m, n)
         strips = rows // STRIP // product.matrices
-        constants = _half_tile(product, subgroups * product.lanes.size, tunables, strips, (rows + tile_tokens) * 9, n)
+        staging = (rows + tunables["tile_tokens"]) * 9
+        constants = half_tile(product, subgroups * product.lanes.size, tunables, strips, staging, n)
         constants |= {"GROUP_STRIPS": strips, "SUBGROUPS": subgroups, "M": m, "N": n, "K": k}
         return Launch(ceil_div(product.strips, strips), constants)
 
@@ -219,7 +167,7 @@ class DirectCoopMat(_OnMatrixUnits):
         own_strips, staging = slices // product.matrices, 2 * stage * k_split * tile_tokens * 9
         workgroup, strips = 32 * row_split * token_split * k_split, own_strips * row_split
         constants = {name.upper(): value for name, value in tunables.items() if name != "slices"}
-        constants |= _half_tile(product, workgroup, tunables, strips, staging, 8 * token_split)
+        constants |= half_tile(product, workgroup, tunables, strips, staging, 8 * token_split)
         constants["WEIGHT_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[:8]))
         constants["SUM_ORDER"] = sum(index << 3 * place for place, index in enumerate(order[8:]))
         return Launch(ceil_div(product.strips, strips), constants | {"OWN_STRIPS": own_strips})

@@ -5,7 +5,7 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.errors import Unsupported
-from vklab.kernels import coopmat, int8, matvec, router, standalone, tiled
+from vklab.kernels import coopmat, halves, int8, matvec, router, standalone, tiled
 from vklab.kernels.variant import BaseVariant, ProductVariant, Router
 
 _VARIANTS: list[ProductVariant] = [
@@ -16,7 +16,9 @@ _VARIANTS: list[ProductVariant] = [
     *map(tiled.Tiled, tiled.Tiled.TECHNIQUES),
     coopmat.CoopMat(),
     coopmat.DirectCoopMat(),
+    halves.TiledF16(),
     int8.TiledInt8(),
+    int8.CoopMatInt8(),
 ]
 _ROUTERS: list[Router] = [router.Fused(), router.Chain(), router.Plain()]
 VARIANTS = MappingProxyType({variant.name: variant for variant in _VARIANTS})

@@ -106,7 +106,7 @@ class ProductVariant(BaseVariant):
     """One way to do mul_mat_id.
 
     Attributes:
-        operands: The type that weights and activations are multiplied in. Sums are always f32.
+        operands: The type that weights and activations are multiplied in. Whole sums have 32 bits.
         layout: How it wants the weights: "planes" (see layout.py), "gguf" or "f32".
         binds_weights: They are a storage block, whose size is limited, and not reached by address.
         stores_halves: In a layer, its results are f16 with units, as include/halves.glsl describes.
@@ -114,6 +114,7 @@ class ProductVariant(BaseVariant):
         fuses_glu: It can multiply by gate and up together, and write their GLU.
         sums_slots: In a layer, its down kernel also adds up each token's slots.
         skips_slots: It leaves out a slot whose id is −1.
+        on_matrix_units: It multiplies cooperative matrices.
         is_contender: The plan may pick it unasked.
         matrix_logits_from: From this many multiply-adds in the router, it also computes the logits.
     """
@@ -121,7 +122,7 @@ class ProductVariant(BaseVariant):
     op = "mul_mat_id"
     operands, layout, gather = "f32", "planes", ""
     fuses_glu = skips_slots = True
-    binds_weights = stores_halves = sums_slots = is_contender = False
+    binds_weights = stores_halves = sums_slots = on_matrix_units = is_contender = False
     matrix_logits_from = math.inf
 
     def defaults(self, product: Product) -> Tunables:

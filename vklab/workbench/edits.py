@@ -21,7 +21,11 @@ from vklab.kernels.variant import TIME_LIMIT_S, BaseVariant, Router
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 
-_ANY_VARIANT = Capabilities("any", "", "cpu", matrix_shapes=((16, 8, 16),), fragment_order=PLAIN_ORDER)
+_ANY_VARIANT = replace(
+    Capabilities("any", "", "cpu", fragment_order=PLAIN_ORDER, half_arithmetic=True),
+    matrix_shapes=((16, 8, 16),),
+    byte_matrix_shapes=((16, 8, 16),),
+)
 _GLU = "combine/glu.comp"
 
 

@@ -34,6 +34,7 @@ from vklab.ui.lessons.source import Panel, Source
 from vklab.ui.palette import FAIL, INK, colour
 from vklab.ui.stills import Part
 
+RUNGS = list(VARIANTS)[: list(VARIANTS).index("coopmat_direct") + 1]  # the later ones are side branches
 TUNED_TOGETHER = 3  # the first so many of a variant's tunables make the grid
 
 
@@ -63,10 +64,10 @@ def with_counts(table: pd.DataFrame, spec: MoESpec, device: DeviceChoice = None)
 
 @experiment
 def ladder(device: Device) -> pd.DataFrame:
-    """Every variant on one layer, with its stages, its tiles and the device's limits."""
+    """Every rung on one layer, with its stages, its tiles and the device's limits."""
     (spec,), batches = default_cases(device.capabilities, "lesson")
     # A CPU takes seconds to compile each, so it leaves the slower ways to gather to lesson 02.
-    names = [name for name, each in VARIANTS.items() if each.gather in ("", "sorted") or not device.capabilities.on_cpu]
+    names = [name for name in RUNGS if VARIANTS[name].gather in ("", "sorted") or not device.capabilities.on_cpu]
     return with_counts(vklab.sweep(spec, batches[::-1], variant=names, progress=False, device=device), spec, device)
 
 
@@ -83,7 +84,7 @@ def predict(rows: pd.DataFrame) -> pd.DataFrame:
     """Add to `rows_of` what counting foretells: no load hits a cache, and every unit runs at its peak."""
     waste = np.where(rows["variant"] == "naive", 2, 1)  # it loads and multiplies two rows to keep one
     loads, products = waste * rows["tiles"], waste * rows["tiles"] * rows["tile_tokens"]
-    on_matrix_units = [VARIANTS[name].operands == "f16" for name in rows["variant"]]
+    on_matrix_units = [VARIANTS[name].on_matrix_units for name in rows["variant"]]
     tflop_per_s = np.where(on_matrix_units, rows["matrix_tflop_per_s"], rows["float_tflop_per_s"])
     moved = loads * rows["expert_bytes"] + 4 * rows["d_model"] * (rows["experts"] + 2 * rows["tokens"])
     flops = 2 * rows["d_model"] * (3 * rows["d_ff"] * products + rows["experts"] * rows["tokens"])
