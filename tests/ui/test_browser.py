@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,18 @@ def test_the_recording_is_labelled_and_every_slider_can_be_the_axis(ui):
     expect(ui["main"]).to_contain_text(re.compile(r"(?=.*The fastest kernel, recorded)(?=.*tiled_sorted|.*coopmat)"))
     ui.choose(show="map of the speed-up", over="experts")  # the other axis was experts, so the two swap
     expect(ui["main"]).to_contain_text(re.compile(r"(?=.*Speed-up over llama.cpp)(?=.*batch \(tokens\))(?=.*\d×)"))
+
+
+def test_the_labels_of_many_stage_bars_stay_apart(ui):
+    ui.start(2)
+    ui.press("Stages")
+    ui.tick(True, *(more := ("naive", "tiled_ballot", "coopmat", "coopmat_direct")))
+    ui.settle()
+    expect(ui["detail"]).to_contain_text("coopmat_direct")
+    labels = ui["detail"].locator("text").filter(has_text=re.compile("plan|llama|matvec|naive|tiled|coopmat"))
+    boxes = sorted((box["y"], box["height"]) for box in (label.bounding_box() for label in labels.all()))
+    ui.tick(False, *more)
+    assert len(boxes) >= 7 and min(below[0] - above[0] for above, below in pairwise(boxes)) > 0.8 * boxes[0][1]
 
 
 def test_a_dragged_or_typed_number_moves_the_point_and_the_error_chart(ui):

@@ -202,7 +202,7 @@ def stages(survey: Survey) -> alt.Chart | None:
     chart = charts.stages(pd.DataFrame(rows))
     chart.encoding.y["sort"], chart.encoding.x["axis"]["tickCount"] = None, 4
     chart.encoding.y["scale"] = {"padding": 0.4}
-    chart.encoding.color["legend"] = {"columnPadding": 6, "symbolSize": 60}
+    chart.encoding.color["legend"] = {"columnPadding": 6, "symbolSize": 60, "columns": 5}
     return _fitted(chart, "Time per stage", "the times above, split as in a separate run with timestamps")
 
 

@@ -130,5 +130,7 @@ class Playground:
             texts["text"].layout.display, charts["detail"].layout.display = (
                 (None, "none") if is_text else ("none", None)
             )
+            bars = len(survey.view.ticked) + 1  # each needs a line for its label, so the table above gives way
+            charts["detail"].layout.min_height = f"{min(9 + 1.1 * bars, 24):.1f}em"
             charts["detail"].draw(None if is_text else detail)
         texts["status"].value = panels.notice(problem, "problem") if problem else panels.status(survey)
