@@ -180,12 +180,14 @@ def test_two_threads_share_a_device_and_a_layer(device):
     assert agreed == [True] * 20
 
 
-def test_an_interrupt_returns_while_the_device_works_on(device):
+def test_an_interrupt_returns_while_the_device_works_on(device, request):
     """The program's buffers must outlive the caller, and the next call must work."""
     if device.capabilities.kind != "cpu":
         pytest.skip("a GPU would be done too soon")
     values = {"WORKGROUP": 256, "rounds": 4096, "factor": 0.5, "Sink": device.allocate(4)}
     program = Program(device, [Dispatch("probe", Shader("probes/float_rate.comp"), 256, values)])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         program.run()
