@@ -249,9 +249,9 @@ def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):
         assert count == 1
     (lab.folder / "own.ipynb").write_text(text, "utf-8")
     page = lab.run("own.ipynb")
-    expect(page.locator(".vklab-chart").last).to_contain_text(
-        "gpt-oss-20b"
-    )  # the curves of several models are labelled
+    lab.wait_until_idle(page)
+    curves = page.locator(".jp-CodeCell", has_text="OTHER_MACHINES =").locator(".vklab-chart").last
+    expect(curves).to_contain_text("gpt-oss-20b")  # the curves of several models are labelled
     expect(page.locator(".jp-OutputArea", has_text="Saved runs").first).to_be_visible()
     assert page.locator(".jp-OutputArea", has_text="Traceback").count() == 0
     assert (lab.folder / "new/folder/results.csv").is_file()
