@@ -36,4 +36,5 @@ def test_the_recording_has_every_target_and_says_that_nothing_ran():
         note, table = panel.parts
         assert f"{TARGETS[target].name}: compiled, not run" in note
         chosen = table[table["its own choice"] == "✓"]
-        assert list(chosen["engine"])[:3] == ["vklab", "ggml", "tiled_int8"] and chosen["spills"].iloc[0] == 0
+        on_matrices = ["coopmat_int8"] * (target not in ("rx580", "rx6800", "iris-xe"))
+        assert list(chosen["engine"]) == ["vklab", "ggml", "tiled_int8", *on_matrices] and chosen["spills"].iloc[0] == 0

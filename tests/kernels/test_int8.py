@@ -14,11 +14,10 @@ SPEC = vklab.MoESpec(8, 2, 256, 256, "q8_0")
 KERNELS = ["tiled_int8", "coopmat_int8"]
 
 
-def skip_unless_it_runs(variant, device, format="q8_0"):
-    try:
-        vklab.explain(replace(SPEC, weights=format), 8, variant=variant, device=device)
-    except vklab.Unsupported as error:
-        pytest.skip(str(error))
+def skip_without_matrices(variant, device, format="q8_0"):
+    span = 16 if format == "q6_k" else 32
+    if variant == "coopmat_int8" and not any(k <= span for _, _, k in device.capabilities.byte_matrix_shapes):
+        pytest.skip(f"the device has no matrices of bytes that span {span} columns or fewer")
 
 
 def rounded_as_in_ggml(x):
@@ -31,7 +30,7 @@ def rounded_as_in_ggml(x):
 @pytest.mark.parametrize("format", ["q8_0", "q6_k", "q4_k", "mxfp4"])
 @pytest.mark.parametrize("variant", KERNELS)
 def test_the_only_error_is_that_of_the_rounded_activations(device, format, variant):
-    skip_unless_it_runs(variant, device, format)
+    skip_without_matrices(variant, device, format)
     rng = np.random.default_rng(0)
     w, ids = vklab.quantize(rng.standard_normal((3, 40, 512)), format), rng.integers(3, size=(21, 2))
     x = rng.standard_t(3, (21, 512)).astype(np.float32)
@@ -54,18 +53,25 @@ def test_a_gpus_tiles(device, tile_tokens, vendor):
     "tunables", [dict(tile_tokens=32, tile_rows=128, subgroups=4), dict(tile_tokens=64, tile_rows=32, subgroups=2)]
 )
 def test_several_matrices_for_each_subgroup(device, tunables):
-    skip_unless_it_runs("coopmat_int8", device, "q4_1")
+    skip_without_matrices("coopmat_int8", device, "q4_1")
     spec = vklab.MoESpec(3, 2, 320, 192, "q4_1", expert_bias=True)
     row = vklab.measure(spec, 75, variant="coopmat_int8", tunables=tunables, quick=True, device=device)
     assert row.status == "ok" and 1e-3 < row.error < 1.5e-2
 
 
+def test_they_are_listed_only_when_asked_for(device):
+    listed = [vklab.variants("mul_mat_id", device=device, int8=wanted) for wanted in (False, True)]
+    assert listed[1] == [*listed[0], "tiled_int8", *["coopmat_int8"] * bool(device.capabilities.byte_matrix_shapes)]
+
+
 @pytest.mark.parametrize("variant", KERNELS)
-def test_no_plan_picks_them_and_floats_are_refused(device, variant):
-    skip_unless_it_runs(variant, device)
-    assert [variant in vklab.variants("mul_mat_id", device=device, int8=on) for on in (False, True)] == [False, True]
-    plans = [vklab.explain(vklab.preset("granite-3b"), 512, device=card) for card in recorded_capabilities().values()]
-    assert "it runs only when asked for" in [plan.rejected[variant] for plan in plans]
+def test_no_plan_picks_them_and_floats_are_refused(variant):
+    for limits in recorded_capabilities().values():
+        reason = vklab.explain(vklab.preset("granite-3b"), 512, device=limits).rejected[variant]
+        if variant == "tiled_int8" or limits.byte_matrix_shapes:
+            assert reason == "it runs only when asked for"
+        else:
+            assert reason == "no cooperative matrices of bytes are known on this device"
     with pytest.raises(vklab.Unsupported, match="needs quantized weights, not f16"):
         vklab.explain(vklab.preset("granite-3b", weights="f16"), 512, variant=variant)
 
