@@ -79,8 +79,7 @@ class CoopMatInt8(_OnBytes):
         """One matrix of rows for each subgroup, since their scales take as many registers as a matrix of sums."""
         m, n, _ = self.shape(product)
         widest = 64 if product.registers > 128 and not product.capabilities.on_cpu else 32
-        subgroups = 4 if m == 16 else 8
-        return {"tile_tokens": tile_tokens_for(product, n, widest), "tile_rows": m * subgroups, "subgroups": subgroups}
+        return {"tile_tokens": tile_tokens_for(product, n, widest), "tile_rows": 64, "subgroups": 64 // m}
 
     def launch(self, product: Product, tunables: Tunables) -> Launch:
         m, n, k = self.shape(product)

@@ -17,7 +17,7 @@ SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "�
 _DASH = "M-1,-.2H1V.2H-1Z"
 _COLOURS = {
     "vklab": INK,
-    **dict(zip([*list(VARIANTS)[1:], "plain"], (*_MUTED, *_DARK), strict=True)),
+    **dict(zip([*list(VARIANTS)[1:], "plain"], (*_MUTED, *_DARK), strict=False)),
     **dict(zip(ROUTERS, ("#004488", "#DDAA33", "#BB5566"), strict=False)),
     "ggml": "#EE7733",
     "torch": "#0077BB",

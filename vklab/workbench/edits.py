@@ -21,10 +21,15 @@ from vklab.kernels.variant import TIME_LIMIT_S, BaseVariant, Router
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 
-_ANY_VARIANT = replace(
-    Capabilities("any", "", "cpu", fragment_order=PLAIN_ORDER, half_arithmetic=True),
-    matrix_shapes=((16, 8, 16),),
-    byte_matrix_shapes=((16, 8, 16),),
+_SHAPES = ((16, 8, 16),)
+_ANY_VARIANT = Capabilities(
+    "any",
+    "",
+    "cpu",
+    matrix_shapes=_SHAPES,
+    byte_matrix_shapes=_SHAPES,
+    fragment_order=PLAIN_ORDER,
+    half_arithmetic=True,
 )
 _GLU = "combine/glu.comp"
 
