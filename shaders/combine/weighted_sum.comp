@@ -19,10 +19,14 @@ layout(binding = 6) restrict readonly buffer ExpertScale { float expert_scale[];
 #if HALF_INPUT
 layout(binding = 3) restrict readonly buffer Input { uvec2 inputs[]; };
 layout(binding = 4) restrict readonly buffer InputUnits { float input_units[]; };
-vec4 load(uint index) { return unpack_quad(inputs[index]) * input_units[index / 4]; }
+struct Quad { uvec2 halves; float unit; };
+Quad load(uint index) { return Quad(inputs[index], input_units[index / 4]); }
+vec4 floats(Quad quad) { return unpack_quad(quad.halves) * quad.unit; }
 #else
 layout(binding = 3) restrict readonly buffer Input { vec4 inputs[]; };
-vec4 load(uint index) { return inputs[index]; }
+#define Quad vec4
+Quad load(uint index) { return inputs[index]; }
+vec4 floats(Quad quad) { return quad; }
 #endif
 
 void main() {
@@ -30,12 +34,15 @@ void main() {
     if (token >= tokens) return;
     vec4 before = RESIDUAL ? residual[invocation_index] : vec4(0), sum = vec4(0);
     for (uint first = 0; first < top_k; first += IN_FLIGHT) {
+        Quad quads[IN_FLIGHT];
+        float factors[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint pair = token * top_k + min(first + i, top_k - 1);
-            float share = WEIGHT_ON_INPUT ? 1 : shares[pair];
-            if (EXPERT_SCALE) share *= expert_scale[ids[pair]];
-            sum += share * float(first + i < top_k) * load(pair * QUADS + quad);
+            quads[i] = load(pair * QUADS + quad), factors[i] = WEIGHT_ON_INPUT ? 1 : shares[pair];
+            if (EXPERT_SCALE) factors[i] *= expert_scale[ids[pair]];
         }
+        pin_loads();
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) sum += factors[i] * float(first + i < top_k) * floats(quads[i]);
     }
     precise vec4 after = before + sum;
     outputs[invocation_index] = after;

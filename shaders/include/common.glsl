@@ -18,3 +18,8 @@ layout(constant_id = 0) const uint WORKGROUP = 64;
 
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
+
+// NVIDIA's compiler saves registers by moving each load down to its first use, so that their latencies add up. It
+// moves none past a subgroup's barrier.
+layout(constant_id = 5) const bool PINS_LOADS = false;
+#define pin_loads() if (PINS_LOADS) subgroupBarrier()

@@ -31,14 +31,14 @@ void rank_experts(uint token) {
     float ranking[PLACES];
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         float logit = load_logit(token, min(expert_at(place), experts - 1));
-        ranking[place] = expert_at(place) < experts ? logit : MINUS_INFINITY;
+        ranking[place] = mix(MINUS_INFINITY, logit, expert_at(place) < experts);
     }
     if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE))
         TEAM_SOFTMAX(whole_softmax, ranking)  // otherwise the sum over all experts cancels
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         if (rank_scores && !is_nan(ranking[place])) ranking[place] = exp(log_weight(ranking[place]));
         if (SELECTION_BIAS) ranking[place] += selection_bias[min(expert_at(place), experts - 1)];
-        keys[place] = expert_at(place) < experts ? to_key(ranking[place]) : PADDING_KEY;
+        keys[place] = mix(PADDING_KEY, to_key(ranking[place]), expert_at(place) < experts);
     }
     if (GROUPS > 1) drop_groups();
 }

@@ -88,6 +88,7 @@ void advance(uint lap, uint ring, uint width) {
         load_blocks(own_step + STAGE, width);
     }
     load_cells((ring + DEPTH - 1) % DEPTH, own_step + DEPTH - 1);
+    pin_loads();
     multiply_cells(ring, buffer_start + ring % STAGE * K_SPLIT * width * ROW_VECTORS, width);
     if (ring % STAGE == STAGE - 1) stage_blocks(BUFFER_VECTORS - buffer_start, width);
 }
@@ -101,6 +102,7 @@ void advance(uint lap, uint ring, uint width) {
 
 void multiply(uint width) {
     [[unroll]] for (uint ring = 0; ring + 1 < DEPTH; ring++) load_cells(ring, ring);
+    pin_loads();
     FOR_OWN_BLOCKS(i) {
         uint input_row = pair_of(min(block_row(i) % width, count - 1)) / pairs_per_input;
         first_blocks[i] = input_row * STEPS * 4 + thread % 4;

@@ -13,3 +13,7 @@ shared uvec4 scratch[LARGER(STAGING_VECTORS, ROUND_TOKENS * RESULT_STRIDE)];  //
 #include "matmul/half_weights.glsl"
 #include "matmul/half_inputs.glsl"
 #include "matmul/tile_results.glsl"
+
+void stage_block(Block block, float peak, uint vector) {
+    [[unroll]] for (uint v = 0; v < 2; v++) scratch[vector + v] = halves_at_peak(block, v, peak);
+}

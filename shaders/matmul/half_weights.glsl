@@ -9,10 +9,11 @@ uint weight_halves(Cell cell, Scales scales, float gain, uint pair) {
 #elif defined(WIDE_CODES)
     return pack_quad(vec4(code_floats(cell, pair) * scale, 0, 0)).x;
 #elif defined(HAS_OFFSET)
-    precise f16vec2 codes = unpackFloat2x16(biased_halves(cell, pair)) - float16_t(code_bias(pair));  // exact
-    return packFloat2x16(fma(codes, f16vec2(scale), f16vec2(scales.offset[pair % 2] * gain)));
+    // The bare bits are a subnormal f16. They are centred first, which is exact, or product and offset would cancel.
+    precise f16vec2 codes = unpackFloat2x16(code_halves(cell, pair)) - float16_t(CODE_ZERO * code_unit(pair));
+    return packFloat2x16(fma(codes, f16vec2(scale / code_unit(pair)), f16vec2(scales.offset[pair % 2] * gain)));
 #elif defined(CODE_ZERO)
-    // The bare bits are a subnormal f16, and the zero is a power of two: one multiply-add, rounded once.
+    // With no offset, and a zero that is a power of two, that is one multiply-add, rounded once.
     float16_t raised = float16_t(scale / code_unit(pair)), zero = float16_t(-CODE_ZERO * code_unit(pair));
     f16vec2 codes = unpackFloat2x16(code_halves(cell, pair));
     precise f16vec2 centred = codes + zero;  // for a CPU, which would round the product too

@@ -1,10 +1,6 @@
-// From a tile's sums in shared memory to its outputs, in f32 or as f16 operands for the next product.
-layout(constant_id = 31) const bool HALF_OUTPUT = false;
-layout(constant_id = 32) const bool OUTPUT_PEAKS = false;
-
-layout(binding = 5) restrict writeonly buffer Output { uvec4 outputs[]; };
-layout(binding = 10) restrict writeonly buffer OutputUnits { float output_units[]; };
-layout(binding = 11) restrict buffer OutputPeaks { uint output_peaks[]; };
+// From a tile's sums in shared memory to its outputs.
+#define OutputVector uvec4
+#include "matmul/half_outputs.glsl"
 
 shared uint tile_pairs[TILE_TOKENS], tile_peaks[TILE_TOKENS];
 shared float tile_factors[TILE_TOKENS], slice_factors[SLICES];
@@ -28,7 +24,7 @@ uint result_vector(uint token, uint k_part, uint slice) {
     return token % ROUND_TOKENS * RESULT_STRIDE + (k_part * SLICES + slice) * 5;
 }
 
-// One token's 16 outputs for one strip: add up the parts of K, undo unit and gain, add biases, activate.
+// One token's 16 outputs for one strip: add up the parts of K, and undo unit and gain.
 mat4 finish_block(uint token, uint strip) {
     mat4 results;
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {
@@ -38,9 +34,8 @@ mat4 finish_block(uint token, uint strip) {
             [[unroll]] for (uint part = 0; part < K_SPLIT; part++)
                 sums[m] += uintBitsToFloat(scratch[result_vector(token, part, slice) + quad]);
             sums[m] *= slice_factors[slice] * tile_factors[token];
-            if (EXPERT_BIAS) sums[m] += load_bias_quad(m, expert, (first_strip + strip) * 4 + quad);
         }
-        [[unroll]] for (uint i = 0; i < 4; i++) results[quad][i] = activate(vec2(sums[0][i], sums[1][i]));
+        results[quad] = finish_quad(sums, (first_strip + strip) * 4 + quad);
     }
     return results;
 }

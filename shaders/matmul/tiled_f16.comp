@@ -36,12 +36,8 @@ void stage(uint step, vec2 gains, float input_factor) {
             weights[2 * c + pair % 2][pair / 2] = unpackFloat2x16(weight_halves(cells[c], scales, gains[c], pair));
     }
     if (thread >= 4 * TILE_TOKENS) return;
-    f16vec2 ratio = f16vec2(block.unit * input_factor);
-    [[unroll]] for (uint v = 0; v < 2; v++) {
-        uvec4 halves;
-        [[unroll]] for (uint i = 0; i < 4; i++) halves[i] = packFloat2x16(unpackFloat2x16(block.halves[v][i]) * ratio);
-        scratch[staged(step) + 2 * thread + v] = halves;
-    }
+    [[unroll]] for (uint v = 0; v < 2; v++)
+        scratch[staged(step) + 2 * thread + v] = scaled_halves(block, v, input_factor);
 }
 
 void multiply(uint step, uint token) {

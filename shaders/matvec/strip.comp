@@ -53,6 +53,7 @@ void main() {
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++)
             [[unroll]] for (uint m = 0; m < MATRICES; m++)
                 cells[i][m] = load_cell(matrices_of(m), strip, min(first + i * STEP_STRIDE, STEPS - 1), own_position);
+        pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             // Past the end, multiply by zero: behind a branch the compiler would delay the loads.
             uint step = first + i * STEP_STRIDE;

@@ -41,6 +41,7 @@ void main() {
             if (long_step % STEPS == 0 && quarter == 0)
                 biases[i] = vec2(load_biases(expert, own_row).x, load_biases(expert, own_row + 8).x);
         }
+        pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), pair = first_pair + long_step / STEPS;
             float share = output_share(pair) * float(first + i * STEP_STRIDE < long_steps);

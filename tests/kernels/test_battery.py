@@ -4,7 +4,7 @@ import vklab
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.workbench.battery import CASES, Trial, run_case
 
-QUICK = (*ROUTERS, "plain", "matvec", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct")
+QUICK = (*ROUTERS, "plain", "matvec", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "coopmat_stream")
 TRIALS = [
     pytest.param(case, variant, id=f"{variant}-{case.name}", marks=[pytest.mark.slow] * (variant not in QUICK))
     for op, variants in {"topk_moe": ROUTERS, "mul_mat_id": VARIANTS}.items()

@@ -34,6 +34,9 @@ def check_decoding(device, w, variant, columns):
     """Multiplying by the identity gives back each weight."""
     if variant not in vklab.variants("mul_mat_id", device=device, int8=True):
         pytest.skip(f"{device.name} cannot run {variant}")
+    spans = [k for _, _, k in device.capabilities.byte_matrix_shapes]
+    if variant == "coopmat_int8" and w.format in ("q6_k", "q3_k", "q2_k", "iq2_s", "iq2_xs") and min(spans) > 16:
+        pytest.skip(f"{w.format} has a scale for each 16 weights, and this device's matrices span more")
     y = vklab.mul_mat_id(w, np.eye(w.shape[2])[columns], np.ones((len(columns), 1), int), variant, device=device)
     expected = gguf.quants.dequantize(w.raw, FORMATS[w.format].ggml_type)[1].T[columns]
     assert not judge(y[:, 0], expected, 2e-3 if VARIANTS[variant].operands == "f16" else 1e-6).fault
@@ -61,7 +64,7 @@ def test_a_row_that_ends_in_half_a_step(device, format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["q4_1", "q3_k", "q2_k", "iq4_xs", "iq3_s", "iq2_xxs"])
+@pytest.mark.parametrize("format", ["q5_k", "q4_1", "q3_k", "q2_k", "iq4_xs", "iq3_s", "iq2_xxs"])
 @pytest.mark.parametrize("spread", [1e-4, 1e4])
 @pytest.mark.parametrize("variant", ["coopmat", "tiled_f16"])
 def test_weights_far_from_one_survive_f16_operands(device, format, spread, variant):

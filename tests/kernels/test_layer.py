@@ -9,7 +9,7 @@ from vklab.moe import reference
 from vklab.moe.accuracy import judge
 from vklab.moe.presets import PRESETS
 
-PATHS = ["matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct"]
+PATHS = ["matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "coopmat_stream"]
 
 
 def check(layer, tokens, **choice):

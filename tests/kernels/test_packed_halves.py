@@ -40,10 +40,12 @@ def test_a_gpus_tiles(halves, activation, tile_tokens):
     assert row.status == "ok" and row.error < 1.5e-3
 
 
-def test_the_plan_takes_it_on_a_radeon_without_matrix_units_once_arithmetic_is_the_limit():
+def test_the_plan_takes_it_on_a_gpu_without_matrix_units_where_packed_f16_is_known_to_pay():
     def choice(card, tokens=512, spec=GRANITE):
         return vklab.explain(spec, tokens, device=CARDS[card]).variant
 
-    assert [choice("rx6800", tokens) for tokens in (32, 512)] == ["tiled_sorted", "tiled_f16"]
+    assert [choice("rx6800", tokens) for tokens in (1, 32, 512)] == ["matvec_fused", "tiled_f16", "tiled_f16"]
+    plain_nvidia = replace(CARDS["h100"], matrix_shapes=(), fragment_order=(), half_arithmetic=True)
+    assert vklab.explain(GRANITE, 512, device=plain_nvidia).variant == "tiled_f16"
     assert choice("rx6800", spec=replace(GRANITE, weights="f32")) == choice("rx580") == "tiled_sorted"
     assert "only on AMD" in vklab.explain(GRANITE, 512, device=CARDS["a770"]).rejected["tiled_f16"]

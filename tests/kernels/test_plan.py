@@ -1,7 +1,7 @@
 """The plan is pure, so these need no device."""
 
 from dataclasses import replace
-from itertools import product
+from itertools import groupby, product
 
 import pytest
 
@@ -28,13 +28,18 @@ XE = Capabilities("Xe", subgroup_size=16, min_subgroup_size=16, matrix_shapes=((
 
 
 @pytest.mark.parametrize(
-    ("device", "tiles"), [(HOPPER, "coopmat_direct"), (RDNA3, "coopmat"), (XE, "coopmat"), (RDNA2, "tiled_sorted")]
+    ("device", "tiles"),
+    [
+        (HOPPER, ["coopmat_stream", "coopmat_direct"]),
+        (RDNA3, ["coopmat"]),
+        (XE, ["coopmat"]),
+        (RDNA2, ["tiled_sorted"]),
+    ],
 )
 @pytest.mark.parametrize("name", PRESETS)
 def test_no_model_lands_on_a_slow_path(name, device, tiles):
     chosen = [vklab.explain(preset(name), tokens, device=device).variant for tokens in (1, 2, 5, 9, 33, 200, 900, 4096)]
-    switch = chosen.index(tiles)
-    assert switch > 0 and chosen == ["matvec_fused"] * switch + [tiles] * (len(chosen) - switch)
+    assert [name for name, _ in groupby(chosen)] == ["matvec_fused", *tiles]
 
 
 @pytest.mark.parametrize("experts", [32, 40, 256, 257])
@@ -128,5 +133,5 @@ def test_a_variant_that_fits_gate_and_up_but_not_down_is_passed_over():
 
 def test_few_active_experts_are_spread_along_k_and_one_token_for_each_stays_on_the_mat_vec():
     mixtral = vklab.explain(preset("mixtral-8x7b"), 2, device=HOPPER)
-    assert (mixtral.variant, mixtral.down.tunables["k_split"]) == ("coopmat_direct", 4)
+    assert (mixtral.variant, mixtral.down.tunables["k_split"]) == ("coopmat_stream", 8)
     assert vklab.explain(preset("llama-4-scout"), 2, device=HOPPER).variant == "matvec_fused"

@@ -28,12 +28,13 @@ def check(device, spec, tokens, variant, tunables, stages=("gate_up", "down")):
 
 @pytest.fixture
 def direct(device, monkeypatch):
-    """coopmat_direct, on emulated fragments where the device lacks the real ones."""
+    """For coopmat_direct and coopmat_stream: emulated fragments, where the device lacks the real ones."""
     if not device.capabilities.matrix_shapes:
         pytest.skip("the device has no f16 arithmetic")
     if not device.capabilities.fragment_order:
         plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
-        monkeypatch.setattr(type(VARIANTS["coopmat_direct"]), "plugs", plugs)
+        for name in ("coopmat_direct", "coopmat_stream"):
+            monkeypatch.setattr(type(VARIANTS[name]), "plugs", plugs)
     return device.claiming(fragment_order=device.capabilities.fragment_order or PLAIN_ORDER)
 
 
@@ -63,23 +64,23 @@ LARGE_GPU = Capabilities(
 )
 
 
-def default_tiles(format):
-    """What coopmat_direct starts from, narrowest first, for shapes and batches that reach each of its rules."""
+def default_tiles(format, variant):
+    """What the variant starts from, narrowest first, for shapes and batches that reach each of its rules."""
     plans = [
-        vklab.explain(MoESpec(64, 8, d_model, 512, format), tokens, variant="coopmat_direct", device=LARGE_GPU)
+        vklab.explain(MoESpec(64, 8, d_model, 512, format), tokens, variant=variant, device=LARGE_GPU)
         for d_model in (2048, 2880 if FORMATS[format].block <= 32 else 2304)
-        for tokens in (8, 64, 128, 192, 256, 512, 4096)
+        for tokens in (8, 64, 128, 192, 256, 512, 1024, 4096)
     ]
     return [dict(plan.kernels[stage].tunables) for plan in plans for stage in ("gate_up", "down")]
 
 
 def needs_48_kib(tile):
-    return tile["tile_tokens"] * tile["stage"] > 96
+    return tile["tile_tokens"] * tile.get("stage", 1) > 96
 
 
-def formats_with_default_tiles():
+def formats_with_default_tiles(variant):
     """Every format and every default tile at least once. All their combinations would take a quarter of an hour."""
-    tiles, cases = {format: default_tiles(format) for format in FORMATS}, []
+    tiles, cases = {format: default_tiles(format, variant) for format in FORMATS}, []
 
     def unused(format):
         return [tile for tile in tiles[format] if tile not in [used for _, used in cases]]
@@ -93,13 +94,32 @@ def formats_with_default_tiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "tile"), formats_with_default_tiles())
+@pytest.mark.parametrize(("format", "tile"), formats_with_default_tiles("coopmat_direct"))
 def test_direct_defaults_in_every_format(direct, format, tile):
     """Each of two experts gets a full tile and a part of another."""
     if needs_48_kib(tile) and direct.capabilities.shared_bytes < 48 << 10:
         pytest.skip("this tile needs more shared memory than the device has")
     width = 64 * math.lcm(4, tile["k_split"])
     check(direct, MoESpec(2, 2, width, width, format), tile["tile_tokens"] * 11 // 8, "coopmat_direct", tile)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "tile"), formats_with_default_tiles("coopmat_stream"))
+def test_stream_defaults_in_every_format(direct, format, tile):
+    """Each subgroup goes round its loop twice."""
+    width = 64 * math.lcm(4, 2 * tile["k_split"] * tile["in_flight"])
+    check(direct, MoESpec(2, 2, width, width, format), tile["tile_tokens"] * 11 // 8, "coopmat_stream", tile)
+
+
+def test_stream_with_biases_and_for_the_logits(direct):
+    tile = dict(tile_tokens=16, k_split=3, in_flight=1)
+    check(direct, replace(SPEC, d_model=384), 29, "coopmat_stream", tile, ("logits", "gate_up", "down"))
+
+
+def test_stream_with_steps_that_its_subgroups_do_not_share_evenly(device):
+    if not device.capabilities.fragment_order:
+        pytest.skip("emulated fragments need every subgroup at every product")
+    check(device, SPEC, 13, "coopmat_stream", dict(k_split=2, in_flight=1))
 
 
 @pytest.mark.slow

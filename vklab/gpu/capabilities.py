@@ -55,6 +55,11 @@ class Capabilities:
         return self.kind == "cpu"
 
     @property
+    def sinks_loads(self) -> bool:
+        """Whether the compiler delays loads to save registers. shaders/include/common.glsl has the remedy."""
+        return self.vendor == "nvidia"
+
+    @property
     def label(self) -> str:
         """The name to print beside a figure."""
         if self.name.startswith("llvmpipe"):

@@ -77,12 +77,11 @@ class TiledF16(OnHalfTiles):
     name, main_file = "tiled_f16", "matmul/tiled_f16.comp"
     technique = "Sorted tiles on packed f16 multiply-adds, with sums in f32."
     tunables = {"workgroup": (32, 64, 128, 256), "tile_tokens": (2, 4, 8, 16, 32)}
-    # Not fitted: the f32 tiles' figures, with arithmetic sped up by the ratio of their instructions on RDNA2.
-    pace, overhead_us = Pace(20e3, 15e3, 190e3), 22.0
+    pace, overhead_us = Pace(20e3, 20e3, 160e3), 21.0
 
     def objection(self, product: Product) -> str:
-        if product.capabilities.vendor != "amd":
-            return "packed f16 is known to save instructions only on AMD's GPUs"
+        if product.capabilities.vendor not in ("amd", "nvidia"):
+            return "packed f16 is known to save instructions only on AMD's and NVIDIA's GPUs"
         return super().objection(product)
 
     def defaults(self, product: Product) -> Tunables:

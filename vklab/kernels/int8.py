@@ -76,8 +76,10 @@ class CoopMatInt8(_OnBytes):
         return max(fitting)
 
     def defaults(self, product: Product) -> Tunables:
-        """One matrix of rows for each subgroup, since their scales take as many registers as a matrix of sums."""
+        """The scales of a matrix of rows take as many registers as a matrix of sums, so mostly a subgroup has one."""
         m, n, _ = self.shape(product)
+        if product.capabilities.vendor == "nvidia":
+            return {"tile_tokens": tile_tokens_for(product, n, 32), "tile_rows": 128, "subgroups": 4}
         widest = 64 if product.registers > 128 and not product.capabilities.on_cpu else 32
         return {"tile_tokens": tile_tokens_for(product, n, widest), "tile_rows": 64, "subgroups": 64 // m}
 

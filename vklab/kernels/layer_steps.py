@@ -124,6 +124,7 @@ class LayerSteps:
         values = added | {"Input": outputs.values, "Output": y, "Shares": self.routing.shares}
         values |= {"tokens": self.plan.tokens, "top_k": spec.top_k, "WEIGHT_ON_INPUT": weighed}
         values |= {"WORKGROUP": 128, "QUADS": quads, "IN_FLIGHT": min(8, next_power_of_two(spec.top_k))}
+        values["PINS_LOADS"] = kernel.product.capabilities.sinks_loads
         values |= {"InputUnits": outputs.units} if self.in_halves else {}
         shader = Shader("combine/weighted_sum.comp", (("HALF_INPUT", self.in_halves),))
         offered = {"Ids": self.routing.ids, "ExpertScale": None}

@@ -93,6 +93,9 @@ class FusedMatVec(MatVec):
             f"a workgroup of {workgroup} does not divide into whole subgroups, and into groups of {4 * row_pairs}",
         )
         constants |= {"ROW_PAIRS": row_pairs, "IN_FLIGHT": tunables["in_flight"]}
+        # With one small cell in flight, the registers that pinning takes would cost more subgroups than it is worth.
+        has_loads = tunables["in_flight"] > 1 or FORMATS[product.format].code_bits > 4
+        constants["PINS_LOADS"] = has_loads and product.capabilities.sinks_loads
         return Launch(self._vectors(product) * product.strips * 8 // row_pairs, constants)
 
     def objection(self, product: Product) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.errors import Unsupported
-from vklab.kernels import coopmat, halves, int8, matvec, router, standalone, tiled
+from vklab.kernels import coopmat, fragments, halves, int8, matvec, router, standalone, tiled
 from vklab.kernels.variant import BaseVariant, ProductVariant, Router
 
 _VARIANTS: list[ProductVariant] = [
@@ -15,7 +15,8 @@ _VARIANTS: list[ProductVariant] = [
     matvec.FusedMatVec(),
     *map(tiled.Tiled, tiled.Tiled.TECHNIQUES),
     coopmat.CoopMat(),
-    coopmat.DirectCoopMat(),
+    fragments.DirectCoopMat(),
+    fragments.StreamCoopMat(),
     halves.TiledF16(),
     int8.TiledInt8(),
     int8.CoopMatInt8(),

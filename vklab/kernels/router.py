@@ -16,15 +16,16 @@ from vklab.moe.spec import MoESpec
 def logits_step(job: RouterJob, x: Any, router: Any) -> Dispatch:
     limits, lanes, tokens, units = job.capabilities, job.lanes, job.tokens, job.capabilities.compute_units
     quads, expert_tiles = padded(job.spec.d_model) // 4, ceil_div(job.spec.experts, 4)
-    tile_tokens = min(8, next_power_of_two(tokens * expert_tiles / (2 * units)), next_power_of_two(tokens))
+    widest = 8 if lanes.registers(limits) >= 128 else 4
+    tile_tokens = min(widest, next_power_of_two(tokens * expert_tiles / (3 * units)), next_power_of_two(tokens))
     workgroups = expert_tiles * ceil_div(tokens, tile_tokens)
     # A few workgroups are made large, for latency. Many are kept small, which saves on reductions.
-    wide = 1024 if workgroups <= units else 256 if workgroups <= 4 * units else 64
+    wide = 1024 if workgroups <= units else 256 if workgroups <= 2 * units else 128
     values: dict[str, Any] = lanes.constants(
         1 if limits.on_cpu else min(wide, next_power_of_two(quads), limits.largest_workgroup(lanes.hardware))
     )
     values |= {"QUADS": quads, "TILE_TOKENS": tile_tokens, "tokens": tokens, "experts": job.spec.experts}
-    values |= {"Input": x, "Router": router, "Logits": job.logits}
+    values |= {"Input": x, "Router": router, "Logits": job.logits, "PINS_LOADS": limits.sinks_loads}
     return Dispatch("logits", Shader("router/logits.comp", (lanes.define,)), workgroups, values, lanes.hardware)
 
 

@@ -76,12 +76,13 @@ def _with_scale(ggml_type: GGMLType, bits: int, half_peak: float) -> Format:
 
 
 def _with_offset(ggml_type: GGMLType, bits: int) -> Format:
-    return Format(ggml_type, bits, partial(planes.split_with_offset, bits=bits), coarse_bytes=4, units=(0, 2))
+    split = partial(planes.split_with_offset, bits=bits)
+    return Format(ggml_type, bits, split, coarse_bytes=4, half_peak=2.0 ** (bits - 9), units=(0, 2))
 
 
 def _k_with_minimum(ggml_type: GGMLType, bits: int) -> Format:
     encoder = partial(k_quants.encode_with_minimum, bits=bits)
-    return Format(ggml_type, bits, partial(planes.split_k, bits=bits), 4, 4, encoder, units=(0, 2))
+    return Format(ggml_type, bits, partial(planes.split_k, bits=bits), 4, 4, encoder, 2.0 ** (bits - 9), units=(0, 2))
 
 
 def _no_kernels(blocks: np.ndarray) -> planes.Planes:
@@ -107,7 +108,7 @@ FORMATS = {
         _with_scale(GGMLType.Q4_0, 4, half_peak=2.0**-6),
         Format(GGMLType.MXFP4, 4, planes.split_mxfp4, 2, half_peak=8.0, units=()),
         Format(GGMLType.Q3_K, 3, planes.split_q3_k, 4, 4, half_peak=2.0**-7, units=(108,), can_encode=False),
-        Format(GGMLType.Q2_K, 2, planes.split_q2_k, 4, 4, units=(80, 82), can_encode=False),
+        Format(GGMLType.Q2_K, 2, planes.split_q2_k, 4, 4, half_peak=2.0**-7, units=(80, 82), can_encode=False),
         _with_codebook(GGMLType.IQ4_NL, 4, codebooks.split_iq4_nl, 4),
         _with_codebook(GGMLType.IQ4_XS, 4, codebooks.split_iq4_xs, 2, 2),
         _with_codebook(GGMLType.IQ3_S, 3, codebooks.split_iq3_s, 4, 2),
