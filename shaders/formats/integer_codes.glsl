@@ -17,9 +17,7 @@ float code_unit(uint pair) { return low_bit(pair) == 0 ? 1.0 / (1 << 24) : 1.0 /
 
 // In the f16 number 1024 the last bit is worth 1, in 256 the third, and in 64 the fifth: OR-ing a code in adds it.
 const uint TWO_1024S = 0x64006400, TWO_EXPONENT_STEPS = 0x04000400;
-uint biased_halves(Cell cell, uint pair) {
-    return code_halves(cell, pair) | TWO_1024S - low_bit(pair) * TWO_EXPONENT_STEPS;
+vec2 code_floats(Cell cell, uint pair) {
+    uint biased = code_halves(cell, pair) | TWO_1024S - low_bit(pair) * TWO_EXPONENT_STEPS;
+    return unpackHalf2x16(biased) - float(CODE_ZERO + (1024 >> low_bit(pair)));
 }
-float code_bias(uint pair) { return CODE_ZERO + (1024 >> low_bit(pair)); }
-
-vec2 code_floats(Cell cell, uint pair) { return unpackHalf2x16(biased_halves(cell, pair)) - code_bias(pair); }

@@ -13,7 +13,8 @@ shared uint tile_pairs[TILE_TOKENS];
 
 #define OBSERVE_BALLOT(pair, ballot, earlier_rounds, earlier_teams, place) \
     if (pair < pairs)                                                      \
-        notes[pair] = uint[](pair / WORKGROUP, team, lane, ballot[lane / 32] >> lane % 32 & 1, earlier_rounds, earlier_teams, place)
+        notes[pair] = uint[](pair / WORKGROUP, team, lane, ballot[lane / 32] >> lane % 32 & 1, \
+                             earlier_rounds, earlier_teams, place)
 #define COUNTED  // leaves out gather(), which finds its expert from a tile's number
 #include "gather/ballot.glsl"
 

@@ -11,7 +11,8 @@ void drop_groups() {
     [[unroll]] for (uint group = 0; group < GROUPS; group++) {
         uint rank = 0;
         [[unroll]] for (uint rival = 0; rival < GROUPS; rival++)
-            rank += uint(rival < group ? group_keys[rival] >= group_keys[group] : group_keys[rival] > group_keys[group]);
+            rank += uint(rival < group ? group_keys[rival] >= group_keys[group]
+                                       : group_keys[rival] > group_keys[group]);
         kept |= uint(rank < GROUPS_KEPT) << group;
     }
     [[unroll]] for (uint place = 0; place < PLACES; place++)

@@ -23,7 +23,9 @@ void main() {
         mat4 rows;
         [[unroll]] for (uint e = 0; e < 4; e++) rows[e] = router[min(first_expert + e, experts - 1) * QUADS + quad];
         vec4 inputs[TILE_TOKENS];
-        [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) inputs[t] = x[min(first_token + t, tokens - 1) * QUADS + quad];
+        [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
+            inputs[t] = x[min(first_token + t, tokens - 1) * QUADS + quad];
+        }
         pin_loads();
         [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] += inputs[t] * rows;
     }

@@ -2,7 +2,7 @@
 
     ./run python tests/ui/latency.py
 
-Each move is made once the work before it is done, and again while that work is still going on.
+Moves are made first while the work before them is still going on, and then once it is done.
 """
 
 import queue
@@ -17,8 +17,8 @@ from vklab.ui.playground.worker import Worker
 
 QWEN = {"model": "qwen3.6-35b", "weights": "q4_k", "experts": 256, "top_k": 8}
 GPT_OSS = {"model": "gpt-oss-20b", "weights": "mxfp4", "experts": 32, "top_k": 4}
-WHEN_DONE = [{"tokens": 32}, {"top_k": 4}, QWEN]
-WHILE_BUSY = [{"tokens": 4}, {"top_k": 6}, {"tokens": 16}, {"top_k": 2}, {"routing": "zipf"}, GPT_OSS]
+WHILE_BUSY = [{"tokens": 4}, {"top_k": 6}, QWEN, {"tokens": 16}, {"top_k": 2}, {"routing": "zipf"}, GPT_OSS]
+WHEN_DONE = [{"tokens": 32}, {"top_k": 3}]
 
 
 def main():
@@ -38,7 +38,7 @@ def main():
     print(source.label)
     with closing(Worker(view, lambda *report: reports.put(report))) as worker:
         wait("the first point", lambda survey: survey.current)
-        for move in WHEN_DONE + WHILE_BUSY:
+        for move in WHILE_BUSY + WHEN_DONE:
             if move in WHEN_DONE:
                 worker.request(view)
                 wait("  the rest of the view", lambda survey: not (survey.jobs or survey.spare_jobs))

@@ -31,6 +31,7 @@ KERNELS = (
     "tiled_serial",
     "coopmat",
     "coopmat_direct",
+    "coopmat_stream",
 )
 GRID: dict[str, list[Any]] = {
     "model": ["granite-3b"],
