@@ -188,6 +188,15 @@ def test_saved_rivals_and_repeats_stay_apart():
     assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
 
 
+def test_a_side_with_a_refused_row_names_its_build_once():
+    rows = [
+        {"engine": "ggml", "build": "ggml, edited"},
+        {"engine": "ggml", "build": "ggml 1; a.comp edited", "tokens": 2},
+    ]
+    outcome = replace(vklab.compare(saved(*rows), saved(*rows)), names=("ggml", "ggml, edited"))
+    assert "- **after**: ggml 1; a.comp edited\n" in outcome.markdown
+
+
 def test_two_machines_are_both_named():
     outcome = vklab.compare(saved({}), saved({"device": "Other"}))
     assert "- **before**: a table; GPU\n- **after**: a table; Other\n" in outcome.markdown

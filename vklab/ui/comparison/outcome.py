@@ -120,7 +120,7 @@ class Comparison:
             elif before or after:
                 common.append((name, before or after))
         for role, name in zip(ROLES, self.names, strict=True):
-            builds = self._values(role, "build")
+            builds = [each for each in self._values(role, "build") if each != name]  # a refused row has only the name
             if builds and all(part in f"{role} {builds[0]}" for part in name.split(", ")):
                 own[role].remove(name)  # the build says all of it
             own[role] += builds + [f"shaders {each}" for each in self._values(role, "shader_hash")]
