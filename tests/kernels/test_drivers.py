@@ -79,7 +79,8 @@ def test_only_one_function_rounds_by_packing():
 
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_a_device_without_f16_arithmetic_is_asked_for_none(device, tokens):
-    plain = replace(device.capabilities, kind="discrete", matrix_shapes=(), fragment_order=(), truncates_halves=True)
+    lacks = dict(matrix_shapes=(), fragment_order=(), half_arithmetic=False)
+    plain = replace(device.capabilities, kind="discrete", truncates_halves=True, **lacks)
     op_capability, float16 = 2 << 16 | 17, 9
     for step in dry_steps(vklab.explain(vklab.preset("granite-1b"), tokens, device=plain)):
         assert not has_instruction(step, op_capability, float16), step.shader.path

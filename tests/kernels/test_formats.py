@@ -93,3 +93,5 @@ def test_pooled_weights_repack_and_decode_as_their_bytes_do(format, monkeypatch)
     plain = quantized.Quantized(pooled.raw, format, pooled.shape)
     assert isinstance(pooled, quantized.Pooled) and len(np.unique(pooled.picks, axis=0)) == 3
     assert np.array_equal(repack(pooled), repack(plain)) and np.array_equal(pooled.dequantize(), plain.dequantize())
+    x = np.random.default_rng(1).standard_normal((5, 256))
+    assert np.allclose(*(quantized.multiply_expert(each, 2, x) for each in (pooled, plain)), rtol=0, atol=1e-12)

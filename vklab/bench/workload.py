@@ -46,6 +46,7 @@ class Workload:
         self._x, self._expected = np.zeros((0, spec.d_model), np.float32), np.zeros((0, spec.d_model))
         self._product: tuple[Any, np.ndarray] | None = None
         self._made: dict[str, Any] = {}
+        self._active: dict[tuple[str, int], float] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child process makes the random numbers for itself."""
@@ -156,11 +157,11 @@ class Workload:
 
     def active_experts(self, point: Point) -> float:
         """The mean over the layers of a submission, as if each were given the first one's input."""
-        if point.op == "layer":
-            ids = [reference.choose(self.spec, self.x(point.tokens) @ router.T) for router in self.routers]
-        else:
-            ids = list(self.inputs(point)[1])
-        return float(np.mean([len(np.unique(each)) for each in ids]))
+        if (key := (point.op, point.tokens)) not in self._active:
+            x, *tables = self.inputs(point)
+            ids = tables[0] if tables else [reference.choose(self.spec, x @ router.T) for router in self.routers]
+            self._active[key] = float(np.mean([len(np.unique(each)) for each in ids]))
+        return self._active[key]
 
     def judge(self, point: Point, output: Output, standard: Standard, second: bool = False) -> Verdict:
         rows, count = slice(second, second + point.tokens), point.tokens + 1

@@ -60,17 +60,26 @@ class Pooled(Quantized):
 
     @cached_property
     def decoded_pool(self) -> np.ndarray:
-        return self.pool.dequantize()
+        return self.pool.dequantize().astype(np.float64)
 
 
 def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
     """One expert's matrix as float32 [rows, cols]."""
     if isinstance(weights, Pooled):
-        return weights.decoded_pool[weights.picks[expert]].reshape(weights.shape[1:])
+        return weights.decoded_pool[weights.picks[expert]].reshape(weights.shape[1:]).astype(np.float32)
     format = GGML_FORMATS[weights.format]
     # The decoder works on 16 rows at a time: longer rows mean fewer, larger calls.
     rows = weights.shape[1]
     return format.decode(weights.raw[expert].reshape(rows // math.gcd(rows, 16), -1)).reshape(weights.shape[1:])
+
+
+def multiply_expert(weights: Quantized, expert: int, x: np.ndarray) -> np.ndarray:
+    """x [tokens, cols] times one expert's matrix, as float64 [tokens, rows]."""
+    x = x.astype(np.float64)
+    if isinstance(weights, Pooled):
+        products = {band: x @ weights.decoded_pool[band].T for band in set(weights.picks[expert])}
+        return np.hstack([products[band] for band in weights.picks[expert]])
+    return x @ decode_expert(weights, expert).astype(np.float64).T
 
 
 def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int, int]:

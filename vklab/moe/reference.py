@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from vklab.moe.quantized import Quantized, decode_expert
+from vklab.moe.quantized import Quantized, multiply_expert
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 from vklab.parallel import parallel_map
@@ -91,7 +91,7 @@ def glu(spec: MoESpec, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 
 def _project(matrices: Quantized, expert: int, x: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    product = x.astype(np.float64) @ decode_expert(matrices, expert).astype(np.float64).T
+    product = multiply_expert(matrices, expert, x)
     return product if bias is None else product + bias[expert]
 
 

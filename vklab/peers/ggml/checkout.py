@@ -96,9 +96,8 @@ class Checkout:
 
     def swap(self, modules: Mapping[str, tuple[str, bytes]]) -> None:
         """Replace those that the edits change. `modules` has a pipeline's name and the code for each hash."""
-        for module, (pipeline, code) in modules.items():
-            if module not in self._swapped:
-                self._swapped[module] = self._swap(module, pipeline, code)
+        new, _ = [module for module in modules if module not in self._swapped], self._variants  # not in each thread
+        self._swapped |= zip(new, parallel_map(lambda module: self._swap(module, *modules[module]), new), strict=True)
 
     def review(self, ran: Mapping[str, str]) -> str:
         """Given a pipeline's name for each module that ran: raises if no edit did, and names those that did not."""
