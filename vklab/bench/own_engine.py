@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +160,7 @@ class OwnRunner(Runner):
             self._copies[key] = [first, *(resident.duplicate_experts(device, first) for _ in range(copies - 1))]
         if not self._routers:
             distinct = {id(router): router for router in workload.routers}.values()
-            self._routers = [resident.upload_router(device, workload.weights, router) for router in distinct]
+            self._routers = parallel_map(partial(resident.upload_router, device, workload.weights), distinct)
         experts, routers, chained = self._copies[key], self._routers, workload.chained
         x = device.upload(pad_last(workload.inputs(point)[0]))
 

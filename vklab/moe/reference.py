@@ -1,7 +1,9 @@
 """What every kernel must compute, in float64. This is the yardstick, never a back end."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -12,6 +14,11 @@ from vklab.moe.weights import LayerWeights
 from vklab.parallel import parallel_map
 
 _thread_pools = cache(ThreadpoolController)
+
+
+def _single_blas_thread() -> AbstractContextManager[Any]:
+    """BLAS's own threads would compete with ours, and spin after each product on the cores that are timed."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def _softmax(logs: np.ndarray) -> np.ndarray:
@@ -74,7 +81,8 @@ def topk_moe(spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None = None) 
 
 
 def router_logits(weights: LayerWeights, x: np.ndarray) -> np.ndarray:
-    logits = x.astype(np.float64) @ weights.router.astype(np.float64).T
+    with _single_blas_thread():
+        logits = x.astype(np.float64) @ weights.router.astype(np.float64).T
     return logits if weights.router_bias is None else logits + weights.router_bias
 
 
@@ -103,7 +111,7 @@ def _by_expert(ids: np.ndarray, width: int, apply: Callable[[int, np.ndarray, np
         tokens, slots = np.nonzero(ids == expert)
         result[tokens, slots] = apply(expert, tokens, slots)
 
-    with _thread_pools().limit(limits=1, user_api="blas"):  # the experts already fill the cores
+    with _single_blas_thread():
         parallel_map(fill, np.unique(ids[ids >= 0]))
     return result
 
