@@ -92,7 +92,7 @@ def test_the_portability_subset_is_named_where_it_exists(device, monkeypatch):
 
 @pytest.mark.parametrize(
     ("free_gib", "model", "copies"),
-    [(78, "granite-3b", 32), (60, "qwen3.6-35b", 32), (3.5, "granite-3b", 4), (0.5, "granite-3b", 1)],
+    [(78, "granite-3b", 32), (72, "qwen3.6-35b", 32), (3.5, "granite-3b", 4), (0.5, "granite-3b", 1)],
 )
 def test_copies_of_the_weights_follow_the_free_memory(device, monkeypatch, free_gib, model, copies):
     card = device.claiming(memory_bytes=80 * GIB)
@@ -184,3 +184,10 @@ def test_a_limit_that_is_no_time_is_refused(device, monkeypatch, value):
     monkeypatch.setenv("VKLAB_SUBMISSION_S", value)
     with pytest.raises(ValueError, match="VKLAB_SUBMISSION_S must be a positive number"):
         vklab.MoELayer.random(SMALL, device=device)(np.ones(256))
+
+
+def test_two_builds_of_ggml_fit_beside_vklab_with_both_layouts_of_gate_and_up(device):
+    spec, free = vklab.preset("mixtral-8x7b"), 78 * GIB
+    size = spec.experts * spec.expert_bytes
+    copies = Method(free_bytes=free).copies(size, device.claiming(memory_bytes=80 * GIB).capabilities)
+    assert 0.7 * free < copies * size * (1 + 2 * 5 / 3) < 0.9 * free

@@ -12,8 +12,11 @@ CACHE_BYTES = {"gpu": 256 << 20, "cpu": 64 << 20}  # Vulkan does not tell; these
 
 
 def share_of(free_bytes: int) -> int:
-    """The memory for one engine's copies of the weights, or for one probe. A small card needs the rest for others."""
-    return free_bytes // (4 if free_bytes > 16 * GIB else 8)
+    """The memory for one engine's copies of the weights, or for one probe.
+
+    ggml takes 5/3 of this, since it holds gate and up both apart and merged, and two builds must fit beside vklab.
+    """
+    return free_bytes // (5 if free_bytes > 16 * GIB else 8)
 
 
 @dataclass(frozen=True)
