@@ -188,6 +188,13 @@ def test_saved_rivals_and_repeats_stay_apart():
     assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
 
 
+def test_saved_rows_of_ggml_pair_up_by_backend():
+    vulkan, cuda = ({"engine": "ggml", "build": f"ggml 1.1.1 (abc), {each} on GPU"} for each in ("vulkan", "cuda"))
+    table = vklab.compare(saved(vulkan, cuda), saved(cuda | {"time_us": 50.0}, {"engine": "ggml"})).table
+    assert dict(zip(table.setting, table.speedup, strict=True)) == {"backend=vulkan": 1, "backend=cuda": 2}
+    assert list(vklab.compare(saved(vulkan), saved(cuda | {"time_us": 50.0})).table.speedup) == [2]
+
+
 def test_a_side_with_a_refused_row_names_its_build_once():
     rows = [
         {"engine": "ggml", "build": "ggml, edited"},

@@ -17,7 +17,7 @@ from vklab.bench.grid import RIVAL_AXES, axis_values, expand
 from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
 from vklab.bench.measure import Bench, find_engine, names_a_build
 from vklab.bench.point import FURTHER_SETTINGS, Point
-from vklab.bench.results import check_table
+from vklab.bench.results import check_table, ggml_backends
 from vklab.bench.results_file import load_results
 from vklab.bench.sizes import default_cases, method_for
 from vklab.files import check_path
@@ -34,7 +34,7 @@ from vklab.progress import progress_bar
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")
 _SHAPE = ["model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op"]
-_RIVALS = ["engine", "variant", "router", "subgroup_size", "fuse_glu", "tunables"]
+_RIVALS = ["engine", "backend", "variant", "router", "subgroup_size", "fuse_glu", "tunables"]
 _SOURCE = ["device", "driver", "shader_hash", "build", "method"]
 
 
@@ -222,6 +222,7 @@ def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
         raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
     is_peer = table["engine"].isin(["ggml", "torch"])  # it chooses its own variant, so rows are not paired by that
     table = table.assign(layout=table["variant"], variant=table["variant"].mask(is_peer, ""))
+    table = table.assign(backend=ggml_backends(table))
     gaps = dict.fromkeys(_SHAPE + _RIVALS, "") | FURTHER_SETTINGS
     table = table.reindex(columns=list(dict.fromkeys([*table.columns, *gaps])))
     return table.assign(

@@ -69,6 +69,12 @@ def check_table(name: str, table: Any) -> pd.DataFrame:
     return to_table(table.drop(columns="format_version", errors="ignore"))
 
 
+def ggml_backends(table: pd.DataFrame) -> pd.Series:
+    """Each row's backend, as its `build` names it, or "" for another engine. The first release had only Vulkan."""
+    named = table["build"].str.extract(r", (cuda|hip|cpu) on ", expand=False)
+    return named.fillna("vulkan").where(table["engine"] == "ggml", "")
+
+
 def recorded_label(device: str, shaders: object) -> str:
     """What to call a device's recording, given the `shader_hash` that it was made with."""
     return f"recorded on {device}" + ", with earlier shaders" * (str(shaders) != shader_hash())

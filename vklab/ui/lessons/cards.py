@@ -6,6 +6,7 @@ import altair as alt
 import pandas as pd
 from ipywidgets import Dropdown, ToggleButtons
 
+from vklab.bench.results import ggml_backends
 from vklab.bench.results_file import load_results
 from vklab.bench.targets import COMPILED_FILE, TARGETS, recorded_capabilities
 from vklab.files import FilePath
@@ -40,8 +41,7 @@ def compiled() -> Panel:
 def beside_h100(*reports: FilePath) -> alt.LayerChart:
     """The times in files from `vklab report`, beside the recording's for the same model and engines."""
     tables = [load_results(*reports)] if reports else []
-    recorded = load_results(DATA / "h100.csv").query(
-        "model == 'granite-3b' and weights == 'q8_0' and engine != 'torch'"
-    )
+    recorded = load_results(DATA / "h100.csv").query("model == 'granite-3b' and weights == 'q8_0'")
+    recorded = recorded[(recorded["engine"] == "vklab") | (ggml_backends(recorded) == "vulkan")]
     table = pd.concat([*tables, recorded.assign(device=recorded["device"] + ", recorded")], ignore_index=True)
     return charts.curves(table, y="time_us", by="device", dash="engine", title="One layer of granite-3b in Q8_0")
