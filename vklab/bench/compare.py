@@ -221,8 +221,8 @@ def _pairable(role: str, table: pd.DataFrame) -> pd.DataFrame:
     if not table.loc[table["status"] == "ok", "time_us"].between(0, math.inf, "neither").all():
         raise ValueError(f'{role} has a row with the status "ok" whose time_us is not a positive number')
     is_peer = table["engine"].isin(["ggml", "torch"])  # it chooses its own variant, so rows are not paired by that
-    table = table.assign(layout=table["variant"], variant=table["variant"].mask(is_peer, ""))
-    table = table.assign(backend=ggml_backends(table))
+    variants = table["variant"]
+    table = table.assign(layout=variants, variant=variants.mask(is_peer, ""), backend=ggml_backends(table))
     gaps = dict.fromkeys(_SHAPE + _RIVALS, "") | FURTHER_SETTINGS
     table = table.reindex(columns=list(dict.fromkeys([*table.columns, *gaps])))
     return table.assign(

@@ -71,7 +71,7 @@ def check_table(name: str, table: Any) -> pd.DataFrame:
 
 def ggml_backends(table: pd.DataFrame) -> pd.Series:
     """Each row's backend, as its `build` names it, or "" for another engine. The first release had only Vulkan."""
-    named = table["build"].str.extract(r", (cuda|hip|cpu) on ", expand=False)
+    named = table["build"].str.extract(r", (\w+) on ", expand=False)
     return named.fillna("vulkan").where(table["engine"] == "ggml", "")
 
 
