@@ -444,13 +444,3 @@ def test_bad_paths(tmp_path, monkeypatch):
 def test_the_docs_name_every_fixed_column():
     page = (ROOT / "docs/reading-benchmarks.md").read_text("utf-8")
     assert [name for name in readers.columns.FIXED if f"`{name}`" not in page] == []
-
-
-def test_published_figures_tell_the_lessons_story():
-    router = pd.read_csv(ROOT / "notebooks/data/published-router.csv")
-    speeds = router.query("test == 'tg128'").pivot(index="device", columns="side", values="tokens_per_s")
-    saved_us_per_layer = (1e6 / speeds["before"] - 1e6 / speeds["after"]) / 32
-    assert list(saved_us_per_layer.round()) == [6, 9]
-    backends = pd.read_csv(ROOT / "notebooks/data/published-vulkan-rocm.csv")
-    speeds = backends.pivot(index=["flash_attn", "test"], columns="backend", values="tokens_per_s")
-    assert list(speeds.query("Vulkan > ROCm").index) == [(0, "tg128"), (1, "pp2048"), (1, "pp4096"), (1, "tg128")]

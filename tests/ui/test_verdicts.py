@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from vklab.bench.ties import best_of
+from vklab.paths import DATA
 from vklab.policies import find_crossover, rule_losses
 from vklab.ui.lessons import crossover, formats, gathering, router
 from vklab.ui.lessons.experiments import load_recording, recording_path
@@ -72,3 +73,13 @@ def test_no_lesson_names_a_winner_among_equal_times():
     table, sentence = crossover.scores(rule_losses(cells))
     assert set(table["wrong picks"]) == {f"0 of {len(cells)}"} and "batch" not in sentence
     assert crossover.judge_proposal(cells).startswith("**it makes no difference")
+
+
+def test_published_figures_tell_the_lessons_story():
+    router = pd.read_csv(DATA / "published-router.csv")
+    speeds = router.query("test == 'tg128'").pivot(index="device", columns="side", values="tokens_per_s")
+    saved_us_per_layer = (1e6 / speeds["before"] - 1e6 / speeds["after"]) / 32
+    assert list(saved_us_per_layer.round()) == [6, 9]
+    backends = pd.read_csv(DATA / "published-vulkan-rocm.csv")
+    speeds = backends.pivot(index=["flash_attn", "test"], columns="backend", values="tokens_per_s")
+    assert list(speeds.query("Vulkan > ROCm").index) == [(0, "tg128"), (1, "pp2048"), (1, "pp4096"), (1, "tg128")]
