@@ -1,47 +1,51 @@
-"""Draw docs/images/performance.png, and print the tables of docs/performance.md, from notebooks/data."""
+"""Draw docs/images/performance.png, and print the tables of docs/performance.md and the README, from notebooks/data."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import geometric_mean
 
 import altair as alt
 import pandas as pd
 
 import vklab
+from vklab.bench.results import ggml_backends
 from vklab.paths import DATA
 from vklab.ui import charts
-from vklab.ui.playground import recording
-from vklab.ui.playground.settings import Cell
+
+ENGINES = {"": "vklab", "vulkan": "ggml on Vulkan", "cuda": "ggml on CUDA"}
+BATCHES = ([1, 2, 4], [8, 9, 32], [128], [512], [4096])
 
 
 def read_results() -> pd.DataFrame:
     table = vklab.load_results(DATA / "h100.csv").query("status == 'ok'")
-    return table.assign(layer=table["model"] + " " + table["weights"])
+    return table.assign(layer=table["model"] + " " + table["weights"], engine=ggml_backends(table).map(ENGINES))
 
 
-def table_lines(results: pd.DataFrame) -> list[str]:
-    lines = []
-    for layer, rows in results.groupby("layer", sort=False):
-        times = rows.pivot(index="tokens", columns="engine", values="time_us")
-        floors = rows[rows["engine"] == "vklab"].set_index("tokens")["floor_us"]
-        for tokens, row in times.iterrows():
-            cells = [f"{row[engine]:,.1f}" for engine in ("vklab", "ggml", "torch")]
-            ratios = [f"{row['ggml'] / row['vklab']:.2f}×", f"{row['vklab'] / floors[tokens]:.2f}"]
-            lines.append(f"| {layer} | {tokens} | {' | '.join(cells + ratios)} |")
-    return lines
+def cells(results: pd.DataFrame) -> pd.DataFrame:
+    """For each layer and batch: the three times, the two speed-ups and vklab's multiple of the floor."""
+    table = results.pivot(index=["layer", "tokens"], columns="engine", values="time_us")[[*ENGINES.values()]]
+    for backend in ("Vulkan", "CUDA"):
+        table[f"speed-up over {backend}"] = table[f"ggml on {backend}"] / table["vklab"]
+    table["vklab ÷ floor"] = results.query("engine == 'vklab'").set_index(["layer", "tokens"])["over_floor"]
+    return table.loc[results["layer"].unique()]
 
 
-def recorded_lines() -> list[str]:
-    source = recording.load(recording.recordings()["Recorded on an H100"])
-    batches = source.grid["tokens"]
-    rounds = [source.rounds[Cell("granite-3b", "q8_0", "uniform", 40, 8, tokens, 32)] for tokens in batches]
-    ours, theirs = ([rows[engine]["time_us"] for rows in rounds] for engine in ("vklab", "ggml"))
-    lines = {
-        "tokens": map(str, batches),
-        "---": ["--:"] * len(batches),
-        "vklab": map("{:.1f}".format, ours),
-        "ggml": map("{:.1f}".format, theirs),
-        "speed-up": [f"{their / our:.2f}×" for our, their in zip(ours, theirs, strict=True)],
-    }
-    return [f"| {name} | {' | '.join(cells)} |" for name, cells in lines.items()]
+def line(*values: object) -> str:
+    return f"| {' | '.join(map(str, values))} |"
+
+
+def ratios(values: Iterable[float]) -> list[str]:
+    return [f"{value:.2f}×" for value in values]
+
+
+def cell_lines(table: pd.DataFrame) -> list[str]:
+    rows = table.reset_index().to_numpy()
+    return [line(*row[:2], *map("{:,.1f}".format, row[2:5]), *ratios(row[5:])) for row in rows]
+
+
+def summary_lines(table: pd.DataFrame) -> list[str]:
+    groups = [table[table.index.isin(batches, level="tokens")] for batches in BATCHES]
+    return [line(name, *ratios(geometric_mean(group[name]) for group in groups)) for name in table.columns[3:]]
 
 
 def chart(results: pd.DataFrame) -> alt.ConcatChart:
@@ -49,10 +53,11 @@ def chart(results: pd.DataFrame) -> alt.ConcatChart:
     for layer, rows in results.groupby("layer", sort=False):
         rows = rows.assign(floor_us=rows["floor_us"].where(rows["engine"] == "vklab"))
         panel = charts.curves(rows, y="time_us", by="engine", floor=True, title=f"{layer}: one layer, recorded")
-        panels.append(panel.properties(width=360, height=240))
+        panels.append(panel.properties(width=360, height=220))
     return alt.concat(*panels, columns=2)
 
 
 if __name__ == "__main__":
-    print(*recorded_lines(), "", *table_lines(read_results()), sep="\n")
-    chart(read_results()).save(Path(__file__).parents[1] / "docs/images/performance.png", ppi=100)
+    results = read_results()
+    print(*summary_lines(cells(results)), "", *cell_lines(cells(results)), sep="\n")
+    chart(results).save(Path(__file__).parents[1] / "docs/images/performance.png", ppi=100)

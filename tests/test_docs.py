@@ -77,9 +77,9 @@ def test_the_table_of_main_loops_is_that_of_the_recording():
 
 def test_the_published_figures_are_those_of_the_recorded_run():
     script = runpy.run_path(str(ROOT / "scripts/plot_performance.py"))
-    results, page = script["read_results"](), (ROOT / "docs/performance.md").read_text("utf-8")
-    lines = script["table_lines"](results)
-    assert len(lines) == 32 and "\n".join(lines) in page
-    headline, *_ = recorded = script["recorded_lines"]()
-    assert "\n".join(recorded) in page
-    assert all(line in (ROOT / "README.md").read_text("utf-8") for line in (headline, recorded[-1]))
+    cells, page = script["cells"](script["read_results"]()), (ROOT / "docs/performance.md").read_text("utf-8")
+    lines, summary = script["cell_lines"](cells), script["summary_lines"](cells)
+    assert len(lines) == 44 and "\n".join(lines) in page and "\n".join(summary) in page
+    readme, least = " ".join((ROOT / "README.md").read_text("utf-8").split()), cells.min()
+    assert " ".join(summary[:2]) in readme
+    assert f"{least['speed-up over Vulkan']:.2f}× over Vulkan and {least['speed-up over CUDA']:.2f}× over CUDA" in readme
