@@ -82,4 +82,4 @@ def test_the_published_figures_are_those_of_the_recorded_run():
     assert len(lines) == 44 and "\n".join(lines) in page and "\n".join(summary) in page
     readme, least = " ".join((ROOT / "README.md").read_text("utf-8").split()), cells.min()
     assert " ".join(summary[:2]) in readme
-    assert f"{least['speed-up over Vulkan']:.2f}× over Vulkan and {least['speed-up over CUDA']:.2f}× over CUDA" in readme
+    assert all(f"{least[f'speed-up {over}']:.2f}× {over}" in readme for over in ("over Vulkan", "over CUDA"))
