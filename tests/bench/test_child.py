@@ -109,6 +109,18 @@ def test_a_time_limit_ends_the_child():
     assert_gone(pid)
 
 
+def test_a_paused_child_answers_only_once_the_pause_or_its_limit_is_over():
+    with python() as child:
+        with child.paused(60):  # not started yet
+            pid = pid_of(child)
+        with child.paused(60):
+            assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
+        assert child.call("abs", -1, timeout_s=30) == 1
+        with child.paused(0.1):
+            assert child.call("abs", -2, timeout_s=30) == 2
+        assert child.starts == 1
+
+
 def test_close_and_garbage_collection_end_the_child():
     closed, dropped = python(), python()
     pids = pid_of(closed), pid_of(dropped)

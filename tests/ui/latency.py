@@ -41,7 +41,7 @@ def main():
         for move in WHILE_BUSY + WHEN_DONE:
             if move in WHEN_DONE:
                 worker.request(view)
-                wait("  the rest of the view", lambda survey: not (survey.jobs or survey.spare_jobs))
+                wait("  the rest of the view", lambda survey: not survey.jobs)
             time.sleep(2 if move in WHEN_DONE else 0.5)  # as a person would; an idle GPU slows down meanwhile
             worker.request(view := replace(view, cell=view.cell._replace(**move)))
             wait(move, lambda survey: survey.current)

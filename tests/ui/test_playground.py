@@ -3,9 +3,10 @@ import gc
 import queue
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import ipywidgets
@@ -112,6 +113,14 @@ def test_the_current_point_comes_first_and_every_cell_ends_with_all_kernels_in_t
     assert next(cell for cell, names in log if PEER in names) == view.cell
     assert dict(log) == dict.fromkeys(view.cells, view.shown)
     assert len(survey.table) == 3 * len(view.cells)  # the plan's pick is ticked too, and counts once
+
+
+def test_a_gpu_measures_the_next_moves_before_it_starts_llama_cpp(view):
+    gpu = SimpleNamespace(capabilities=SimpleNamespace(on_cpu=False))
+    view, log = replace(view, source=replace(view.source, device=gpu)), []
+    surveyed(view, log=log)
+    early = {cell for cell, _ in takewhile(lambda job: PEER not in job[1], log)}
+    assert early == {*view.over("tokens"), *view.over("top_k")} and len(view.over("top_k")) > 1
 
 
 def test_a_quick_look_is_measured_again_even_with_nothing_ticked(view):
@@ -249,12 +258,17 @@ class StandInChild:
             raise ChildError("The child process died.")
         return {name: made_up(cell, name, turn=tuple(shown)) for name in shown} if cell else self.limits
 
+    def paused(self, _):
+        self.pauses.append(self.busy.is_set())
+        return nullcontext()
+
     def close(self):
         pass
 
 
 def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatch):
     StandInChild.busy, StandInChild.limits = threading.Event(), recording.load(H100).limits
+    StandInChild.pauses = []
     monkeypatch.setattr(worker, "Child", StandInChild)
     reports, view = queue.Queue(), replace(view, ticked=("naive", "matvec"))
 
@@ -270,6 +284,7 @@ def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatc
         working.request(newest := replace(moved(view, top_k=3), x="top_k"))
         first = next_where(lambda survey: survey.view == newest and survey.current)
         assert (first.current["status"], sum(first.current["loads"])) == ("ok", 6)
+        assert StandInChild.pauses == [True]  # or the two would time each other
         rows = next_where(lambda survey: not survey.jobs).rounds[newest.cell]
     assert rows["naive"]["status"] == "failed" and rows["matvec"]["turn"] == (PLAN, "matvec")
 

@@ -14,10 +14,12 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import cloudpickle
+import psutil
 
 from vklab.bench import reaper
 
@@ -173,6 +175,22 @@ class Child:
         if outcome[0] == "error":
             raise outcome[1]
         return outcome[1]
+
+    @contextmanager
+    def paused(self, at_most_s: float) -> Iterator[None]:
+        """Keep the child and its descendants off the device. The limit is in case they hold a lock of the driver's."""
+        if not self.alive:
+            yield
+            return
+        resume = partial(reaper.on_tree, self._process.pid, psutil.Process.resume)
+        timer = threading.Timer(at_most_s, resume)
+        timer.start()
+        try:
+            reaper.on_tree(self._process.pid, psutil.Process.suspend)
+            yield
+        finally:
+            timer.cancel()
+            resume()
 
     def output(self) -> str:
         """The end of what the child has written to stdout and stderr."""

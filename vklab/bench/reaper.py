@@ -6,17 +6,23 @@ threads. This file runs as a script, and imports nothing of vklab.
 
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
 
-def kill_tree(process: psutil.Process | int) -> None:
+def on_tree(process: psutil.Process | int, action: Callable[[psutil.Process], None]) -> None:
+    """Act on a process and its descendants, as far as they still exist."""
     with suppress(psutil.Error):
         root = psutil.Process(process) if isinstance(process, int) else process
         for each in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                each.kill()
+                action(each)
+
+
+def kill_tree(process: psutil.Process | int) -> None:
+    on_tree(process, psutil.Process.kill)
 
 
 if __name__ == "__main__":

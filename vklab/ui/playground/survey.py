@@ -70,11 +70,16 @@ class Survey:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """In order: the current point, vklab's curves through it, and last the slow-starting llama.cpp."""
+        """In order: the current point, vklab's curves through it, and last the slow-starting llama.cpp.
+
+        Before llama.cpp, a GPU also measures where a move of the batch or top_k would land.
+        """
         view = self.view
         ours = tuple(name for name in view.shown if name != PEER)
         wanted: list[Job] = [] if self.current else [(view.cell, (PLAN,))]
         wanted += [(cell, ours) for cell in (view.cell, *view.over(view.x))]
+        if view.source.device and not view.source.device.capabilities.on_cpu:
+            wanted += [(cell, (PLAN,)) for cell in (*view.over("top_k"), *view.over("tokens"))]
         wanted += [(cell, view.shown) for cell in (view.cell, *view.cells)]
         jobs = []
         for cell, names in dict.fromkeys(wanted):
@@ -83,14 +88,6 @@ class Survey:
                 known = [name for name in names if name in self.rounds.get(cell, {})]
                 jobs.append((cell, tuple(name for name in names if name in missing + known)))
         return list(dict.fromkeys(jobs))
-
-    @property
-    def spare_jobs(self) -> list[Job]:
-        """A GPU that has nothing else to do measures where a move of top_k or the batch would land."""
-        if not self.view.source.device or self.view.source.device.capabilities.on_cpu:
-            return []
-        cells = [*self.view.over("tokens"), *self.view.over("top_k")]
-        return [(cell, (PLAN,)) for cell in cells if not self.row(cell, PLAN)]
 
     def along(self, axis: str, kernels: tuple[str, ...]) -> list[Row]:
         """Each kernel's rows through the current cell, in order, with their "kernel" and their place "x"."""

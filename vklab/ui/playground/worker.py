@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from vklab.ui.playground.settings import PLAN, Budget, Cell, Round, View
 from vklab.ui.playground.survey import Survey
 
 _QUIET_BLAS = {"OPENBLAS_NUM_THREADS": "1"}  # its idle threads spin after each check, on the cores that are timed
+_LONGEST_LOOK_S = 5
 
 
 class _Superseded(Exception):
@@ -27,7 +28,8 @@ class Worker:
     """Calls `report(survey, problem)` from its own thread, whenever there is something new to draw.
 
     Cells are measured in a child process, which can be ended where a driver cannot be interrupted. So that a move need
-    not wait for the child, its point first gets a quick look in this process. A round in the child then replaces that.
+    not wait for the child, its point first gets a quick look in this process, with the child paused. A round in the
+    child then replaces that.
     """
 
     def __init__(self, view: View, report: Callable[[Survey, str], None]) -> None:
@@ -76,7 +78,7 @@ class Worker:
 
     def _complete(self) -> None:
         self._show_move()
-        while (jobs := self._survey.jobs or self._survey.spare_jobs) and not self._moved.is_set():
+        while (jobs := self._survey.jobs) and not self._moved.is_set():
             cell, names = jobs[0]
             if self._survey.current and not self._survey.limits:
                 limits = self._call(None, "limits")
@@ -98,7 +100,8 @@ class Worker:
         flops = 6 * math.prod(view.widths) * view.cell.top_k * view.cell.tokens
         if not survey.current and flops <= view.source.budget.quick_flops:
             self._here = self._here or Meter(*self._meter_arguments(), most_layers=4)
-            rows = self._here.measure(view.cell, {PLAN: None}, survey.limits)
+            with self._child.paused(_LONGEST_LOOK_S) if self._child else nullcontext():
+                rows = self._here.measure(view.cell, {PLAN: None}, survey.limits)
             rows[PLAN] |= {"quick look": rows[PLAN]["status"] == "ok"}
             self._survey = survey.with_round(view.cell, rows)
             self._report(self._survey, "")
@@ -137,7 +140,7 @@ class Worker:
 
         self._child = self._child or Child(partial(Meter, profile=True), *self._meter_arguments(), env=_QUIET_BLAS)
         answer = self._child.call(method, *arguments, watch=watch)
-        if give_up_at < math.inf:  # the quick look may have disturbed it
+        if give_up_at < math.inf:  # the quick look may have interrupted its timing
             self._moved.set()
             raise _Superseded
         return answer
