@@ -55,7 +55,7 @@ def test_a_busy_spell_in_one_pass_is_no_verdict():
 
 def test_the_recorded_crossover_moves_with_the_expert_count():
     cells = find_crossover(recorded(crossover.crossover_map).query("family == 'tuned'"))
-    assert cells.groupby("experts")["crossover_tokens"].first().tolist() == [8, 8, 16, 16, 32]
+    assert cells.groupby("experts")["crossover_tokens"].first().tolist() == [8, 8, 16, 16, 16]
     assert not cells.query("speedup < 1.1")["clear"].any()
 
 

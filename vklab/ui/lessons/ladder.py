@@ -254,7 +254,9 @@ def tuning(table: pd.DataFrame) -> Iterator[Part]:
         f"Of {len(rows)} tiles for `{best['variant']}` at batch {best['tokens']}, {fastest(rows, 'tile')}. "
         f"The least time against the greatest: **{against(best, worst)}**."
         + "".join(
-            f" Against the default, `{row['tile']}`: **{against(best, row)}**."
+            " The default has the least time."
+            if row["tile"] == best["tile"]
+            else f" Against the default, `{row['tile']}`: **{against(best, row)}**."
             for _, row in rows[rows["default"]].iterrows()
         )
     )
