@@ -76,8 +76,8 @@ def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
 def multiply_expert(weights: Quantized, expert: int, x: np.ndarray) -> np.ndarray:
     """x [tokens, cols] times one expert's matrix, as float64 [tokens, rows]."""
     x = x.astype(np.float64)
-    if isinstance(weights, Pooled):
-        products = {band: x @ weights.decoded_pool[band].T for band in set(weights.picks[expert])}
+    if isinstance(weights, Pooled):  # `@` would hold the GIL for a result as small as a band's
+        products = {band: np.dot(x, weights.decoded_pool[band].T) for band in set(weights.picks[expert])}
         return np.hstack([products[band] for band in weights.picks[expert]])
     return x @ decode_expert(weights, expert).astype(np.float64).T
 
