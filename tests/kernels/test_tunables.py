@@ -12,6 +12,7 @@ from vklab import MoESpec
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.names import VARIANTS
+from vklab.kernels.plan import Policy, make_plan
 from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
 from vklab.moe.formats import FORMATS
@@ -62,6 +63,19 @@ LARGE_GPU = Capabilities(
     matrix_shapes=((16, 8, 16),),
     fragment_order=PLAIN_ORDER,
 )
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 512, 4096])
+def test_a_tile_width_given_alone_does_not_clash_with_the_defaults(tokens):
+    def tile(**tunables):
+        policy = Policy(VARIANTS["coopmat_direct"], tunables={"gate_up": tunables})
+        return make_plan(vklab.preset("granite-3b"), tokens, LARGE_GPU, policy).gate_up[0].tunables
+
+    for width in VARIANTS["coopmat_direct"].tunables["tile_tokens"]:
+        assert tile(tile_tokens=width)["tile_tokens"] == width
+    assert tile(tile_tokens=tile()["tile_tokens"]) == tile()
+    with pytest.raises(vklab.Unsupported, match="must be a multiple"):
+        tile(tile_tokens=32, fill_levels=3)
 
 
 def default_tiles(format, variant):

@@ -1,9 +1,11 @@
 """Cooperative matrices that the shader fills lane by lane, as only NVIDIA's allow. Fitted on an H100."""
 
+from vklab.errors import Unsupported
 from vklab.kernels.coopmat import OnMatrixUnits
 from vklab.kernels.halves import half_tile
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.product import Launch, Pace, Product, Tunables, require
+from vklab.kernels.variant import Kernel
 from vklab.moe.formats import FORMATS
 
 
@@ -70,6 +72,15 @@ class DirectCoopMat(_OnFragments):
         if product.steps <= 8:
             return _tile(32, 2, 8, stage=2, levels=2)
         return _tile(32, 2, 4, stage=2 if bits <= 6 else 1, levels=2)
+
+    def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
+        """The defaults leave little room. Where `tunables` do not fit with them, the rest come from a plain tile."""
+        try:
+            return super().configure(product, tunables)
+        except Unsupported:
+            if not tunables:
+                raise
+        return super().configure(product, {**_tile(32, 2, 4), **tunables})
 
     @staticmethod
     def _narrow_defaults(product: Product, tile_tokens: int) -> Tunables:

@@ -11,13 +11,13 @@ STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 
 _MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
 _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
-_DARK = ("#774411", "#994455", "#009988", "#5588CC", "#666633")
+_DARK = ("#774411", "#994455", "#009988", "#5588CC")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
 SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
 _DASH = "M-1,-.2H1V.2H-1Z"
 _COLOURS = {
     "vklab": INK,
-    **dict(zip([*list(VARIANTS)[1:], "plain"], (*_MUTED, *_DARK), strict=False)),
+    **dict(zip(VARIANTS, ("#666633", *_MUTED, *_DARK), strict=False)),
     **dict(zip(ROUTERS, ("#004488", "#DDAA33", "#BB5566"), strict=False)),
     "ggml": "#EE7733",
     "torch": "#0077BB",
