@@ -59,5 +59,6 @@ def chart(results: pd.DataFrame) -> alt.ConcatChart:
 
 if __name__ == "__main__":
     results = read_results()
-    print(*summary_lines(cells(results)), "", *cell_lines(cells(results)), sep="\n")
+    table = cells(results)
+    print(*summary_lines(table), "", *cell_lines(table), sep="\n")
     chart(results).save(Path(__file__).parents[1] / "docs/images/performance.png", ppi=100)
