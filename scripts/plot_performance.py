@@ -8,8 +8,8 @@ import altair as alt
 import pandas as pd
 
 import vklab
-from vklab.bench.results import ggml_backends
 from vklab.paths import DATA
+from vklab.results.table import ggml_backends
 from vklab.ui import charts
 
 ENGINES = {"": "vklab", "vulkan": "ggml on Vulkan", "cuda": "ggml on CUDA"}

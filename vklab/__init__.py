@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from vklab.bench.profile import profile
-from vklab.bench.results_file import load_results, save_results
 from vklab.bench.sweep import measure, sweep
 from vklab.bench.tune import tune
 from vklab.errors import DeviceError, Unsupported
@@ -15,21 +14,22 @@ from vklab.kernels.standalone import Variant
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
+from vklab.results.files import load_results, save_results
 
 if TYPE_CHECKING:
+    from vklab.llamacpp import Ggml
+    from vklab.llamacpp.readers import read_bench
+    from vklab.llamacpp.rerun import rerun
     from vklab.models import load_spec
-    from vklab.peers.ggml import Ggml
-    from vklab.peers.readers import read_bench
-    from vklab.peers.rerun import rerun
     from vklab.ui.comparison import compare
 
 # What is not part of the core loads on first use.
 _MODULES = {
-    "Ggml": "peers.ggml",
+    "Ggml": "llamacpp",
     "compare": "ui.comparison",
     "load_spec": "models",
-    "read_bench": "peers.readers",
-    "rerun": "peers.rerun",
+    "read_bench": "llamacpp.readers",
+    "rerun": "llamacpp.rerun",
 }
 
 __all__ = [

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from vklab.bench.point import FURTHER_SETTINGS
-from vklab.bench.results import check_table
 from vklab.bench.targets import recorded_capabilities
-from vklab.bench.ties import doubt
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.names import VARIANTS
+from vklab.results.table import check_table
+from vklab.results.ties import doubt
 
 __all__ = ["BALLOT_RULES", "MATVEC_RULES", "PROFILES", "ROUTER_RULES", "find_crossover", "rule_losses"]
 

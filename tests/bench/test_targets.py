@@ -11,8 +11,8 @@ from vklab.bench.point import Point
 from vklab.bench.targets import TARGETS
 from vklab.cli import main
 from vklab.gpu.shader import read_shader
+from vklab.llamacpp.library import find_libraries
 from vklab.moe.presets import PRESETS
-from vklab.peers.ggml.library import find_libraries
 
 GRANITE = vklab.preset("granite-3b")
 needs_mesa = pytest.mark.skipif(

@@ -8,8 +8,8 @@ import vl_convert
 
 import vklab
 from vklab.bench.limits import Limits
-from vklab.bench.results import to_table
 from vklab.kernels.names import ROUTERS, VARIANTS
+from vklab.results.table import to_table
 from vklab.ui import charts, palette, view
 from vklab.ui.comparison.paste import pasted_chart
 

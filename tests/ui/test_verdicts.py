@@ -3,9 +3,9 @@
 import pandas as pd
 import pytest
 
-from vklab.bench.ties import best_of
 from vklab.paths import DATA
 from vklab.policies import find_crossover, rule_losses
+from vklab.results.ties import best_of
 from vklab.ui.lessons import crossover, formats, gathering, router
 from vklab.ui.lessons.experiments import load_recording, recording_path
 from vklab.ui.lessons.rows import against, fastest

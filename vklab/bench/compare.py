@@ -14,11 +14,8 @@ import pandas as pd
 from vklab.arguments import check_int
 from vklab.bench.engine import Engine
 from vklab.bench.grid import RIVAL_AXES, axis_values, expand
-from vklab.bench.intervals import FIGURES, Row, paired_estimate, saved_estimate
 from vklab.bench.measure import Bench, find_engine, names_a_build
 from vklab.bench.point import FURTHER_SETTINGS, Point
-from vklab.bench.results import check_table, ggml_backends
-from vklab.bench.results_file import load_results
 from vklab.bench.sizes import default_cases, method_for
 from vklab.files import check_path
 from vklab.gpu.capabilities import Capabilities
@@ -30,6 +27,9 @@ from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.progress import progress_bar
+from vklab.results.files import load_results
+from vklab.results.intervals import FIGURES, Row, paired_estimate, saved_estimate
+from vklab.results.table import check_table, ggml_backends
 
 MAX_ROWS = 1000  # of live sides
 ROLES = ("before", "after")

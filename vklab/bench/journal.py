@@ -16,10 +16,10 @@ import pandas as pd
 
 from vklab.bench.measure import Bench, Entry, find_engine, run_groups
 from vklab.bench.point import Point
-from vklab.bench.results import to_table
-from vklab.bench.results_file import CutShort, format_header, format_rows, format_table, parse_table
 from vklab.files import check_writable, replace_file
 from vklab.moe.weights import LayerWeights
+from vklab.results.files import CutShort, format_header, format_rows, format_table, parse_table
+from vklab.results.table import to_table
 
 
 class Journal:

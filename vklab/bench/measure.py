@@ -28,8 +28,8 @@ from vklab.gpu.shader import shader_hash
 # The peers are not part of the core, and load on first use.
 ENGINES = {
     "vklab": "vklab.bench.own_engine:OwnEngine",
-    "ggml": "vklab.peers.ggml:Ggml",
-    "torch": "vklab.peers.torch_engine:Torch",
+    "ggml": "vklab.llamacpp:Ggml",
+    "torch": "vklab.pytorch.engine:Torch",
 }
 Entry = Point | dict[str, Any]  # a point, or the row of one that cannot exist
 _MOST_RIVALS = 12  # each holds its buffers while the others run

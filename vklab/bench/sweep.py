@@ -11,7 +11,6 @@ from vklab.bench.grid import device_of, expand
 from vklab.bench.journal import Journal, resume_groups
 from vklab.bench.measure import Bench, Entry, run_groups
 from vklab.bench.point import Point
-from vklab.bench.results import to_table
 from vklab.bench.sizes import method_for
 from vklab.errors import Unsupported
 from vklab.files import FilePath, check_path
@@ -19,6 +18,7 @@ from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
+from vklab.results.table import to_table
 
 
 def collect(rows: Iterator[dict[str, Any]], total: int, progress: bool = True) -> pd.DataFrame:

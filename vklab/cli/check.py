@@ -12,7 +12,7 @@ from vklab.gpu.adapters import adapters, has_validation_layer
 from vklab.gpu.device import open_device
 from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.names import ROUTERS, VARIANTS, find
-from vklab.peers.ggml.engine import find_ggml
+from vklab.llamacpp.engine import find_ggml
 from vklab.workbench.battery.in_ggml import run_in_engine
 from vklab.workbench.battery.trial import SMALL
 from vklab.workbench.check import run_battery

@@ -7,7 +7,7 @@ import pandas as pd
 
 from vklab.cli.cases import model_of
 from vklab.cli.options import GGML, add_command, add_llama_bench, add_shape
-from vklab.peers.ggml.estimate import estimate
+from vklab.llamacpp.estimate import estimate
 
 _COLUMNS = {
     "tokens_per_s": ("measured t/s", "{:,.1f}"),

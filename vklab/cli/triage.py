@@ -14,10 +14,10 @@ from vklab.gpu.device import Device, open_device
 from vklab.kernels.names import find
 from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
+from vklab.llamacpp.engine import find_ggml
 from vklab.models import find_spec
 from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.spec import MoESpec
-from vklab.peers.ggml.engine import find_ggml
 from vklab.workbench.edits import spec_for
 from vklab.workbench.options import time_limit_s
 

@@ -16,8 +16,8 @@ import pandas as pd
 
 from vklab.arguments import check_choice
 from vklab.bench.limits import Limits
-from vklab.bench.results import COLUMNS, STAGE_COLUMNS
 from vklab.moe.spec import MoESpec
+from vklab.results.table import COLUMNS, STAGE_COLUMNS
 from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS, SHAPES, STAGES, colour_scale, in_order, shape_scale
 from vklab.ui.stills import printable
 from vklab.ui.view import ChartView

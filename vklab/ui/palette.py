@@ -3,8 +3,8 @@
 import zlib
 from collections.abc import Iterable
 
-from vklab.bench.results import STAGE_COLUMNS
 from vklab.kernels.names import ROUTERS, VARIANTS
+from vklab.results.table import STAGE_COLUMNS
 
 INK, GREY, GRID, PASS, FAIL = "#222222", "#888888", "#88888826", "#117733", "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)

@@ -13,11 +13,11 @@ from vklab.gpu.shader import CompileError, compile_shader, glslc
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.kernels.plan import Policy, make_plan
+from vklab.llamacpp.capture import build_layer
+from vklab.llamacpp.library import Library, find_libraries
+from vklab.llamacpp.tools import find_tool
 from vklab.moe.spec import MoESpec
 from vklab.parallel import parallel_map
-from vklab.peers.ggml.capture import build_layer
-from vklab.peers.ggml.library import Library, find_libraries
-from vklab.peers.ggml.tools import find_tool
 
 
 @dataclass(frozen=True)

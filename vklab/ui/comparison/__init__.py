@@ -13,10 +13,10 @@ from vklab.files import FilePath, check_path
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.variant import BaseVariant
+from vklab.llamacpp.engine import find_ggml
+from vklab.llamacpp.readers import read_bench
+from vklab.llamacpp.whole_models import compare_models, compare_pasted, llama_bench_rows, split_sides
 from vklab.moe.spec import MoESpec
-from vklab.peers.ggml.engine import find_ggml
-from vklab.peers.ggml.whole_models import compare_models, compare_pasted, llama_bench_rows, split_sides
-from vklab.peers.readers import read_bench
 from vklab.ui.comparison.outcome import Comparison
 
 ROUNDS, FEW_ROUNDS = 12, 6  # few for a whole model, and for edited shaders

@@ -5,7 +5,7 @@ import math
 import altair as alt
 import pandas as pd
 
-from vklab.bench.intervals import FIGURES
+from vklab.results.intervals import FIGURES
 from vklab.ui.charts import frame, legend, plot, printable, tooltips
 from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS
 

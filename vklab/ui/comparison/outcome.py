@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from vklab.bench.compare import ROLES
-from vklab.bench.intervals import CONFIDENCE, MARGIN, TELLING, shown_verdict
+from vklab.results.intervals import CONFIDENCE, MARGIN, TELLING, shown_verdict
 
 if TYPE_CHECKING:
     import altair as alt

@@ -8,7 +8,7 @@ import altair as alt
 import ipywidgets as widgets
 import pandas as pd
 
-from vklab.peers.readers import read_bench
+from vklab.llamacpp.readers import read_bench
 from vklab.ui import charts
 from vklab.ui.palette import colour_scale
 from vklab.ui.stills import display_with_still

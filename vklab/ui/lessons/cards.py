@@ -6,11 +6,11 @@ import altair as alt
 import pandas as pd
 from ipywidgets import Dropdown, ToggleButtons
 
-from vklab.bench.results import ggml_backends
-from vklab.bench.results_file import load_results
 from vklab.bench.targets import COMPILED_FILE, TARGETS, recorded_capabilities
 from vklab.files import FilePath
 from vklab.paths import DATA
+from vklab.results.files import load_results
+from vklab.results.table import ggml_backends
 from vklab.ui import charts
 from vklab.ui.lessons.source import Panel
 from vklab.ui.stills import Part

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vklab.bench.results import COLUMNS, recorded_label
-from vklab.bench.results_file import load_results, save_results
 from vklab.bench.sizes import Method
 from vklab.bench.workload import Workload
 from vklab.files import replace_file
@@ -19,6 +17,8 @@ from vklab.gpu.shader import shader_hash
 from vklab.moe import reference
 from vklab.moe.spec import MoESpec
 from vklab.paths import DATA, short_name
+from vklab.results.files import load_results, save_results
+from vklab.results.table import COLUMNS, recorded_label
 
 Experiment = Callable[[Device], pd.DataFrame]
 _EXPERIMENTS: dict[str, Experiment] = {}

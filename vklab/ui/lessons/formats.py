@@ -12,7 +12,6 @@ import pandas as pd
 import vklab
 from vklab.arguments import check_choice
 from vklab.bench.sizes import SMALL, default_cases
-from vklab.bench.ties import best_of, doubt
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.moe import reference
@@ -20,6 +19,7 @@ from vklab.moe.accuracy import relative_error
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import quantize
 from vklab.moe.weights import random_weights
+from vklab.results.ties import best_of, doubt
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.rows import against, at_batch, fastest, layer_of, right_rows, rows_by

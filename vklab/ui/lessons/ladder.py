@@ -17,7 +17,6 @@ import vklab
 from vklab.arguments import check_choice
 from vklab.bench.limits import MIB, Limits, device_limits
 from vklab.bench.sizes import default_cases
-from vklab.bench.ties import best_of
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.shader import read_shader
@@ -27,6 +26,7 @@ from vklab.kernels.plan import Policy, make_plan
 from vklab.moe import reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
+from vklab.results.ties import best_of
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
 from vklab.ui.lessons.rows import against, at_batch, fastest, layer_of, right_rows, rows_by, versus

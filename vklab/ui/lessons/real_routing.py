@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 import vklab
-from vklab.bench.ties import LEAST_GAP, NOISE
 from vklab.files import FilePath, check_path
 from vklab.gpu.device import Device
 from vklab.kernels.layout import padded
@@ -17,6 +16,7 @@ from vklab.moe.presets import preset
 from vklab.moe.routing import Routing, check_routing
 from vklab.moe.spec import MoESpec
 from vklab.paths import DATA
+from vklab.results.ties import LEAST_GAP, NOISE
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly, sweep_ids
 from vklab.ui.lessons.ladder import tile_picture

@@ -9,8 +9,6 @@ import pandas as pd
 from ipywidgets import BoundedFloatText, IntSlider, SelectionSlider, ToggleButtons
 
 import vklab
-from vklab.bench.intervals import student_quantile
-from vklab.bench.ties import doubt
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device
 from vklab.kernels.ops import topk_moe
@@ -18,6 +16,8 @@ from vklab.kernels.product import next_power_of_two
 from vklab.moe.presets import preset
 from vklab.paths import DATA
 from vklab.policies import ROUTER_RULES
+from vklab.results.intervals import student_quantile
+from vklab.results.ties import doubt
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import experiment, quickly
 from vklab.ui.lessons.lanes import lane_grid

@@ -1,11 +1,11 @@
-"""Picking rows of results, and putting them into words. Every verdict here follows bench/ties.py."""
+"""Picking rows of results, and putting them into words. Every verdict here follows results/ties.py."""
 
 from typing import Any
 
 import pandas as pd
 
-from vklab.bench.ties import NOISE, doubt
 from vklab.errors import Unsupported
+from vklab.results.ties import NOISE, doubt
 from vklab.ui import charts
 
 

@@ -7,9 +7,9 @@ import ipywidgets
 import pandas as pd
 
 from vklab.arguments import check_choice
-from vklab.bench.ties import NOISY, spread
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.results.ties import NOISY, spread
 from vklab.ui import charts
 from vklab.ui.lessons.experiments import Experiment, experiments, load_recording, recording_path, run_experiment
 from vklab.ui.stills import Part, as_html, display_with_still, publishing

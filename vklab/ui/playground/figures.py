@@ -8,8 +8,8 @@ import altair as alt
 import pandas as pd
 
 from vklab.bench.profile import dispatch_table
-from vklab.bench.results import STAGE_COLUMNS, to_table
-from vklab.bench.ties import TIE, doubt, spread, tied
+from vklab.results.table import STAGE_COLUMNS, to_table
+from vklab.results.ties import TIE, doubt, spread, tied
 from vklab.ui import charts, timeline
 from vklab.ui.palette import FAIL, GREY, GRID, INK, colour, colour_scale, shape_scale
 from vklab.ui.playground.panels import kernel_name, rate

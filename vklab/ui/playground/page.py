@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import ipywidgets as widgets
 import pandas as pd
 
-from vklab.bench.results_file import format_table
 from vklab.gpu.device import DeviceChoice, open_device
+from vklab.results.files import format_table
 from vklab.ui.playground import figures, panels
 from vklab.ui.playground.controls import WINNER, Controls, parts
 from vklab.ui.playground.inputs import Download

@@ -2,9 +2,9 @@
 
 from html import escape
 
-from vklab.bench.ties import NOISY, spread, tied
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS
+from vklab.results.ties import NOISY, spread, tied
 from vklab.ui.palette import colour_scale, glyph
 from vklab.ui.playground.settings import PEER, PLAN, SLIDERS, Row, View
 from vklab.ui.playground.survey import Survey

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from vklab.bench.limits import Limits
-from vklab.bench.results import recorded_label
 from vklab.gpu.device import Device
 from vklab.kernels.names import VARIANTS
 from vklab.paths import DATA
 from vklab.progress import progress_bar
+from vklab.results.table import recorded_label
 from vklab.ui.playground.meter import Meter, live_source
 from vklab.ui.playground.settings import PEER, PLAN, Budget, Cell, Source, View
 from vklab.ui.playground.survey import Survey

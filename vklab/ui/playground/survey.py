@@ -7,8 +7,8 @@ from functools import cached_property
 import pandas as pd
 
 from vklab.bench.limits import Limits
-from vklab.bench.results import to_table
-from vklab.bench.ties import spread
+from vklab.results.table import to_table
+from vklab.results.ties import spread
 from vklab.ui.playground.meter import unmeasured
 from vklab.ui.playground.settings import PEER, PLAN, Cell, Round, Row, View
 

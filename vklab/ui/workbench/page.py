@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vklab.bench.ties import doubt
+from vklab.results.ties import doubt
 from vklab.ui.palette import FAIL, GREY, PASS
 from vklab.workbench.mismatch import Mismatch
 from vklab.workbench.review import Review

@@ -9,6 +9,7 @@ import numpy as np
 
 from vklab.bench.child import ChildError
 from vklab.bench.engine import Engine, Runner
+from vklab.bench.peer import STANDARD
 from vklab.bench.point import Point
 from vklab.bench.sizes import method_for
 from vklab.bench.workload import Inputs, Output, Workload
@@ -18,7 +19,6 @@ from vklab.moe.accuracy import Standard
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
-from vklab.peers.peer import STANDARD
 from vklab.workbench.battery.trial import CASES, Trial, WrongResult
 
 # The others fake a limit of the device, ask for a subgroup size, or test what only vklab promises.

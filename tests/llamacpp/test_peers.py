@@ -1,0 +1,279 @@
+import os
+import re
+import shutil
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import vklab
+from vklab.bench.child import Child
+from vklab.bench.sizes import Method
+from vklab.errors import Unsupported
+from vklab.gpu.capabilities import Capabilities
+from vklab.llamacpp import Ggml
+from vklab.llamacpp.library import find_libraries
+from vklab.moe import accuracy, reference
+from vklab.moe.formats import FORMATS
+from vklab.moe.routing import make_inputs, make_routers
+from vklab.moe.spec import MoESpec
+from vklab.moe.weights import random_weights
+from vklab.pytorch.engine import Torch
+
+# ggml may round activations to 8 bits and sum in f16; torch rounds everything to bf16's 8 bits.
+TOLERANCE = 2e-2
+PLAIN = MoESpec(16, 4, 64, 32, "q8_0")
+SPECS = {
+    "plain": PLAIN,
+    "unnormalized": replace(PLAIN, renormalize=False, scale=0.5, selection_bias=True),
+    "gpt-oss": replace(
+        PLAIN, gating="topk_softmax", router_bias=True, expert_bias=True, activation="swiglu_oai", glu_limit=1.0
+    ),
+    "sigmoid": replace(PLAIN, gating="sigmoid", selection_bias=True, scale=2.5),
+    "groups": replace(PLAIN, gating="sigmoid", selection_bias=True, groups=4, groups_kept=2),
+    "late-groups": replace(PLAIN, gating="topk_softmax", selection_bias=True, groups=2, groups_kept=2),
+    "clamped": replace(PLAIN, gating="sqrt_softplus", activation="swiglu_clamped", glu_limit=0.5),
+    "on-input": replace(PLAIN, weight_on_input=True, expert_bias=True),
+    "gemma-4": replace(PLAIN, activation="geglu", expert_scale=True, expert_bias=True),
+    "no-gate": replace(PLAIN, activation="relu2", groups=4, groups_kept=2, group_top_k=1),
+    "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
+    "top-12": replace(PLAIN, top_k=12),
+}
+
+
+def start_engine(name, device_name, folder=None):
+    index = vklab.open_device().index  # ggml crashes on an old lavapipe, which may come first
+    device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name), index=index, validate=False)
+    return (Ggml(folder) if name == "ggml" else Torch()).open(device, Method())
+
+
+def result_of(peer, *request):
+    variant = peer.ask(*request)
+    assert peer.ask("run") > 0
+    output = peer.ask("read")
+    return output.values, output.ids, variant
+
+
+def problem(spec, tokens, layers=3):
+    routers = make_routers(spec, "uniform", layers, seed=0)
+    weights = replace(random_weights(spec), router=routers[0])
+    if spec.selection_bias:  # large enough to change the choice
+        weights = replace(weights, selection_bias=np.linspace(-0.2, 0.2, spec.experts, dtype=np.float32))
+    return weights, routers, make_inputs(spec, "uniform", routers[0], tokens, seed=0)
+
+
+def assert_right(weights, x, y, ids):
+    assert (y.dtype, y.shape, ids.shape) == (np.float32, x.shape, (len(x), weights.spec.top_k))
+    assert not accuracy.routing_fault(weights.spec, reference.router_logits(weights, x), weights.selection_bias, ids)
+    assert not accuracy.judge(y - x, reference.layer(weights, x, ids), TOLERANCE).fault
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    try:
+        return find_libraries()
+    except Unsupported as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def device_name(libraries):
+    """Another device is never taken in place of the named one, and the refusal names the one that there is."""
+    with pytest.raises(Unsupported, match="where vklab has 'Voodoo2'") as refusal:
+        start_engine("ggml", "Voodoo2").ask("describe")
+    return re.search("finds '(.*?)'", str(refusal.value))[1]
+
+
+@pytest.fixture(scope="module")
+def ggml(device_name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGML_VK_PERF_LOGGER", "1")
+        peer = start_engine("ggml", device_name)
+    with closing(peer):
+        yield peer
+
+
+def prepare_as(peer, layout, x):
+    y, ids, variant = result_of(peer, "prepare_layer", x, True, [layout])
+    assert variant.startswith(layout)
+    return y, ids
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
+    weights, routers, x = problem(SPECS[name], 6)
+    ggml.ask("load_layer", weights, routers, 2)
+    for layout in ("separate", "merged")[: 1 + weights.spec.has_gate]:
+        for tokens in (1, 6):
+            assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
+
+
+@pytest.mark.slow
+def test_ggml_picks_a_layout_for_each_batch_and_runs_it(ggml, device_name):
+    weights, routers, x = problem(PLAIN, 20)
+    ggml.ask("load_layer", weights, routers, 2)
+    for tokens in (20, 2):
+        y, ids, variant = result_of(ggml, "prepare_layer", x[:tokens])  # read after many runs from the same x
+        assert_right(weights, x[:tokens], y, ids)
+        assert variant in ("separate gate and up", "merged gate and up") and ggml.ask("run") > 0
+    assert re.fullmatch(f"ggml .* on {re.escape(device_name)} .*fp16: .*", ggml.ask("describe"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        (replace(PLAIN, up_weights="f16", down_weights="mxfp4"), "formats differ"),
+        (MoESpec(5, 2, 50, 21, "f32"), "misaligned"),
+    ],
+)
+@pytest.mark.slow
+def test_ggml_says_why_it_did_not_merge(ggml, spec, reason):
+    weights, routers, x = problem(spec, 2, layers=1)
+    ggml.ask("load_layer", weights, routers, 1)
+    y, ids, variant = result_of(ggml, "prepare_layer", x)
+    assert_right(weights, x, y, ids)
+    assert variant.startswith("separate") and reason in variant
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "fusions"),
+    [
+        ("plain", 1, ["TOPK_MOE_EARLY_SOFTMAX_NORM", "MUL_MAT_ID_MUL"]),
+        ("plain", 6, ["TOPK_MOE_EARLY_SOFTMAX_NORM"]),
+        ("gpt-oss", 1, ["MUL_MAT_ADD", "TOPK_MOE_LATE_SOFTMAX", "MUL_MAT_ID_ADD_ID_MUL"]),
+        ("gpt-oss", 6, ["TOPK_MOE_LATE_SOFTMAX"]),
+        ("sigmoid", 6, ["TOPK_MOE_SIGMOID_NORM_BIAS"]),
+    ],
+)
+def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
+    weights, routers, x = problem(SPECS[name], tokens, layers=32)
+    ggml.ask("load_layer", weights, routers, 2)
+    for layout in ("separate", "merged"):
+        prepare_as(ggml, layout, x)
+        log = ggml.child.output().split("Vulkan Timings:")[-1]
+        for fusion in (*fusions, "MULTI_ADD"):
+            assert re.search(rf"^{fusion} .*: 32 x", log, re.MULTILINE), log
+        assert "GET_ROWS" not in log
+
+
+SPY = """
+import ctypes
+import numpy as np
+from vklab.llamacpp import runner as ggml_engine
+
+class Spy(ggml_engine.GgmlRunner):
+    def look_inside(self, base_library, weights, routers, x):
+        add_layer, layers = ggml_engine.add_layer, []
+
+        def record(graph, spec, router, gate_up, down, x, residual):
+            y, ids = add_layer(graph, spec, router, gate_up, down, x, residual)
+            layers.append((graph, down.matrices, y))
+            return y, ids
+
+        ggml_engine.add_layer = record
+        self.load_layer(weights, routers, 3)
+        self.prepare_layer(x, True, ["separate"])
+        self.run()
+        graphs, downs, ys = zip(*layers)
+        get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
+        return graphs[-1].read(ys[-1], np.float32)[0, 0], [downs.index(down) for down in downs], set(map(get_data, ys))
+"""
+
+
+def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(libraries, tmp_path, monkeypatch):
+    (tmp_path / "ggml_spy.py").write_text(SPY)
+    monkeypatch.syspath_prepend(tmp_path)
+    from ggml_spy import Spy
+
+    weights, routers, x = problem(PLAIN, 3, layers=32)
+    with Child(Spy, libraries, None, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
+        last, copies, addresses = child.call("look_inside", libraries[0], weights, routers, x)
+    expected = x
+    for router in routers:
+        expected = expected + reference.layer(replace(weights, router=router), expected)
+    assert not accuracy.judge(last - x, expected - x, TOLERANCE).fault
+    assert copies == [layer % 3 for layer in range(32)]
+    assert len(addresses) < 32
+
+
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=[] if each.can_encode else pytest.mark.slow) for name, each in FORMATS.items()]
+)
+@pytest.mark.slow
+def test_ggml_mul_mat_id(ggml, format):
+    rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
+    ids = [rng.random((3, 4)).argsort()[:, :2] for _ in range(3)]
+    ggml.ask("load_mul_mat_id", matrices, 2)
+    for x in (rng.standard_normal((3, 256)), rng.standard_normal((3, 2, 256))):
+        y, _, _ = result_of(ggml, "prepare_mul_mat_id", x, np.array(ids, np.int32))
+        assert not accuracy.judge(y, reference.mul_mat_id(matrices, x, ids[0]), TOLERANCE).fault
+    ggml.ask("run")
+    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml.child.output().split("Vulkan Timings:")[-1])
+
+
+def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
+    monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", str(1 << 20))
+    weights, routers, x = problem(PLAIN, 2048)
+    with closing(start_engine("ggml", device_name)) as peer:
+        peer.ask("load_layer", weights, routers, 1)
+        with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
+            result_of(peer, "prepare_layer", x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
+    copies = {shutil.copy(library, tmp_path) for library in libraries}
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
+    with closing(start_engine("ggml", device_name, tmp_path)) as peer:
+        peer.ask("describe")
+        maps = Path(f"/proc/{peer.child._process.pid}/maps").read_text()
+    assert set(re.findall(r"/.*libggml.*", maps)) == copies
+
+
+def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
+    with pytest.raises(Unsupported, match=r"libggml-base, which is not in .*conda-forge's llama\.cpp"):
+        start_engine("ggml", "any")
+    for name in ("libggml-base.so", "libggml-vulkan.so"):
+        (tmp_path / name).write_text("not a library")
+    with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
+        start_engine("ggml", "any").ask("describe")
+    with pytest.raises(Unsupported, match="CUDA"):
+        start_engine("torch", "Voodoo2").ask("describe")
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_torch_arithmetic_on_the_cpu(name, tokens):
+    torch = pytest.importorskip("torch")
+    from vklab.pytorch.runner import Chain
+
+    weights, routers, x = problem(SPECS[name], tokens, layers=2)
+    inputs = torch.tensor(x)
+    y, ids, last = (result.numpy() for result in Chain(weights, routers, 2, "cpu")(inputs))
+    assert_right(weights, x, y, ids)
+    assert not accuracy.judge(last - y, reference.layer(replace(weights, router=routers[1]), y), TOLERANCE).fault
+    np.testing.assert_array_equal(inputs.numpy(), x)
+
+
+@pytest.mark.parametrize("op", ["layer", "mul_mat_id", pytest.param("topk_moe", marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
+    layer = vklab.MoELayer.random(PLAIN, device=device)
+    assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
+    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    row = vklab.measure(PLAIN, 2, engine="ggml", op=op, quick=True, device=device)
+    assert row.status == "wrong" and "on another input" in row.reason
+
+
+def test_a_ggml_that_hangs_is_stopped(device, libraries, monkeypatch):
+    def hang(*_, **__):
+        __import__("time").sleep(600)
+
+    monkeypatch.setattr("vklab.llamacpp.engine.WatchedRunner", hang)
+    row = vklab.measure(PLAIN, engine=Ggml(time_limit_s=0.5), quick=True, device=device)
+    assert row.status == "failed" and "stopped after 0.5 s" in row.reason

@@ -1,0 +1,254 @@
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import vklab
+from vklab.bench.engine import ChildRunner
+from vklab.bench.measure import Bench, Result
+from vklab.bench.sizes import default_cases
+from vklab.gpu.capabilities import GIB, Capabilities
+from vklab.llamacpp.library import find_libraries
+from vklab.results.intervals import paired_estimate, student_quantile
+from vklab.results.table import to_table
+from vklab.ui.comparison import ROUNDS, PasteBox
+
+TINY = vklab.MoESpec(4, 2, 32, 32, "q8_0", name="tiny")
+ROW = dict(model="m", weights="f16", experts=4, top_k=2, d_model=32, d_ff=32, tokens=1, routing="uniform", op="layer")
+ROW |= dict(engine="vklab", status="ok", time_us=100.0, spread=0.01, device="GPU", driver="1.0")
+ROW |= dict(method="median of device timestamps, cold cache, 32 per submission")
+
+
+def saved(*changes):
+    return to_table([ROW | change for change in changes])
+
+
+@pytest.mark.parametrize(("coverage", "degrees", "t"), [(0.95, 1, 12.706), (0.99, 2, 9.925), (0.999, 11, 4.437)])
+def test_students_t_matches_the_tables(coverage, degrees, t):
+    assert student_quantile(coverage, degrees) == pytest.approx(t, abs=1e-3)
+
+
+def test_an_interval_worked_by_hand():
+    row = paired_estimate(np.exp([1.1, 1.0, 0.9]), np.exp([0, 0, 0]), rows=1)
+    radius = 9.925 * 0.1 / 3**0.5
+    assert [row["speedup_low"], row["speedup"], row["speedup_high"]] == pytest.approx(
+        np.exp([1 - radius, 1, 1 + radius]), rel=1e-4
+    )
+
+
+NOISES = {
+    "normal": lambda rng, shape: rng.normal(0, 0.3, shape),
+    "stalls": lambda rng, shape: rng.normal(0, 0.02, shape) + (rng.random(shape) < 0.2) * rng.exponential(1, shape),
+    "drift": lambda rng, shape: rng.normal(0, 0.1, shape) + np.linspace(0, 1, shape[-1]),
+    "going first pays": lambda rng, shape: rng.normal(0, 0.1, shape) + np.tile([[0, 0.2], [0.2, 0]], ROUNDS // 2),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_equal_sides_rarely_raise_an_alarm_in_a_whole_table(noise):
+    tables = np.exp(noise(np.random.default_rng(0), (200, 8, 2, ROUNDS)))
+    alarms = sum(any(paired_estimate(*row, rows=8)["verdict"] != "within noise" for row in table) for table in tables)
+    assert alarms <= 6  # 2 are expected at most; without allowing for the eight rows, 15 would be
+
+
+@pytest.mark.parametrize(("speedup", "verdict"), [(1.1, "faster"), (1 / 1.1, "slower"), (1.015, "within noise")])
+def test_a_real_difference_is_found_through_drift(speedup, verdict):
+    rng = np.random.default_rng(1)
+    for before, after in np.exp(rng.normal(0, 0.01, (50, 2, ROUNDS)) + np.linspace(0, 1, ROUNDS)):
+        assert paired_estimate(before * speedup, after, rows=12)["verdict"] == verdict
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Replace the timing by a function of a point and the number of the call. Returns the calls."""
+
+    def install(outcome):
+        calls = []
+
+        def measure(bench, points):
+            calls.append([(getattr(point.policy.variant, "name", None), point.tokens) for point in points])
+            return [Result(bench.blank_row(point) | {"status": "ok"} | outcome(point, len(calls))) for point in points]
+
+        monkeypatch.setattr(Bench, "measure", measure)
+        return calls
+
+    return install
+
+
+def test_sides_and_batches_take_turns(device, script):
+    calls = script(
+        lambda point, call: {"time_us": point.tokens * (30.0 if point.policy.variant.name == "naive" else 20.0)}
+    )
+    outcome = vklab.compare("naive", "matvec", TINY, [1, 2], rounds=3, device=device)
+    assert [call[0] for call in calls] == [(name, tokens) for name in ("naive", "matvec", "naive") for tokens in (1, 2)]
+    assert "| tiny | q8_0 | 2 | 60.0 | 40.0 | 1.50× | 1.50 – 1.50 | **faster** |" in outcome.markdown
+    assert f"- **device**: {device.capabilities.label}" in str(outcome)
+
+
+def test_a_side_that_is_wrong_once_has_no_time(device, script):
+    wrong = {"status": "wrong", "reason": "a row is off"}
+    script(lambda point, call: wrong if (call, point.policy.variant.name) == (3, "matvec") else {"time_us": 5.0})
+    outcome = vklab.compare("naive", "matvec", TINY, [1, 2], device=device)
+    assert list(outcome.table.verdict) == ["wrong", "within noise"]
+    assert "| 1 | 5.00 |  |  |  | **wrong** (note 1) |" in outcome.markdown
+    assert "Note 1, after: a row is off" in outcome.markdown
+    (data,) = [rows for rows in outcome.chart().to_dict()["datasets"].values() if len(rows) == 2]
+    assert [(row["verdict"], row["speedup"]) for row in data] == [("wrong", None), ("within noise", 1)]
+
+
+def test_an_interrupt_keeps_the_models_that_are_done(device, script):
+    def outcome(point, call):
+        if point.spec != TINY:
+            raise KeyboardInterrupt
+        return {"time_us": 5.0}
+
+    script(outcome)
+    with pytest.warns(UserWarning, match="first 1 of 2"):
+        assert list(vklab.compare("fused", "chain", [TINY, "granite-1b"], 1, device=device).table.model) == ["tiny"]
+
+
+@pytest.mark.slow
+def test_two_variants_really_run(device):
+    (row,) = vklab.compare("naive", "vklab", TINY, 2, rounds=3, device=device).table.itertuples()
+    assert row.speedup_low <= row.speedup == pytest.approx(row.before_us / row.after_us) and not row.reason
+
+
+@pytest.fixture
+def builds(tmp_path):
+    """A working folder of ggml's libraries, and one whose backend is cut short, which kills whoever loads it."""
+    try:
+        base, vulkan = find_libraries(Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")))
+    except vklab.Unsupported as error:
+        pytest.skip(str(error))
+    (tmp_path / base.name).symlink_to(base)
+    with vulkan.open("rb") as file:
+        (tmp_path / vulkan.name).write_bytes(file.read(8192))
+    return base.parent, tmp_path
+
+
+def test_a_build_that_crashes_becomes_a_row(device, builds):
+    (row,) = vklab.compare("naive", builds[1], TINY, 1, device=device).table.itertuples()
+    assert row.verdict == "failed" and row.reason.startswith("after: The child process died")
+    assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()
+
+
+def test_a_build_that_is_wrong_becomes_a_row(device, builds, monkeypatch):
+    ask, peers = ChildRunner.ask, []
+
+    def spoil_the_second(runner, method, *arguments, **options):
+        answer = ask(runner, method, *arguments, **options)
+        if method != "read":
+            return answer
+        peers.append(runner)
+        return replace(answer, values=answer.values * (1 if runner is peers[0] else 1.5))
+
+    monkeypatch.setattr(ChildRunner, "ask", spoil_the_second)
+    (row,) = vklab.compare(builds[0], builds[0], TINY, 1, device=device).table.itertuples()
+    assert row.verdict == "wrong" and row.reason.startswith("after: ") and row.before_build.startswith("ggml ")
+    assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()
+
+
+def test_defaults_suit_the_device():
+    def models(**device):
+        return [spec.name for spec in default_cases(Capabilities("d", **device), "compare")[0]]
+
+    assert models(kind="cpu") == ["small"] and models(kind="integrated") == ["granite-1b"]
+    assert models(memory_bytes=4 * GIB) == ["granite-3b"]
+    assert models(memory_bytes=24 * GIB) == ["granite-3b", "qwen3-30b", "gpt-oss-20b"]
+
+
+def test_saved_rows_pair_up_by_shape():
+    before = saved(*({"tokens": tokens, "variant": "naive"} for tokens in range(1, 8)))
+    after = saved(
+        {"tokens": 8},
+        {"tokens": 6, "method": "best wall time, cold cache, 32 per submission"},
+        {"tokens": 5, "status": "wrong", "time_us": 1.0},
+        {"tokens": 4, "time_us": 50.0, "spread": 0.9, "samples": 10_000},
+        {"tokens": 3, "time_us": 97.0},
+        {"tokens": 2, "time_us": 200.0, "method": "median of device timestamps, cold cache, 7 per submission"},
+        {"tokens": 1, "time_us": 50.0, "variant": "matvec"},
+    )
+    table = vklab.compare(before, after).table
+    assert list(table.tokens) == [1, 2, 3, 4, 5, 6, 7, 8] and list(table.speedup[:2]) == [2, 0.5]
+    assert list(table.verdict[:4]) == ["faster", "slower", "within noise", "within noise"]
+    assert list(table.verdict[4:]) == ["wrong", "not comparable", "missing", "missing"]
+    assert table.speedup[4:].isna().all() and np.isnan(table.after_us[4])
+
+
+def test_saved_rivals_and_repeats_stay_apart():
+    rows = [{"variant": "naive"}, {"variant": "matvec", "time_us": 10.0}, {"variant": "matvec", "time_us": 20.0}]
+    before = saved(*rows, {"engine": "ggml", "variant": "merged gate and up"})
+    outcome = vklab.compare(before, saved({"engine": "ggml", "variant": "separate gate and up"}, *rows))
+    assert list(outcome.table.speedup) == [1] * 4 and set(outcome.table.verdict) == {"within noise"}
+    assert "| m engine=vklab variant=matvec (2) |" in outcome.markdown and "| m engine=ggml |" in outcome.markdown
+    assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
+
+
+def test_saved_rows_of_ggml_pair_up_by_backend():
+    vulkan, cuda = ({"engine": "ggml", "build": f"ggml 1.1.1 (abc), {each} on GPU"} for each in ("vulkan", "cuda"))
+    table = vklab.compare(saved(vulkan, cuda), saved(cuda | {"time_us": 50.0}, {"engine": "ggml"})).table
+    assert dict(zip(table.setting, table.speedup, strict=True)) == {"backend=vulkan": 1, "backend=cuda": 2}
+    assert list(vklab.compare(saved(vulkan), saved(cuda | {"time_us": 50.0})).table.speedup) == [2]
+
+
+def test_a_side_with_a_refused_row_names_its_build_once():
+    rows = [
+        {"engine": "ggml", "build": "ggml, edited"},
+        {"engine": "ggml", "build": "ggml 1; a.comp edited", "tokens": 2},
+    ]
+    outcome = replace(vklab.compare(saved(*rows), saved(*rows)), names=("ggml", "ggml, edited"))
+    assert "- **after**: ggml 1; a.comp edited\n" in outcome.markdown
+
+
+def test_two_machines_are_both_named():
+    outcome = vklab.compare(saved({}), saved({"device": "Other"}))
+    assert "- **before**: a table; GPU\n- **after**: a table; Other\n" in outcome.markdown
+    assert outcome.chart().to_dict()["title"]["subtitle"] == ["GPU", "Other"]
+
+
+def test_text_stays_text_in_markdown():
+    table = saved({"model": "a|b\n<i>*c*</i> _d_ @me q4_k"})
+    assert "| a\\|b &lt;i&gt;\\*c\\*&lt;/i&gt; \\_d\\_ @\u200bme q4_k | f16 |" in vklab.compare(table, table).markdown
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options", "message"),
+    [
+        ("nave", "naive", {}, "before must be a folder.*'nave' is none"),
+        ("naive", "", {}, "after must be a folder"),
+        ("naive", 3, {}, "after must be a path"),
+        ("naive", Path(__file__).parent, {}, "needs libggml-base"),
+        ("naive", saved({}), {}, "both be saved results, or neither"),
+        ("naive", "naive", {"presets": ["granite"]}, "each of presets must be one of"),
+        ("naive", "naive", {"tokens": []}, "tokens has no values"),
+        ("naive", "naive", {"tokens": [1, 0]}, "tokens must be from 1"),
+        ("naive", "naive", {"tokens": range(1, 10**9)}, "must be from 1 to 1000"),
+        ("naive", "naive", {"rounds": 1}, "rounds must be from 3"),
+        (saved({}), saved({}), {"tokens": 1}, "for live sides"),
+        (saved({}), saved({"tokens": 2}), {}, "no point in common"),
+        (saved({}), saved(), {}, "no point in common"),
+        (saved({}), saved({"time_us": 0.0}), {}, "after has a row.*not a positive number"),
+        (saved({}, {"device": "Other"}), saved({}), {}, "before has the same point with more than one device"),
+        (pd.DataFrame({"model": []}), saved({}), {}, "before is not a table of results"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments(device, before, after, options, message):
+    with pytest.raises((TypeError, ValueError, vklab.Unsupported), match=message):
+        vklab.compare(before, after, **options, **({"device": device} if isinstance(before, str) else {}))
+
+
+def test_the_paste_box_follows_its_text():
+    box = PasteBox("| model | test | t/s |\n|-|-|-|\n| <b>m</b> | tg128 | 10 ± 1 |")
+    assert list(box.rows.tokens_per_s) == [10] and "<b>" not in box.summary.value
+    assert [row["figure"] for rows in box.view.spec["datasets"].values() for row in rows] == [10]
+    box.text.value += "\n| m | tg64 |"
+    assert "line 4" in box.summary.value
+    box.text.value = __file__
+    assert "pasted text" in box.summary.value
+    box.text.value = ""
+    assert not box.summary.value

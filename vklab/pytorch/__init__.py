@@ -1,0 +1,1 @@
+"""All that knows torch. Only its child process imports torch itself."""

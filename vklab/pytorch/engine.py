@@ -1,0 +1,33 @@
+"""PyTorch as an engine. Only its child process imports torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from vklab.bench.engine import ChildRunner, Runner
+from vklab.bench.peer import TIME_LIMIT_S, Peer
+from vklab.bench.sizes import Method
+from vklab.errors import Unsupported
+from vklab.gpu.device import Device
+
+
+@dataclass(frozen=True)
+class Torch(Peer):
+    name = "torch"
+
+    def open(self, device: Device, method: Method) -> ChildRunner:
+        copies = partial(method.copies, capabilities=device.capabilities)
+        return ChildRunner(_runner, device.name, copies, call_limit_s=TIME_LIMIT_S)
+
+    def identity(self, device: Device) -> Any:
+        return [package.version for package in metadata.distributions(name="torch")]
+
+
+def _runner(device_name: str, copies: Callable[[int], int]) -> Runner:
+    try:
+        from vklab.pytorch.runner import TorchRunner
+    except (ImportError, OSError) as error:
+        raise Unsupported(f"The torch peer needs PyTorch with CUDA: `pip install torch` ({error})") from None
+    return TorchRunner(device_name, copies)
