@@ -23,8 +23,7 @@ from vklab.gpu.fragments import derive_order
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
 from vklab.gpu.reflection import reflect
-from vklab.gpu.shader import Shader, compile_shader
-from vklab.gpu.source import read_source
+from vklab.gpu.shader import Shader, compile_shader, read_source
 from vklab.gpu.steps import Dispatch, Fill
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")

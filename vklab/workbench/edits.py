@@ -10,8 +10,7 @@ from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
-from vklab.gpu.shader import Edit
-from vklab.gpu.source import read_source
+from vklab.gpu.shader import Edit, read_source
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.names import ROUTERS, USER_SHADERS, VARIANTS, check_own_name

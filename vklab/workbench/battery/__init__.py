@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.guards import GuardedDevice
 from vklab.kernels.variant import BaseVariant, UnusedEdit
 from vklab.workbench.battery import products, routers
-from vklab.workbench.battery.trial import CASES, Case, Trial, WithCanaries, WrongResult
+from vklab.workbench.battery.trial import CASES, Case, Trial, WrongResult
 
 ORDINARY = "ordinary input"
 
@@ -32,10 +33,11 @@ def cases_for(variant: BaseVariant) -> dict[str, Case]:
 
 def run_case(case: Case, trial: Trial) -> dict[str, Any]:
     """A row whose status is "pass", "fail" or "unavailable"."""
-    status, reason, device = "pass", "", WithCanaries(trial.device)
+    status, reason, device = "pass", "", GuardedDevice(trial.device)
     try:
         case.run(replace(trial, device=device))
-        device.check_canaries()
+        if fault := device.stray_write():
+            raise WrongResult(fault)
     except Unsupported as error:
         status, reason = "unavailable", str(error)
     except (WrongResult, DeviceError) as error:

@@ -1,4 +1,4 @@
-"""What a hard case works with: one variant on one device, checks and canaries."""
+"""What a hard case works with: one variant on one device, and its checks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
-from vklab.gpu.program import Program
-from vklab.gpu.steps import POISON, Fill
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.names import find
 from vklab.kernels.ops import mul_mat_id, topk_moe
@@ -20,7 +17,6 @@ from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
 SMALL = MoESpec(4, 2, 96, 96, "q8_0")
-_CANARY_BYTES = 4096
 
 
 class WrongResult(Exception):
@@ -96,27 +92,3 @@ CASES: list[Case] = []
 
 def case(op: str) -> Callable[[Callable[[Trial], None]], None]:
     return lambda function: CASES.append(Case(op, function.__name__.replace("_", " "), function))
-
-
-class WithCanaries(Device):
-    """A view of a device that surrounds every new buffer with NaN. Stray reads spoil the result; writes are found.
-
-    The far canary is bound along with its buffer, since a driver may drop a write that lies outside a binding.
-    """
-
-    def __init__(self, device: Device) -> None:
-        vars(self).update(vars(device))
-        self._made: list[Buffer] = []
-
-    def allocate(self, size: int) -> Buffer:
-        self._made.append(whole := Buffer(self, size + 2 * _CANARY_BYTES))
-        Program(self, [Fill(whole)]).run()
-        buffer = whole.view(_CANARY_BYTES, size)
-        buffer.slack = _CANARY_BYTES
-        return buffer
-
-    def check_canaries(self) -> None:
-        for buffer in self._made:
-            for start in (0, buffer.size - _CANARY_BYTES):
-                words = self.read(buffer.view(start, _CANARY_BYTES), np.uint32)
-                expect((words == POISON).all(), f"a kernel wrote {'past' if start else 'before'} a buffer")

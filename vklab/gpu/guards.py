@@ -1,0 +1,46 @@
+"""Guard bytes around buffers, which show a shader's reads and writes out of bounds."""
+
+import numpy as np
+
+from vklab.gpu.buffer import Buffer
+from vklab.gpu.device import Device
+from vklab.gpu.program import Program
+from vklab.gpu.steps import POISON, Copy, Fill
+
+GUARD_BYTES = 4096
+
+
+class GuardedDevice(Device):
+    """A view of a device that puts NaN before, in and after each buffer that it allocates.
+
+    A stray read then spoils the result, and `stray_write` finds a stray write. The buffers live as long as the view.
+    """
+
+    def __init__(self, device: Device) -> None:
+        vars(self).update(vars(device))
+        self._guards: list[tuple[str, Buffer]] = []  # each with the side of its buffer that it lies on
+
+    def allocate(self, size: int) -> Buffer:
+        whole = Buffer(self, size + 2 * GUARD_BYTES)
+        Program(self, [Fill(whole)]).run()
+        self._guards.append(("before", whole.view(0, GUARD_BYTES)))
+        self._guards.append(("past", whole.view(GUARD_BYTES + size, GUARD_BYTES)))
+        buffer = whole.view(GUARD_BYTES, size)
+        buffer.slack = GUARD_BYTES  # the far guard is bound too, since a driver may drop a write outside a binding
+        return buffer
+
+    def stray_write(self) -> str:
+        """The fault, if any guard has been written to. Empty if none has."""
+        if not self._guards:
+            return ""
+        gathered = Buffer(self, len(self._guards) * GUARD_BYTES)
+        copies = [
+            Copy(guard, gathered.view(index * GUARD_BYTES, GUARD_BYTES))
+            for index, (_, guard) in enumerate(self._guards)
+        ]
+        Program(self, copies).run()
+        contents = self.read(gathered, np.uint32).reshape(len(self._guards), -1)
+        for (side, _), words in zip(self._guards, contents, strict=True):
+            if (words != POISON).any():
+                return f"a kernel wrote {side} a buffer"
+        return ""
