@@ -1,5 +1,7 @@
 """The numpy side: formats, the reference, the checks and the routing patterns."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,8 @@ from vklab.moe import reference
 from vklab.moe.accuracy import judge, relative_error, routing_fault
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import random_quantized
-from vklab.moe.routing import check_routing
+from vklab.moe.routing import check_forced_routing, check_routing, most_repeats
+from vklab.moe.weights import random_weights
 
 # A uniform quantizer's error on normal weights, with a little room.
 ERRORS = dict(
@@ -76,6 +79,79 @@ def test_what_never_passes():
     off[7, 2] = np.nan
     assert "NaN or infinite, the first at [7, 2]" in judge(off, expected, 2e-3).fault
     assert judge(expected, 0 * expected, 2e-3).fault
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (8, 2), (128, 8)])
+def test_one_lost_row_of_a_tall_matrix_fails_at_the_int8_tolerance(shape):
+    rng = np.random.default_rng(0)
+    expected = rng.standard_normal((*shape, 4096))
+    result = expected + rng.normal(0, 0.015, expected.shape)
+    assert not judge(result, expected, 3e-2).fault
+    result[..., -1] = 0
+    verdict = judge(result, expected, 3e-2)
+    assert verdict.error < 3e-2 and "columns" in verdict.fault and "[4095]" in verdict.fault
+
+
+def test_one_lost_value_fails():
+    expected = np.ones((512, 4096))
+    result = expected.copy()
+    result[7, 9] = 0
+    assert "values are far off, the first at [7, 9]" in judge(result, expected, 3e-2).fault
+
+
+@pytest.mark.parametrize("fields", [{}, dict(weight_on_input=True, expert_bias=True)])
+def test_the_reference_leaves_out_a_slot_whose_id_is_minus_one(fields):
+    weights = random_weights(MoESpec(4, 2, 32, 32, **fields))
+    x = np.ones((2, 32))
+    x[0] = np.nan
+    y = reference.layer(weights, x, np.array([[-1, -1], [3, -1]]), np.array([[1, 1], [0.5, np.nan]]))
+    assert not y[0].any()
+    np.testing.assert_array_equal(y[1:], reference.layer(weights, x[1:], np.array([[3]]), np.array([[0.5]])))
+
+
+def test_oversized_routing_is_checked_in_little_memory():
+    spec = MoESpec(1024, 1024, 2048, 32)
+    ids = np.broadcast_to(np.arange(1024), (2**20 + 1, 1024))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"tokens of routing.*1048577"):
+            check_routing(spec, ids)
+        check_forced_routing(spec, (len(ids),), ids, ids)
+        assert most_repeats(ids[:10_000], 1024) == 1
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 40e6
+
+
+def layer_with_up(up):
+    """It is refused before a device is needed."""
+    width = up.shape[2]
+    return vklab.MoELayer.from_arrays(np.ones((2, width)), np.ones(up.shape), up, np.ones((2, width, 1)), top_k=1)
+
+
+@pytest.mark.parametrize("scale_byte", [241, 250, 255])
+def test_an_mxfp4_scale_past_the_kernels_range_is_refused(scale_byte):
+    raw = np.full((2, 1, 17), 0x22, np.uint8)
+    raw[1, 0, 0] = scale_byte
+    with pytest.raises(ValueError, match=f"up holds the MXFP4 scale byte {scale_byte}.*expert 1"):
+        layer_with_up(vklab.Quantized.from_ggml(raw, "mxfp4", (2, 1, 32)))
+
+
+@pytest.mark.parametrize("value", [2.0**116, 1e300])
+def test_quantizing_makes_no_such_scale(value):
+    with pytest.raises(ValueError, match="too large for mxfp4"):
+        vklab.quantize(np.full((1, 1, 32), value), "mxfp4")
+    assert vklab.quantize(np.full((1, 1, 32), 2.0**115), "mxfp4").raw[0, 0, 0] == 240
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "mxfp4"])
+def test_a_scale_or_weight_that_is_not_finite_is_refused(format):
+    for offset in FORMATS[format].units or [0]:
+        up = random_quantized(np.random.default_rng(0), (2, 1, 256), format, 1)
+        up.raw[1, 0, offset : offset + (4 if format == "f32" else 2)] = 0xFF
+        with pytest.raises(ValueError, match="up holds NaN or infinity in expert 1"):
+            layer_with_up(up)
 
 
 def test_routing_may_differ_only_in_a_near_tie():

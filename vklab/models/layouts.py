@@ -9,7 +9,7 @@ import numpy as np
 
 from vklab.models.tensors import Tensor, read_groups
 from vklab.moe.formats import FORMATS, GGML_FORMATS
-from vklab.moe.quantized import Quantized
+from vklab.moe.quantized import Quantized, check_weights
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
@@ -160,6 +160,7 @@ class StoredLayer:
         for part, format in spec.matrix_formats.items():
             shape = (spec.d_model, spec.d_ff) if part == "down" else (spec.d_ff, spec.d_model)
             parts[part] = Quantized.from_ggml(arrays[part], format, (spec.experts, *shape))
+            check_weights(f"{part} of this layer of {spec.name}", parts[part])
         return LayerWeights(spec, **parts)
 
 

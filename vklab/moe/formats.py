@@ -11,6 +11,9 @@ from gguf import GGMLQuantizationType as GGMLType
 from vklab.errors import Unsupported
 from vklab.moe import codebooks, k_quants, planes
 
+# MXFP4's scale is 2^(byte − 127). The kernels multiply it by 2^14, and that must still be a finite f32.
+MAX_MXFP4_SCALE_BYTE = 240
+
 
 @dataclass(frozen=True)
 class Format:
@@ -26,6 +29,7 @@ class Format:
     units: tuple[int, ...] = (0,)  # where a block has the f16 numbers that its weights are proportional to
     can_encode: bool = True
     has_codebook: bool = False
+    weights_per_scale: int = 32  # 16 or 32 consecutive weights share a scale
 
     @property
     def block(self) -> int:
@@ -99,7 +103,17 @@ FORMATS = {
         Format(GGMLType.F16, 16, planes.split_f16, half_peak=None, units=()),
         Format(GGMLType.BF16, 16, planes.split_bf16, units=()),
         Format(GGMLType.Q8_0, 8, planes.split_q8_0, 4, half_peak=2.0**-2),
-        Format(GGMLType.Q6_K, 6, planes.split_q6_k, 4, 4, k_quants.encode_q6_k, half_peak=2.0**-4, units=(208,)),
+        Format(
+            GGMLType.Q6_K,
+            6,
+            planes.split_q6_k,
+            4,
+            4,
+            k_quants.encode_q6_k,
+            half_peak=2.0**-4,
+            units=(208,),
+            weights_per_scale=16,
+        ),
         _with_offset(GGMLType.Q5_1, 5),
         _k_with_minimum(GGMLType.Q5_K, 5),
         _with_scale(GGMLType.Q5_0, 5, half_peak=2.0**-5),
@@ -107,14 +121,34 @@ FORMATS = {
         _k_with_minimum(GGMLType.Q4_K, 4),
         _with_scale(GGMLType.Q4_0, 4, half_peak=2.0**-6),
         Format(GGMLType.MXFP4, 4, planes.split_mxfp4, 2, half_peak=8.0, units=()),
-        Format(GGMLType.Q3_K, 3, planes.split_q3_k, 4, 4, half_peak=2.0**-7, units=(108,), can_encode=False),
-        Format(GGMLType.Q2_K, 2, planes.split_q2_k, 4, 4, half_peak=2.0**-7, units=(80, 82), can_encode=False),
+        Format(
+            GGMLType.Q3_K,
+            3,
+            planes.split_q3_k,
+            4,
+            4,
+            half_peak=2.0**-7,
+            units=(108,),
+            can_encode=False,
+            weights_per_scale=16,
+        ),
+        Format(
+            GGMLType.Q2_K,
+            2,
+            planes.split_q2_k,
+            4,
+            4,
+            half_peak=2.0**-7,
+            units=(80, 82),
+            can_encode=False,
+            weights_per_scale=16,
+        ),
         _with_codebook(GGMLType.IQ4_NL, 4, codebooks.split_iq4_nl, 4),
         _with_codebook(GGMLType.IQ4_XS, 4, codebooks.split_iq4_xs, 2, 2),
         _with_codebook(GGMLType.IQ3_S, 3, codebooks.split_iq3_s, 4, 2),
         _with_codebook(GGMLType.IQ3_XXS, 3, codebooks.split_iq3_xxs, 2, 2),
-        _with_codebook(GGMLType.IQ2_S, 2, codebooks.split_iq2_s, 4, 2),
-        _with_codebook(GGMLType.IQ2_XS, 2, codebooks.split_iq2_xs, 4, 2),
+        _with_codebook(GGMLType.IQ2_S, 2, codebooks.split_iq2_s, 4, 2, weights_per_scale=16),
+        _with_codebook(GGMLType.IQ2_XS, 2, codebooks.split_iq2_xs, 4, 2, weights_per_scale=16),
         _with_codebook(GGMLType.IQ2_XXS, 2, codebooks.split_iq2_xxs, 2, 2),
     )
 }

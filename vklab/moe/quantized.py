@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vklab.arguments import check_array, check_choice, check_int
-from vklab.moe.formats import FORMATS, GGML_FORMATS, Format
+from vklab.moe.formats import FORMATS, GGML_FORMATS, MAX_MXFP4_SCALE_BYTE, Format
 from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
 
@@ -96,6 +96,31 @@ def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int,
     return experts, rows, cols
 
 
+def check_weights(name: str, weights: Quantized) -> None:
+    """Raise ValueError unless every weight is finite and within the kernels' range."""
+    for expert, raw in enumerate(weights.raw):
+        fault = _range_fault(raw, weights.format)
+        if fault:
+            raise ValueError(f"{name} holds {fault} in expert {expert}")
+
+
+def _range_fault(raw: np.ndarray, format: str) -> str:
+    """Empty if the kernels can compute with these blocks. Where a block has scales, only those are read."""
+    encoding = GGML_FORMATS[format]
+    blocks = np.ascontiguousarray(raw).reshape(-1, encoding.block_bytes)
+    if format == "mxfp4":
+        largest = blocks[:, 0].max()
+        if largest > MAX_MXFP4_SCALE_BYTE:
+            return f"the MXFP4 scale byte {largest} (vklab takes up to {MAX_MXFP4_SCALE_BYTE}, a scale of 1e34)"
+        return ""
+    if encoding.units:
+        numbers = blocks.view(np.float16)[:, np.array(encoding.units) // 2]
+    else:
+        with np.errstate(all="ignore"):
+            numbers = encoding.decode(blocks.reshape(1, -1))
+    return "" if np.isfinite(numbers).all() else "NaN or infinity"
+
+
 def quantize(array: ArrayLike, format: str) -> Quantized:
     """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k".
 
@@ -118,9 +143,10 @@ def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
         if not np.isfinite(values[expert]).all():
             raise ValueError(f"{name} holds NaN or infinity in expert {expert}")
         with np.errstate(all="ignore"):
-            raw = encoding.encode(np.array(values[expert], np.float32, order="C"))
-            if not np.isfinite(encoding.split(raw.reshape(-1, encoding.block_bytes)).peaks).all():
-                raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
+            floats = np.array(values[expert], np.float32, order="C")
+            raw = encoding.encode(floats)
+        if not np.isfinite(floats).all() or _range_fault(raw, format):
+            raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
         return raw
 
     return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)

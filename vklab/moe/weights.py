@@ -8,9 +8,8 @@ import numpy as np
 
 from vklab.arguments import check_array, to_float32
 from vklab.moe.formats import GGML_FORMATS
-from vklab.moe.quantized import Quantized, decode_expert, encode_array, random_pooled, random_quantized
+from vklab.moe.quantized import Quantized, check_weights, encode_array, random_pooled, random_quantized
 from vklab.moe.spec import MoESpec
-from vklab.parallel import parallel_map
 
 _AXES = {
     "router": ("experts", "d_model"),
@@ -108,10 +107,7 @@ def weights_from_arrays(
 
 def _finite_copy(name: str, part: Any, format: str | None) -> Any:
     if isinstance(part, Quantized):
-        with np.errstate(all="ignore"):
-            finite = parallel_map(lambda expert: np.isfinite(decode_expert(part, expert)).all(), range(part.shape[0]))
-        if not all(finite):
-            raise ValueError(f"{name} holds NaN or infinity in expert {finite.index(np.False_)}")
+        check_weights(name, part)
         return replace(part, raw=part.raw.copy())
     if format:
         return encode_array(name, part, format)
