@@ -48,11 +48,17 @@ def moe_specs(path: Path) -> list[MoESpec]:
     return [stored(choose_layer(index, layers, obstacle)).spec for index in range(layers) if obstacle(index) != DENSE]
 
 
+def moe_specs_by_block(path: Path) -> dict[int, MoESpec]:
+    """The spec of each block that has a learned router and that vklab can describe. Their formats may differ."""
+    layers, stored, obstacle = _open(path, GGML_FORMATS)
+    return {index: stored(index).spec for index in range(layers) if not obstacle(index)}
+
+
 def _open(
     path: Path, formats: Collection[str]
 ) -> tuple[int, Callable[[int], StoredLayer], Callable[[int], str | None]]:
     """The number of layers, a function that gives one, and one that says what is wrong with it."""
-    name, metadata, tensors = _read_parts(path)
+    name, metadata, tensors = read_parts(path)
     blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for tensor in tensors:
         if match := _ROUTED.fullmatch(tensor.name):
@@ -88,7 +94,7 @@ def _open(
     return layers, stored, obstacle
 
 
-def _read_parts(path: Path) -> tuple[str, dict[str, Any], list[Tensor]]:
+def read_parts(path: Path) -> tuple[str, dict[str, Any], list[Tensor]]:
     """The model's name, its metadata, and the tensors of all its parts."""
     metadata, tensors = read_header(local_file(path))
     count = metadata.get("split.count", 0)
