@@ -37,8 +37,9 @@ class Page:
     def type(self, **numbers):
         for label, number in numbers.items():
             box = self.page.get_by_role("textbox", name=label.replace("_", " "), exact=True)
-            box.fill(str(number))
-            box.press("Enter")
+            box.click()
+            self.page.keyboard.press("ControlOrMeta+a")
+            self.page.keyboard.type(f"{number}\n")
 
     def choose(self, **labels):
         for name, label in labels.items():
@@ -144,13 +145,24 @@ def test_the_labels_of_many_stage_bars_stay_apart(ui):
 
 def test_a_dragged_or_typed_number_moves_the_point_and_the_error_chart(ui):
     ui.start(2)
-    ui.page.get_by_role("slider", name="batch").fill("0")
+    ui.page.get_by_role("slider", name="batch").click(position={"x": 2, "y": 8})
     expect(ui["errors"]).to_contain_text(re.compile(r"e-\d\d at batch 1(?!\d)"))
     ui.press("Expert load")
     for typed, taken in (("130", 128), ("many", 128), ("9", 8)):
         ui.type(experts=typed)
         expect(ui.page.get_by_role("textbox", name="experts")).to_have_value(str(taken))
         expect(ui["detail"]).to_contain_text(f"8 of {taken} experts are read")
+
+
+def test_a_number_box_takes_editing_keys_and_tab_leaves_it(ui):
+    ui.start(2)
+    box = ui.page.get_by_role("textbox", name="batch")
+    box.click()
+    for key in ("End", "Backspace", "2", "ArrowLeft", "3", "Tab"):
+        ui.page.keyboard.press(key)
+    expect(box).to_have_value("32")
+    expect(ui.page.get_by_label("model", exact=True)).to_be_focused()
+    expect(ui["kernels"]).to_contain_text("At batch 32")
 
 
 def test_a_pin_compares_headline_with_headline_and_follows_the_ticks(ui):

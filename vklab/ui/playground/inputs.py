@@ -35,7 +35,9 @@ class Slider(anywidget.AnyWidget):
         const nearer = (one, other) => (Math.abs(other - typed) < Math.abs(one - typed) ? other : one);
         choose(isNaN(typed) ? model.get("value") : options().reduce(nearer));
       };
-      box.onkeydown = (event) => event.key === "Enter" && box.onchange();
+      box.addEventListener("keydown", (event) => {
+        if (event.key === "Enter") box.onchange();
+      });
       for (const name of ["value", "options", "notes"]) model.on(`change:${name}`, () => show(model.get("value")));
       show(model.get("value"));
     }
