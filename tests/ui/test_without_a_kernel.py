@@ -7,7 +7,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import expect
 
 from vklab.cli import main
-from vklab.ui import stills
+from vklab.ui import site, stills
 from vklab.ui.playground import panels, recording
 from vklab.ui.playground.settings import PLAN, Cell
 
@@ -50,7 +50,7 @@ def test_a_still_of_a_chart_with_a_control_character_does_not_end_the_process():
 
 
 @pytest.mark.slow
-def test_the_site_works_from_its_files_alone(lab, tmp_path, capsys):
+def test_the_site_works_from_its_files_alone(lab, tmp_path):
     folder = tmp_path / "my site"
     assert main(["site", str(folder)]) == 0
     rounds, problems = recording.load(recording.recordings()["Recorded on an H100"]).rounds, []
@@ -77,6 +77,21 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path, capsys):
             assert page.evaluate("[...document.images].filter(each => each.naturalWidth).length") >= 3
     assert problems == []
 
-    (folder / "index.html").write_text("mine")
-    assert main(["site", str(folder)]) == 2 and "index.html is not a page that vklab made" in capsys.readouterr().err
-    assert (folder / "index.html").read_text() == "mine"
+
+def test_the_site_replaces_its_own_pages_and_loses_nothing_of_the_users(tmp_path, monkeypatch, capsys):
+    def build(text):
+        monkeypatch.setattr(site, "pages", lambda: {"index.html": site.MARK + text})
+        return main(["site", str(tmp_path)])
+
+    page = tmp_path / "index.html"
+    assert build("first") == build("second") == 0
+    assert list(tmp_path.iterdir()) == [page] and "second" in page.read_text()
+
+    edited = page.read_text().replace("second", "second, with a teacher's note")
+    page.write_text(edited)
+    assert build("third") == 0 and "index.old.html" in capsys.readouterr().out
+    assert (tmp_path / "index.old.html").read_text() == edited and "third" in page.read_text()
+
+    page.write_text("mine")
+    assert build("fourth") == 2 and "index.html" in capsys.readouterr().err
+    assert page.read_text() == "mine"

@@ -79,5 +79,8 @@ def run_site(arguments: argparse.Namespace) -> int:
     from vklab.ui import site
 
     folder = arguments.folder.expanduser().absolute()
-    print(f"Wrote {len(site.build(folder))} pages. Open {folder / 'index.html'}")
+    pages, copies = site.build(folder)
+    for copy in copies:
+        print(f"An edited page is kept as {copy}")
+    print(f"Wrote {len(pages)} pages. Open {folder / 'index.html'}")
     return 0

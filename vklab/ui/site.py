@@ -1,5 +1,6 @@
 """The notebooks, with the figures that are stored in them, and the playground, as pages for any browser."""
 
+import hashlib
 import re
 from html import escape
 from pathlib import Path
@@ -8,7 +9,7 @@ import nbformat
 from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
-from vklab.files import replace_file
+from vklab.files import move_aside, replace_file
 from vklab.paths import NOTEBOOKS
 from vklab.ui.playground import recording, static
 
@@ -55,13 +56,27 @@ def pages() -> dict[str, str]:
     return made | {"index.html": made[f"{PLAYGROUND}.html"]}
 
 
-def build(folder: Path) -> list[Path]:
-    """Pages of an earlier build are replaced. If any other file is in the way, nothing is written."""
+def _signature(page: bytes) -> bytes:
+    """The last line of a page, by which a later build tells whether the rest has been edited."""
+    return f"<!-- sha256 {hashlib.sha256(page).hexdigest()} -->".encode()
+
+
+def _is_edited(path: Path) -> bool:
+    page, _, last_line = path.read_bytes().rpartition(b"\n")
+    return last_line != _signature(page)
+
+
+def build(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Write the pages. Returns them, and the copies that were kept of edited pages of an earlier build.
+
+    If any other file is in the way, nothing is written.
+    """
     made = {folder / name: text for name, text in pages().items()}
     for path in made:
         if path.exists() and MARK.encode() not in path.read_bytes():
             raise ValueError(f"{path} is not a page that vklab made, and would be overwritten. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
+    copies = [move_aside(path) for path in made if path.exists() and _is_edited(path)]
     for path, text in made.items():
-        replace_file(path, text)
-    return list(made)
+        replace_file(path, f"{text}\n{_signature(text.encode()).decode()}")
+    return list(made), [copy for copy in copies if copy]
