@@ -19,6 +19,17 @@ def test_bench_prints_and_saves(capsys, tmp_path):
     assert table.device[0] in printed and f"{table.time_us[2]:,.1f}" in printed and table.reason[1] in printed
 
 
+@pytest.mark.parametrize(("preset", "label"), [([], "custom"), (SMALL[:2], "granite-3b (modified)")])
+def test_a_shape_of_ones_own_bears_only_a_name_that_one_gave(preset, label, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    shape = [*preset, *SMALL[2:], "--tokens", "1", "--variant", "matvec"]
+    assert main(["bench", *shape, "--output", str(tmp_path / "out.csv")]) == 0
+    assert list(vklab.load_results(tmp_path / "out.csv").model) == [label]
+    capsys.readouterr()
+    assert main(["tune", *shape, "--budget", "0.01"]) == 0
+    assert f"\n{label} q8_0: " in capsys.readouterr().out
+
+
 def test_bench_fails_if_nothing_could_run(capsys):
     assert main(["bench", *SMALL, "--tokens", "1", "--variant", "coopmat", "--subgroup-size", "128"]) == 1
     assert "coopmat cannot run" in capsys.readouterr().out
@@ -71,7 +82,7 @@ def test_an_output_never_replaces_an_input_and_an_earlier_file_is_kept(tmp_path,
     monkeypatch.setenv("HOME", str(tmp_path))
     (shader := tmp_path / "mine.comp").write_text(source := read_shader("matvec/naive.comp"))
     assert main([*QUICK, "--shader", "~/mine.comp", "--from", "naive", "--output", str(shader)]) == 2
-    assert "named twice" in capsys.readouterr().err and shader.read_text() == source
+    assert "mine.comp is an input" in capsys.readouterr().err and shader.read_text() == source
     (tmp_path / "out.csv").write_text("first")
     assert main([*QUICK, "--output", "~/out.csv"]) == main([*QUICK, "3", "--output", "~/out.csv"]) == 0
     assert (tmp_path / "out.old.csv").read_text() == "first" and "out.old2.csv" in capsys.readouterr().err

@@ -1,5 +1,11 @@
 """A device's report is text to read, and a file of results to chart."""
 
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
 import pytest
 
 import vklab
@@ -21,6 +27,24 @@ def test_a_report_outlives_a_failure_and_is_charted_beside_the_h100(tmp_path, mo
     assert list(vklab.load_results(file)["status"]) == ["ok", "ok"]
     subtitle = cards.beside_h100(file).to_dict()["title"]["subtitle"]
     assert subtitle == [vklab.open_device().capabilities.label, "NVIDIA H100 80GB HBM3, recorded"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_report_that_is_ended_leaves_no_child_and_no_temporary_file(ending, tmp_path, monkeypatch):
+    temporary = tmp_path / "tmp"
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    command = [sys.executable, "-m", "vklab", "report", str(tmp_path / "report.txt")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert "doctor" in process.stdout.readline()
+        while not psutil.Process(process.pid).children():
+            time.sleep(0.05)
+        time.sleep(0.2)
+        children = psutil.Process(process.pid).children()
+        process.send_signal(ending)
+        assert process.wait(60) == 128 + ending
+    assert children and not any(child.is_running() for child in children)
+    assert list(temporary.iterdir()) == []
 
 
 def test_the_commands_of_a_report_exist():

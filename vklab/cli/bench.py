@@ -14,8 +14,8 @@ from vklab.bench.limits import device_limits
 from vklab.bench.measure import run_groups
 from vklab.bench.sweep import collect, engines_in, open_bench
 from vklab.cli.cases import add_cases, add_work, axes_of, cases
-from vklab.cli.options import SHAPE, add_command, keep_earlier, own_files, own_shader, path
-from vklab.files import check_outputs
+from vklab.cli.options import SHAPE, add_command, own_shader
+from vklab.cli.outputs import add_output, keep_earlier
 from vklab.gpu.device import open_device
 
 _FIGURES = {
@@ -39,9 +39,7 @@ def add_parser(subparsers: Any) -> None:
     add_work(parser, with_rivals=True)
     parser.add_argument("--clock", choices=("device", "wall"), help="(default: wall with a peer, else device)")
     parser.add_argument("--validate", action="store_true", help="run under the validation layer")
-    parser.add_argument(
-        "--output", metavar="FILE", type=path, help="save all columns; an earlier file is kept beside it"
-    )
+    add_output(parser, "--output", help="save all columns; an earlier file is kept beside it")
 
 
 def _formatted(values: pd.Series, form: str) -> list[str]:
@@ -52,7 +50,8 @@ def format_results(table: pd.DataFrame, asked: Collection[str]) -> str:
     """The figures, and the settings that were `asked` for. Reasons follow below."""
     table = table.assign(subgroup=(table["subgroup_size"].astype("string") + " " + table["subgroup_mode"]).fillna(""))
     ours = table[table["engine"] == "vklab"]
-    varied = [name for name in (*SHAPE[1:], "routing", "op", "router", "tunables") if name in asked]
+    varied = [*SHAPE[1:]] if set(asked) & set(SHAPE[1:]) else []
+    varied += [name for name in ("routing", "op", "router", "tunables") if name in asked]
     varied += ["subgroup"] * bool(ours["subgroup"].ne("").any())
     shown = table[["model", "weights", "tokens", "engine", "variant", *varied, "status"]].copy()
     shown["variant"] = shown["variant"].where(table["engine"] == "vklab", "")
@@ -102,7 +101,6 @@ class _Output:
 def run(arguments: argparse.Namespace) -> int:
     own = own_shader(arguments)
     axes = axes_of(arguments, own)
-    check_outputs([arguments.output], own_files(own))
     device = open_device(arguments.device, validate=arguments.validate)
     specs, tokens = cases(arguments, own, device.capabilities)
     groups = [group for spec in specs for group in expand(spec, {"tokens": tokens, **axes})]

@@ -21,7 +21,7 @@ from vklab.workbench.edits import spec_for
 def add_cases(parser: argparse.ArgumentParser) -> None:
     names = f"NAME or NAME:FORMAT. NAME is a config.json, a GGUF file, a hub id, or one of: {', '.join(PRESETS)}"
     names += " (default: to suit the device)"
-    parser.add_argument("--preset", "--presets", metavar="NAME", help=names, **MANY)
+    parser.add_argument("--preset", metavar="NAME", help=names, **MANY)
     parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
     add_shape(parser, **MANY)
     add_own_shader(parser)
@@ -58,14 +58,21 @@ def model_of(arguments: argparse.Namespace) -> MoESpec | str:
     values = {field: np.ravel(value).tolist() for field, value in changes.items()}
     if several := [field for field in values if len(values[field]) > 1]:
         raise ValueError(f"--{several[0].replace('_', '-')} takes one value for a whole model")
-    spec = replace(PRESETS[name], **{field: value for field, (value,) in values.items()})
-    return replace(spec, name=modified(name)) if differs(spec, PRESETS[name]) else spec
+    return changed(PRESETS[name], {field: value for field, (value,) in values.items()})
+
+
+def changed(model: MoESpec, changes: dict[str, Any]) -> MoESpec:
+    """The model with these fields, and a name that says so if they make it another model."""
+    spec = replace(model, **changes)
+    return replace(spec, name=modified(model.name)) if differs(spec, model) else spec
 
 
 def cases(
     arguments: argparse.Namespace, own: BaseVariant | None, capabilities: Capabilities
 ) -> tuple[list[MoESpec], list[int]]:
     usual, tokens = default_cases(capabilities, "bench")
+    if given(arguments, SHAPE[1:]):  # a shape of the user's own is no model that they have named
+        usual = [replace(spec, name=MoESpec.name) for spec in usual]
     named = [(name, find_spec(name)) for name in arguments.preset or []]
     specs = [spec if name.endswith(f":{spec.weights}") else spec_for(own, spec) for name, spec in named]
     return specs or [spec_for(own, spec) for spec in usual], arguments.tokens or tokens

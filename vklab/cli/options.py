@@ -2,23 +2,16 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
-from vklab.files import check_path, move_aside
+from vklab.cli.outputs import add_chart, add_output, keep_earlier, path, save_chart  # noqa: F401
 from vklab.kernels.variant import BaseVariant
 from vklab.workbench.options import add_shader_options, shader_from
 
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 SHAPE = ("weights", "experts", "top_k", "d_model", "d_ff")
 GGML = 'ggml or a folder with a build of it, then any of ",backend=cuda", ",shaders=CHECKOUT" and ",VARIABLE=VALUE"'
-_CHART_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def path(text: str) -> Path:
-    """The type of every option that names a file or a folder."""
-    return check_path("path", text)
 
 
 def add_command(subparsers: Any, name: str, run: Any, summary: str, description: str) -> argparse.ArgumentParser:
@@ -53,31 +46,9 @@ def own_shader(arguments: argparse.Namespace) -> BaseVariant | None:
     return shader_from(arguments, re.sub(r"[^\w.+-]", "_", arguments.shader.name)[-60:], arguments.shader)
 
 
-def own_files(own: BaseVariant | None) -> list[str]:
-    """The files that it was read from, which no output may replace."""
-    source = getattr(own, "source", None) or (own and own.edit and own.edit.source)
-    return list(dict(source.files)) if source else []
-
-
 def add_llama_bench(parser: Any) -> None:
     parser.add_argument("--llama-bench", metavar="OPTIONS", help='its own options, as in --llama-bench="-fa 1 -p 2048"')
 
 
-def add_chart(parser: Any) -> None:
-    parser.add_argument("--chart", metavar="FILE", type=path, help=f"write a chart: {', '.join(_CHART_SUFFIXES)}")
-
-
 def check_chart(arguments: argparse.Namespace) -> Path | None:
-    if (chart := arguments.chart) and chart.suffix.lower() not in _CHART_SUFFIXES:
-        raise ValueError(f"--chart must end in one of {', '.join(_CHART_SUFFIXES)}, not {chart.name!r}")
-    return chart
-
-
-def save_chart(chart: Any, file: Path) -> None:
-    keep_earlier(file)
-    chart.save(file, format=file.suffix.lower()[1:], ppi=144)
-
-
-def keep_earlier(output: Path) -> None:
-    if kept := move_aside(output):
-        print(f"The earlier {output.name} is kept as {kept}", file=sys.stderr)
+    return arguments.chart

@@ -10,17 +10,8 @@ import pandas as pd
 from vklab.bench.profile import profile
 from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.cli.cases import add_cases, add_work, axes_of, cases
-from vklab.cli.options import (
-    add_chart,
-    add_command,
-    check_chart,
-    keep_earlier,
-    own_files,
-    own_shader,
-    path,
-    save_chart,
-)
-from vklab.files import check_outputs, replace_file
+from vklab.cli.options import add_command, own_shader
+from vklab.cli.outputs import add_chart, add_output, path, save_chart, save_text
 from vklab.gpu.device import open_device
 from vklab.ui import timeline
 
@@ -33,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(subparsers, "profile", run, "show each dispatch of vklab or ggml", description)
     add_cases(parser)
     add_work(parser, with_rivals=True)
-    parser.add_argument("--perfetto", metavar="FILE", type=path, help="write a trace for ui.perfetto.dev")
+    add_output(parser, "--perfetto", help="write a trace for ui.perfetto.dev")
     parser.add_argument("--code", metavar="FOLDER", type=path, help="write SPIR-V and machine code into a new folder")
     parser.add_argument("--target", choices=TARGETS, help="only compile, for this card, which you need not have")
     add_chart(parser)
@@ -54,7 +45,6 @@ def _write_code(table: pd.DataFrame, folder: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     own, folder = own_shader(arguments), arguments.code
-    check_outputs([check_chart(arguments), arguments.perfetto], own_files(own))
     if folder and (not folder.absolute().parent.is_dir() or (folder.exists() and any(folder.iterdir()))):
         raise ValueError(f"--code needs an empty folder, or a new one in a folder that exists, not {folder}")
     if target := arguments.target:
@@ -88,8 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             table["label"] = table["model"] + " " + table["weights"] + ": " + table["label"]
     table = pd.concat(tables, ignore_index=True)
     if arguments.perfetto:
-        keep_earlier(arguments.perfetto)
-        replace_file(arguments.perfetto, timeline.perfetto(table))
+        save_text(timeline.perfetto(table), arguments.perfetto)
     if folder:
         _write_code(table, folder)
     if arguments.chart:

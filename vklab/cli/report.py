@@ -5,15 +5,18 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vklab.cli.options import add_command, keep_earlier, path
+from vklab.cli.options import add_command
+from vklab.cli.outputs import add_output, keep_earlier
 from vklab.errors import DeviceError, Unsupported
-from vklab.files import check_outputs, replace_file
+from vklab.files import replace_file
 from vklab.gpu.device import open_device
 
 _TIME_LIMIT_S = 1800  # for each command
+_GRACE_S = 5  # for a command to end its own children
 
 
 def add_parser(subparsers: Any) -> None:
@@ -22,7 +25,7 @@ def add_parser(subparsers: Any) -> None:
         "Nothing is sent anywhere. The exit code is 1 if any of them failed."
     )
     parser = add_command(subparsers, "report", run, "write a report on this device, to send or to chart", description)
-    parser.add_argument("file", nargs="?", type=path, default="vklab-report.txt", help="(default: vklab-report.txt)")
+    add_output(parser, "file", nargs="?", default="vklab-report.txt", help="(default: vklab-report.txt)")
 
 
 def _commands(device: str | None, on_cpu: bool) -> list[list[str]]:
@@ -35,19 +38,32 @@ def _commands(device: str | None, on_cpu: bool) -> list[list[str]]:
 
 def _run(words: list[str]) -> tuple[bytes, str]:
     """Its output and its fault. It has a process of its own, since a crash is what a report must be able to tell."""
+    command = [sys.executable, "-u", "-X", "utf8", "-m", "vklab", *words]
     with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
-            command = [sys.executable, "-u", "-X", "utf8", "-m", "vklab", *words]
-            status = subprocess.run(command, stdout=output, stderr=output, timeout=_TIME_LIMIT_S).returncode
+            status = process.wait(_TIME_LIMIT_S)
             fault = f"It ended with status {status}." if status else ""
         except subprocess.TimeoutExpired:
             fault = f"It was stopped after {_TIME_LIMIT_S} s."
+        finally:
+            _stop(process)
         output.seek(0)
         return output.read(), fault
 
 
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask it to end, and kill it if it hangs. Nothing happens to a process that has ended."""
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_S)
+    finally:
+        process.kill()
+
+
 def run(arguments: argparse.Namespace) -> int:
-    check_outputs([file := arguments.file], [])
+    file = arguments.file
     try:
         commands = _commands(arguments.device, open_device(arguments.device).capabilities.on_cpu)
     except (Unsupported, DeviceError):  # the doctor tells why

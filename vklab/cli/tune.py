@@ -1,11 +1,10 @@
 """`vklab tune`: the tuner, from a terminal."""
 
 import argparse
-from dataclasses import replace
 from typing import Any
 
 from vklab.bench.tune import tune
-from vklab.cli.cases import add_cases, cases
+from vklab.cli.cases import add_cases, cases, changed
 from vklab.cli.options import SHAPE, add_command, given, own_shader
 from vklab.errors import Unsupported
 from vklab.gpu.device import open_device
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--tunable goes with --grid; the tuner tries all values of vklab's own tunables")
     if several := [name for name, values in changes.items() if len(values) > 1]:
         raise ValueError(f"--{several[0].replace('_', '-')} takes one value when tuning")
-    specs = [replace(spec, **{name: values[0] for name, values in changes.items()}) for spec in specs]
+    specs = [changed(spec, {name: values[0] for name, values in changes.items()}) for spec in specs]
     print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
     variant: Any = own or arguments.variant
     stored = faulty = False
