@@ -9,6 +9,7 @@ layout(constant_id = 40) const uint QUADS = 16;  // columns ÷ 4
 layout(constant_id = 41) const uint IN_FLIGHT = 8;
 layout(constant_id = 42) const bool RESIDUAL = false;
 layout(constant_id = 43) const bool EXPERT_SCALE = false;
+layout(constant_id = 44) const bool EMPTY_SLOTS = false;  // an id may be −1: that slot has no result, and adds nothing
 layout(push_constant) uniform Arguments { uint first_workgroup, tokens, top_k; };
 layout(binding = 0) restrict readonly buffer Shares { float shares[]; };
 layout(binding = 1) restrict readonly buffer Residual { vec4 residual[]; };
@@ -39,10 +40,13 @@ void main() {
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint pair = token * top_k + min(first + i, top_k - 1);
             quads[i] = load(pair * QUADS + quad), factors[i] = WEIGHT_ON_INPUT ? 1 : shares[pair];
-            if (EXPERT_SCALE) factors[i] *= expert_scale[ids[pair]];
+            if (EXPERT_SCALE) factors[i] *= expert_scale[EMPTY_SLOTS ? max(ids[pair], 0) : ids[pair]];
         }
         pin_loads();
-        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) sum += factors[i] * float(first + i < top_k) * floats(quads[i]);
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            if (EMPTY_SLOTS && ids[token * top_k + min(first + i, top_k - 1)] < 0) continue;
+            sum += factors[i] * float(first + i < top_k) * floats(quads[i]);
+        }
     }
     precise vec4 after = before + sum;
     outputs[invocation_index] = after;

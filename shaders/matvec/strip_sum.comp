@@ -10,6 +10,7 @@
 
 layout(constant_id = 42) const bool RESIDUAL = false;
 layout(constant_id = 43) const bool EXPERT_SCALE = false;
+layout(constant_id = 44) const bool EMPTY_SLOTS = false;  // an id may be −1: that slot has no result, and adds nothing
 layout(binding = 6) restrict readonly buffer Residual { float residual[]; };
 layout(binding = 7) restrict readonly buffer ExpertScale { float expert_scale[]; };
 
@@ -36,6 +37,7 @@ void main() {
         vec2 biases[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), expert = ids[first_pair + long_step / STEPS];
+            if (EMPTY_SLOTS) expert = max(int(expert), 0);
             cells[i] = load_cell(first_matrices, expert * STRIPS + own_strip, long_step % STEPS, own_position);
             biases[i] = vec2(0);
             if (long_step % STEPS == 0 && quarter == 0)
@@ -44,6 +46,7 @@ void main() {
         pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), pair = first_pair + long_step / STEPS;
+            if (EMPTY_SLOTS && ids[pair] < 0) continue;
             float share = output_share(pair) * float(first + i * STEP_STRIDE < long_steps);
             sums.xy += share * (cell_dot(cells[i], quarter, load_inputs(pair, long_step % STEPS, quarter)) + biases[i]);
         }
