@@ -48,7 +48,7 @@ def test_the_interface_comes_from_the_shader(shader):
     interface = reflect(compile_shader(shader))
     assert interface.constants["FACTOR"] == (40, "f")
     assert interface.pushed == {"first_workgroup": (0, "I"), "offset": (4, "i")}
-    assert interface.buffers == {"Source": (0, False), "Target": (3, True)}
+    assert interface.buffers == {"Source": (0, False, {"f"}), "Target": (3, True, {"f"})}
 
 
 def test_barriers_stand_only_between_steps_that_conflict(device, shader):

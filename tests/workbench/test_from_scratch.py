@@ -152,3 +152,9 @@ def test_the_command_line_takes_it(tmp_path, monkeypatch, capsys):
     assert list(vklab.load_results(tmp_path / "out.csv").variant) == ["plain"] * 2 + ["mine.comp"] * 2
     assert main(["check", *own]) == main(["doctor", *own, *shape]) == main(["tune", *own, *shape, "--budget", "1"]) == 0
     assert main(["bench", *own[:4], *shape]) == 2 and "name 'WORKGROUP' is not defined" in capsys.readouterr().err
+
+
+def test_an_output_on_the_binding_of_the_input_is_refused(device):
+    mine = variant(PLAIN.replace("binding = 3", "binding = 1"))
+    with pytest.raises(ValueError, match="same binding"):
+        vklab.mul_mat_id(np.ones((1, 4, 4)), np.ones((1, 4)), [[0]], variant=mine, device=device)

@@ -12,19 +12,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from vklab.arguments import as_array, check_choice, check_int, to_float32
+from vklab.arguments import as_array, check_choice, check_int
 from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.adapters import Adapter, adapters
-from vklab.gpu.array import DeviceArray, read, write
+from vklab.gpu.array import DeviceArray, convert, default_dtype, dtype_for_block, read, write
 from vklab.gpu.binding import refuse_if_forked
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.fragments import derive_order
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
-from vklab.gpu.reflection import reflect
+from vklab.gpu.reflection import Block, reflect
 from vklab.gpu.shader import Shader, compile_shader, read_source
-from vklab.gpu.steps import Dispatch, Fill
+from vklab.gpu.steps import Dispatch, Fill, check_one_value
 
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
@@ -48,14 +48,8 @@ class Device(LogicalDevice):
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
         """Copy values to the device. Unless `dtype` is given, 64-bit numbers become 32-bit ones, as GLSL expects."""
         array = as_array("values", values)
-        if dtype is None:
-            narrow = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32, "bool": np.uint32}
-            dtype = narrow.get(array.dtype.name, array.dtype.newbyteorder("="))
-        result = self._new_array(array.shape, dtype)
-        converted = to_float32("values", array) if result.dtype == np.float32 else array.astype(dtype, copy=False)
-        if array.dtype.kind in "iu" and result.dtype.kind in "iu" and (converted != array).any():
-            raise ValueError(f"values holds numbers that do not fit {result.dtype}; give a wider dtype")
-        write(self, result.buffer, converted)
+        result = self._new_array(array.shape, default_dtype(array.dtype) if dtype is None else dtype)
+        write(self, result.buffer, convert("values", array, result.dtype))
         return result
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> DeviceArray:
@@ -76,14 +70,31 @@ class Device(LogicalDevice):
         shader, counts = Shader.of(read_source("glsl", glsl)), check_grid(grid)
         if subgroup_size is not None:
             check_choice("subgroup_size", subgroup_size, self.capabilities.native_subgroup_sizes)
-        blocks = reflect(compile_shader(shader)).buffers
+        interface = reflect(compile_shader(shader))
+        for names in interface.blocks_by_binding().values():
+            given = [name for name in names if name in values]
+            if given:
+                check_one_value(given, values)
+                blocks = [interface.buffers[name] for name in names]
+                values |= dict.fromkeys(given, self._buffer_for(given[0], values[given[0]], blocks))
         for name, value in values.items():
-            if name in blocks and not isinstance(value, DeviceArray):
-                if blocks[name][1]:
-                    raise TypeError(f"{name} is not readonly, so it needs an array from device.array or device.empty")
-                value = self.array(value)
-            values[name] = value.buffer_on(name, self) if isinstance(value, DeviceArray) else value
+            if isinstance(value, DeviceArray):  # for a push constant, which gets its address
+                values[name] = value.buffer_on(name, self)
         Program(self, [Dispatch("dispatch", shader, counts, values, subgroup_size)]).run()
+
+    def _buffer_for(self, name: str, value: Any, blocks: list[Block]) -> Buffer:
+        """The buffer that holds `value` in the element type of the blocks on one binding."""
+        codes = {code for block in blocks for code in block.codes}
+        if isinstance(value, DeviceArray):
+            if codes != {"I"} and dtype_for_block(name, value.dtype, codes) != value.dtype:
+                wanted = dtype_for_block(name, value.dtype, codes)
+                raise TypeError(f"{name} holds {wanted}, but its device array has {value.dtype}; give dtype='{wanted}'")
+            return value.buffer_on(name, self)
+        if any(block.is_writable for block in blocks):
+            raise TypeError(f"{name} is not readonly, so it needs an array from device.array or device.empty")
+        array = as_array(name, value)
+        dtype = dtype_for_block(name, array.dtype, codes)
+        return self.array(convert(name, array, dtype), dtype).buffer
 
     def _new_array(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
         shape, dtype = tuple(check_int("each of shape", size, 0, 1 << 62) for size in shape), np.dtype(dtype)

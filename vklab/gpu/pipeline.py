@@ -53,7 +53,7 @@ class Pipeline:
         compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [
             vk.VkDescriptorSetLayoutBinding(binding=slot, descriptorType=storage, descriptorCount=1, stageFlags=compute)
-            for slot in {slot for slot, _ in self.interface.buffers.values()}
+            for slot in self.interface.blocks_by_binding()
         ]
         self.set_layout = create(self, device.handle, "DescriptorSetLayout", pBindings=bindings)
         pushed = vk.VkPushConstantRange(stageFlags=compute, size=PUSH_BYTES)

@@ -177,7 +177,7 @@ class Program:
             "descriptorCount": 1,
             "descriptorType": vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
         }
-        for name, (slot, _) in interface.buffers.items():
+        for name, (slot, *_) in interface.buffers.items():
             buffer = arguments[name] or next(_stand_ins(device))
             extent = vk.ffi.new("VkDescriptorBufferInfo*", (buffer.handle, buffer.offset, buffer.size + buffer.slack))
             self._bindings.setdefault(buffer, []).append(extent)

@@ -1,96 +1,151 @@
-"""A shader's interface, read from its SPIR-V, so that it is declared once: in the GLSL."""
+"""A shader's interface, read from its SPIR-V, so that it is declared once: in the GLSL.
 
-from collections import defaultdict
+Types are codes of the `struct` module, such as "f" or, for a uvec3, "III". A buffer's address is "Q".
+"""
+
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
+from vklab.gpu.spirv import Declarations, Decoration, Op, StorageClass
 
-_NAME, _MEMBER_NAME, _EXECUTION_MODE, _EXECUTION_MODE_ID, _FUNCTION, _VARIABLE = 5, 6, 16, 331, 54, 59
-_TYPE_BOOL, _TYPE_INT, _TYPE_FLOAT, _TYPE_VECTOR, _TYPE_STRUCT, _TYPE_POINTER = 20, 21, 22, 23, 30, 32
-_CONSTANTS, _DECORATE, _MEMBER_DECORATE = (43, 48, 49, 50), 71, 72
-_SPEC_ID, _NON_WRITABLE, _BINDING, _DESCRIPTOR_SET, _OFFSET = 1, 24, 33, 34, 35
-_LOCAL_SIZES, _PUSH_CONSTANT, _STORAGE_BUFFER = (17, 38), 9, 12
-_UNSIGNED, _FLOATS = {8: "B", 16: "H", 32: "I", 64: "Q"}, {16: "e", 32: "f", 64: "d"}
+_LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
+_UNSIGNED_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
+_FLOAT_CODES = {16: "e", 32: "f", 64: "d"}
+
+
+class SpecConstant(NamedTuple):
+    spec_id: int
+    code: str
+
+
+class PushConstant(NamedTuple):
+    offset: int
+    code: str
+
+
+class Block(NamedTuple):
+    """A storage block. `codes` has the type of every scalar in it, however deep in arrays, vectors and structs."""
+
+    binding: int
+    is_writable: bool
+    codes: frozenset[str]
+
+
+class WorkgroupAxis(NamedTuple):
+    constant: str  # the specialization constant that sets its size; empty if there is none
+    default_size: int
 
 
 @dataclass(frozen=True)
 class Interface:
-    """Types are codes of the `struct` module. A buffer's address is "Q"."""
+    """What a shader declares, by the names in its GLSL."""
 
-    constants: dict[str, tuple[int, str]]  # specialization constants: name → id, type
-    pushed: dict[str, tuple[int, str]]  # push constants: name → offset, type
-    buffers: dict[str, tuple[int, bool]]  # storage blocks: name → binding, writable
-    workgroup: list[tuple[str, int]]  # for each axis: the constant that sets it, if it has a name, and its default
+    constants: dict[str, SpecConstant]
+    pushed: dict[str, PushConstant]
+    buffers: dict[str, Block]
+    workgroup: list[WorkgroupAxis]
 
     @property
     def names(self) -> set[str]:
         return {*self.constants, *self.pushed, *self.buffers}
 
-
-def _string(words: list[int]) -> str:
-    return np.array(words, np.uint32).tobytes().partition(b"\0")[0].decode()
+    def blocks_by_binding(self) -> dict[int, list[str]]:
+        """Several blocks on one binding are views of one buffer."""
+        names: dict[int, list[str]] = {}
+        for name, block in self.buffers.items():
+            names.setdefault(block.binding, []).append(name)
+        return names
 
 
 @lru_cache(maxsize=256)
 def reflect(spirv: bytes) -> Interface:
     """Raises ValueError for a declaration that cannot be given a value."""
-    words = np.frombuffer(spirv, np.uint32).tolist()
-    names: dict[int | tuple[int, int], str] = defaultdict(str)
-    decorations: dict[int | tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
-    codes: dict[int, str] = {}
-    members: dict[int, list[int]] = {}
-    pointees: dict[int, int] = {}
-    defaults: dict[int, int] = {}
-    by_spec_id: dict[int, tuple[str, int]] = {}
-    interface, size_ids, position = Interface({}, {}, {}, []), [], 5
-    while (opcode := words[position] & 0xFFFF) != _FUNCTION:
-        length = words[position] >> 16
-        first, *rest = words[position + 1 : position + length]
-        position += length
-        if opcode == _EXECUTION_MODE and rest[0] in _LOCAL_SIZES:
-            interface.workgroup.extend(("", size) for size in rest[1:])
-        elif opcode == _EXECUTION_MODE_ID and rest[0] in _LOCAL_SIZES:
-            size_ids = rest[1:]
-        elif opcode == _NAME:
-            names[first] = _string(rest)
-        elif opcode == _MEMBER_NAME:
-            names[first, rest[0]] = _string(rest[1:])
-        elif opcode == _DECORATE:
-            decorations[first][rest[0]] = rest[1:]
-        elif opcode == _MEMBER_DECORATE:
-            decorations[first, rest[0]][rest[1]] = rest[2:]
-        elif opcode == _TYPE_BOOL:
-            codes[first] = "I"
-        elif opcode == _TYPE_INT:
-            codes[first] = _UNSIGNED[rest[0]].lower() if rest[1] else _UNSIGNED[rest[0]]
-        elif opcode == _TYPE_FLOAT and rest[0] in _FLOATS:
-            codes[first] = _FLOATS[rest[0]]
-        elif opcode == _TYPE_VECTOR and rest[0] in codes:
-            codes[first] = codes[rest[0]] * rest[1]
-        elif opcode == _TYPE_STRUCT:
-            members[first] = rest
-        elif opcode == _TYPE_POINTER:
-            codes[first], pointees[first] = "Q", rest[1]
-        elif opcode in _CONSTANTS:
-            defaults[rest[0]] = rest[-1]
-            if _SPEC_ID in decorations[rest[0]] and names[rest[0]]:
-                (spec_id,) = decorations[rest[0]][_SPEC_ID]
-                interface.constants[names[rest[0]]] = spec_id, codes[first]
-                by_spec_id[spec_id] = names[rest[0]], rest[-1]
-        elif opcode == _VARIABLE and rest[1] == _PUSH_CONSTANT:
-            block = pointees[first]
-            for index, member in enumerate(members[block]):
-                if member not in codes:
-                    raise ValueError(f"the push constant {names[block, index]} must be a number or a vector")
-                interface.pushed[names[block, index]] = decorations[block, index][_OFFSET][0], codes[member]
-        elif opcode == _VARIABLE and _BINDING in (variable := decorations[rest[0]]):
-            block = pointees[first]
-            if rest[1] != _STORAGE_BUFFER or block not in members or variable[_DESCRIPTOR_SET] != [0]:
-                raise ValueError(f"{names[block] or names[rest[0]]} must be a single `buffer` block in set 0")
-            writable = any(_NON_WRITABLE not in decorations[block, index] for index in range(len(members[block])))
-            interface.buffers[names[block]] = variable[_BINDING][0], writable
-    for size_id in size_ids:
-        (spec_id,) = decorations[size_id].get(_SPEC_ID, [-1])
-        interface.workgroup.append(by_spec_id.get(spec_id, ("", defaults[size_id])))
-    return interface
+    module = Declarations(spirv)
+    return Interface(_spec_constants(module), _push_constants(module), _blocks(module), _workgroup(module))
+
+
+def _code(module: Declarations, type_id: int) -> str:
+    """Empty if the type is no number, vector or address."""
+    match module.types.get(type_id):
+        case Op.TYPE_BOOL, _:
+            return "I"
+        case Op.TYPE_INT, [bits, is_signed]:
+            return _UNSIGNED_CODES[bits].lower() if is_signed else _UNSIGNED_CODES[bits]
+        case Op.TYPE_FLOAT, [bits]:
+            return _FLOAT_CODES[bits]
+        case Op.TYPE_VECTOR, [component, count]:
+            return _code(module, component) * count
+        case Op.TYPE_POINTER, _:
+            return "Q"
+    return ""
+
+
+def _scalar_codes(module: Declarations, type_id: int) -> frozenset[str]:
+    match module.types.get(type_id):
+        case Op.TYPE_STRUCT, members:
+            return frozenset(code for member in members for code in _scalar_codes(module, member))
+        case Op.TYPE_ARRAY | Op.TYPE_RUNTIME_ARRAY | Op.TYPE_MATRIX, [element, *_]:
+            return _scalar_codes(module, element)
+    return frozenset(_code(module, type_id))
+
+
+def _spec_constants(module: Declarations) -> dict[str, SpecConstant]:
+    found = {}
+    for constant, (type_id, _) in module.constants.items():
+        name = module.names[constant]
+        spec_id = module.decorations[constant].get(Decoration.SPEC_ID)
+        if name and spec_id:
+            found[name] = SpecConstant(spec_id[0], _code(module, type_id))
+    return found
+
+
+def _push_constants(module: Declarations) -> dict[str, PushConstant]:
+    found = {}
+    for storage_class, struct in module.variables.values():
+        if storage_class != StorageClass.PUSH_CONSTANT:
+            continue
+        for index, member_type in enumerate(module.types[struct].operands):
+            name = module.names[struct, index]
+            code = _code(module, member_type)
+            if not code:
+                raise ValueError(f"the push constant {name} must be a number or a vector")
+            (offset,) = module.decorations[struct, index][Decoration.OFFSET]
+            found[name] = PushConstant(offset, code)
+    return found
+
+
+def _blocks(module: Declarations) -> dict[str, Block]:
+    found = {}
+    for variable, (storage_class, struct) in module.variables.items():
+        decorations = module.decorations[variable]
+        if Decoration.BINDING not in decorations:
+            continue
+        is_one_block = storage_class == StorageClass.STORAGE_BUFFER and module.types[struct].opcode == Op.TYPE_STRUCT
+        if not is_one_block or decorations[Decoration.DESCRIPTOR_SET] != [0]:
+            name = module.names[struct] or module.names[variable]
+            raise ValueError(f"{name} must be a single `buffer` block in set 0")
+        (binding,) = decorations[Decoration.BINDING]
+        members = range(len(module.types[struct].operands))
+        is_writable = any(Decoration.NON_WRITABLE not in module.decorations[struct, index] for index in members)
+        found[module.names[struct]] = Block(binding, is_writable, _scalar_codes(module, struct))
+    return found
+
+
+def _workgroup(module: Declarations) -> list[WorkgroupAxis]:
+    for _, (_entry_point, mode, *sizes) in module.modes:
+        if mode == _LOCAL_SIZE:
+            return [WorkgroupAxis("", size) for size in sizes]
+        if mode == _LOCAL_SIZE_ID:
+            return [_axis_set_by(module, constant) for constant in sizes]
+    return []
+
+
+def _axis_set_by(module: Declarations, constant: int) -> WorkgroupAxis:
+    """`local_size_x_id` makes a constant with no name. A named one with the same id gives the name and the default."""
+    spec_id = module.decorations[constant].get(Decoration.SPEC_ID)
+    for other, (_, default) in module.constants.items():
+        if spec_id and module.names[other] and module.decorations[other].get(Decoration.SPEC_ID) == spec_id:
+            return WorkgroupAxis(module.names[other], default)
+    _, size = module.constants[constant]
+    return WorkgroupAxis("", size)

@@ -50,7 +50,17 @@ class Dispatch:
         given = {name: value for name, value in {**self.offered, **self.values}.items() if name in declared}
         if missing := sorted(declared - {*interface.constants, *given, "first_workgroup"}):
             raise ValueError(f"{self.shader.title} declares {', '.join(missing)}, for which there is no value")
+        for names in interface.blocks_by_binding().values():
+            check_one_value(names, given)
         return given
+
+
+def check_one_value(blocks: Sequence[str], values: Mapping[str, Any]) -> None:
+    """Blocks on one binding get one buffer, so a second value would take the place of the first."""
+    if any(values[name] is not values[blocks[0]] for name in blocks):
+        raise ValueError(
+            f"{' and '.join(blocks)} have the same binding, but different arrays. Give each a binding of its own"
+        )
 
 
 @dataclass(frozen=True)
