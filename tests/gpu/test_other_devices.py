@@ -21,6 +21,7 @@ from vklab.gpu.binding import vk
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
+from vklab.gpu.shader import glslc
 from vklab.gpu.steps import Dispatch, Timestamp
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.resident import expert_sizes
@@ -191,3 +192,33 @@ def test_two_builds_of_ggml_fit_beside_vklab_with_both_layouts_of_gate_and_up(de
     size = spec.experts * spec.expert_bytes
     copies = Method(free_bytes=free).copies(size, device.claiming(memory_bytes=80 * GIB).capabilities)
     assert 0.7 * free < copies * size * (1 + 2 * 5 / 3) < 0.9 * free
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the old compiler is played by a shell script")
+def test_with_a_glslc_that_lacks_cooperative_matrices_the_device_runs_without_them(device, tmp_path):
+    """The device claims NVIDIA's matrices, whose layout is probed by a shader as it is opened."""
+    if not device.capabilities.matrix_shapes:
+        pytest.skip("the device has no matrix units to lose")
+    old_glslc = tmp_path / "glslc"
+    old_glslc.write_text(f"""#!/bin/sh
+        for last; do :; done
+        [ "$last" = --version ] && echo "shaderc 2023.2" && exit
+        if cat "$last" | grep -q -e GL_KHR_cooperative_matrix -e include/fragments.glsl; then
+            echo "error: '#extension' : extension not supported: GL_KHR_cooperative_matrix" >&2; exit 1
+        fi
+        exec "{glslc()[0]}" "$@"
+    """)
+    old_glslc.chmod(0o755)
+    code = f"""if True:
+        import numpy as np, vklab
+        from vklab.gpu import adapters, shader
+        shader.find_program = lambda name: {str(old_glslc)!r}
+        adapters._matrix_shapes = lambda *_: ((16, 8, 16),)
+        layer, x = vklab.MoELayer.random(vklab.MoESpec(4, 2, 64, 64, "q8_0")), np.ones((2, 64))
+        assert np.allclose(layer(x), layer.reference(x), atol=1e-2)
+        assert not [name for name in vklab.variants("mul_mat_id", int8=True) if "coopmat" in name]
+        print(vklab.explain(layer, 512).rejected["coopmat"])"""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "without its matrix units: glslc (shaderc 2023.2) lacks GL_KHR_cooperative_matrix" in done.stderr

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.binding import INSTALL_HINT, chain, text, vk
 from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.shader import glslc, glslc_lacks
 
 VULKAN_1_3 = 1 << 22 | 3 << 12
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
 STATISTICS_EXTENSION = "VK_KHR_pipeline_executable_properties"
 RECONVERGENCE_EXTENSION = "VK_KHR_shader_subgroup_uniform_control_flow"
+_GLSL_MATRIX_EXTENSION = "GL_KHR_cooperative_matrix"
 _PORTABILITY_EXTENSION = "VK_KHR_portability_enumeration"
 _VENDORS = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia", 0x106B: "apple"}
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
@@ -194,4 +196,13 @@ def _describe(instance: Any, handle: Any) -> Adapter:
         obstacle = (
             "its subgroup operations are silently wrong above 16 lanes; set LP_NATIVE_VECTOR_WIDTH to 512 or less"
         )
-    return Adapter(handle, capabilities, extensions, family, obstacle)
+    return Adapter(handle, _within_compiler(capabilities), extensions, family, obstacle)
+
+
+def _within_compiler(capabilities: Capabilities) -> Capabilities:
+    """Without the matrix units, if glslc cannot compile for them. Debian 12's builds all of our other shaders."""
+    if not (capabilities.matrix_shapes and glslc_lacks(_GLSL_MATRIX_EXTENSION)):
+        return capabilities
+    _, version = glslc()
+    reason = f"glslc ({version}) lacks {_GLSL_MATRIX_EXTENSION}; ./run and environment.yml bring a newer one"
+    return replace(capabilities, matrix_shapes=(), byte_matrix_shapes=(), why_no_matrices=reason)

@@ -37,6 +37,7 @@ class Capabilities:
     reconverges: bool = True  # lanes meet again after a branch that only their own subgroup came to
     half_arithmetic: bool = False  # shaders may compute in f16
     byte_matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # as matrix_shapes, for int8 with 32-bit sums
+    why_no_matrices: str = "the device has no f16 cooperative matrices"  # applies while matrix_shapes is empty
 
     @property
     def native_subgroup_sizes(self) -> tuple[int, ...]:

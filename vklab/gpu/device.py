@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -19,6 +20,7 @@ from vklab.gpu.adapters import Adapter, adapters
 from vklab.gpu.array import DeviceArray, convert, default_dtype, dtype_for_block, read, write
 from vklab.gpu.binding import refuse_if_forked
 from vklab.gpu.buffer import Buffer
+from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import derive_order
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
@@ -35,6 +37,10 @@ class Device(LogicalDevice):
     def __init__(self, index: int, validate: bool) -> None:
         super().__init__(adapters(validate)[index], validate)
         self.index = index
+        if self.capabilities.why_no_matrices != Capabilities.why_no_matrices:
+            warnings.warn(
+                f"{self.name} runs without its matrix units: {self.capabilities.why_no_matrices}.", stacklevel=3
+            )
         if (16, 8, 16) in self.capabilities.matrix_shapes and self.capabilities.subgroup_size == 32:
             found = self.upload(np.zeros((32, 16), np.uint32))
             probe = Dispatch("probe", Shader("probes/fragment_order.comp"), 1, {"Found": found, "WORKGROUP": 32}, 32)

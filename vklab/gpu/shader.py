@@ -15,6 +15,7 @@ from vklab.files import FilePath, check_path
 from vklab.gpu.binding import INSTALL_HINT
 from vklab.paths import SHADERS, cache_folder, find_program
 
+_OPTIONS = ("--target-env=vulkan1.3", "-fshader-stage=compute", "-o", "-")
 _MOST_ERRORS = 5
 MAX_SOURCE_BYTES = 1 << 20
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<](.+?)[">]', re.MULTILINE)
@@ -137,6 +138,19 @@ def glslc() -> tuple[str, str]:
     return path, subprocess.run([path, "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
 
 
+def glslc_lacks(extension: str) -> bool:
+    """Whether the compiler is too old for a GLSL extension. A missing compiler is reported where it is needed."""
+    if not find_program("glslc"):
+        return False
+    path, version = glslc()
+
+    def errors() -> bytes:
+        glsl = f"#version 460\n#extension {extension} : require\nvoid main() {{}}\n"
+        return subprocess.run([path, *_OPTIONS, "-"], input=glsl.encode(), capture_output=True).stderr
+
+    return b"extension not supported" in cached(cache_folder() / "spirv", f"{extension} in {version}", errors)
+
+
 def run_glslc(shader: Shader) -> bytes:
     """Compile, with no cache. Without -O: drivers optimize anyway, and the names must survive for reflection."""
     with tempfile.TemporaryDirectory() as folder:  # searched before shaders/
@@ -153,7 +167,7 @@ def run_glslc(shader: Shader) -> bytes:
         for path, text in texts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
-        options = ["--target-env=vulkan1.3", "-fshader-stage=compute", "-I", folder, "-I", str(SHADERS), "-o", "-"]
+        options = [*_OPTIONS, "-I", folder, "-I", str(SHADERS)]
         options += [f"-D{name}={int(value)}" for name, value in shader.defines]
         result = subprocess.run([glslc()[0], *options, main], capture_output=True)
     if not result.returncode:
