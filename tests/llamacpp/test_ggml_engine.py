@@ -13,7 +13,7 @@ import vklab
 from vklab import Ggml
 from vklab.bench.timing import HOST_BOUND, with_gpu_time
 from vklab.cli import main
-from vklab.gpu.executable import resources
+from vklab.gpu.pipeline import resources
 from vklab.llamacpp.library import find_libraries
 from vklab.llamacpp.stages import split_layers, stages_of
 from vklab.ui import timeline

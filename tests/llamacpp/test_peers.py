@@ -38,6 +38,7 @@ SPECS = {
     "late-groups": replace(PLAIN, gating="topk_softmax", selection_bias=True, groups=2, groups_kept=2),
     "clamped": replace(PLAIN, gating="sqrt_softplus", activation="swiglu_clamped", glu_limit=0.5),
     "on-input": replace(PLAIN, weight_on_input=True, expert_bias=True),
+    "llama-4": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False, weight_on_input=True),
     "gemma-4": replace(PLAIN, activation="geglu", expert_scale=True, expert_bias=True),
     "no-gate": replace(PLAIN, activation="relu2", groups=4, groups_kept=2, group_top_k=1),
     "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
@@ -160,6 +161,34 @@ def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
         assert "GET_ROWS" not in log
 
 
+def logged_operations(peer):
+    return peer.child.output().split("Vulkan Timings:")[-1]
+
+
+def test_ggml_clamps_in_one_operation_where_its_build_can(ggml, libraries):
+    weights, routers, x = problem(SPECS["clamped"], 2, layers=1)
+    ggml.ask("load_layer", replace(weights, spec=replace(weights.spec, renormalize=False)), routers, 1)
+    prepare_as(ggml, "separate", x)
+    has_own_operation = b"ggml_swiglu_clamp\0" in libraries[0].read_bytes()
+    assert bool(re.search("^CLAMP", logged_operations(ggml), re.MULTILINE)) != has_own_operation
+
+
+def test_ggml_ranks_llama_4s_experts_by_their_logits(ggml):
+    weights, _, x = problem(SPECS["llama-4"], 3, layers=1)
+    router = np.outer(np.linspace(30, 45, 16), np.ones(64) / 64).astype(np.float32)  # every sigmoid rounds to 1
+    ggml.ask("load_layer", replace(weights, router=router), [router], 1)
+    _, ids = prepare_as(ggml, "separate", np.ones_like(x))
+    assert ids.tolist() == [[15]] * 3
+
+
+def test_the_backend_gets_to_optimize_the_graph(libraries):
+    """The experts' scales do not depend on their products, so graph_optimize moves them forward."""
+    spec = replace(PLAIN, expert_scale=True)
+    engines = [Ggml(), Ggml(env={"GGML_VK_DISABLE_GRAPH_OPTIMIZE": "1"})]
+    optimized, as_built = (list(vklab.profile(spec, engine=engine)["pipeline"]) for engine in engines)
+    assert optimized != as_built
+
+
 SPY = """
 import ctypes
 import numpy as np
@@ -226,7 +255,7 @@ def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
-    copies = {shutil.copy(library, tmp_path) for library in libraries}
+    copies = {shutil.copy(library, tmp_path) for library in {*libraries, *find_libraries(backend="cpu")}}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
     with closing(start_engine("ggml", device_name, tmp_path)) as peer:
         peer.ask("describe")

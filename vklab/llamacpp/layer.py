@@ -52,7 +52,8 @@ def add_layer(
         product = graph.add_id(product, projection.bias, ids) if projection.bias else product
         if not projection.scale:
             return product
-        return graph.mul(product, graph.get_rows(graph.repeat_4d(projection.scale, 1, spec.experts, tokens, 1), ids))
+        scales = graph.repeat_4d(graph.reshape(projection.scale, spec.experts, 1), 1, spec.experts, tokens, 1)
+        return graph.mul(product, graph.get_rows(scales, ids))
 
     inputs = graph.reshape(x, tokens, 1, spec.d_model)
     if spec.weight_on_input:
@@ -74,6 +75,8 @@ def add_layer(
         graph.append(graph.view_2d(outputs, spec.d_model, tokens, token_bytes, slot * slot_bytes))
         for slot in range(spec.top_k)
     )
+    if spec.top_k == 1:
+        total = graph.cont(total)  # llama.cpp copies a single expert's output
     for term in (*terms, x) if residual else terms:
         total = graph.add(total, term)
     return graph.append(total), ids
@@ -92,6 +95,8 @@ def route(
         scores = graph.sqrt(graph.softplus(scores))
 
     ranking = graph.add(scores, selection_bias) if selection_bias else scores
+    if spec.weight_on_input and not selection_bias and spec.groups == 1:
+        ranking = logits  # as llama.cpp does for Llama 4
     if spec.groups > 1:
         ranking = _mask_groups(graph, spec, ranking)
     ids = graph.argsort_top_k(ranking, spec.top_k)
@@ -127,5 +132,7 @@ def _glu(graph: Context, spec: MoESpec, gate: Tensor, up: Tensor) -> Tensor:
     if spec.activation == "swiglu_oai":
         return graph.swiglu_oai(gate, up, spec.glu_alpha, spec.glu_limit)
     if spec.activation == "swiglu_clamped":
+        if hasattr(graph, "swiglu_clamp"):
+            return graph.swiglu_clamp(gate, up, spec.glu_limit)
         gate, up = graph.clamp(gate, -math.inf, spec.glu_limit), graph.clamp(up, -spec.glu_limit, spec.glu_limit)
     return graph.swiglu_split(gate, up)

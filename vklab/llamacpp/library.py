@@ -43,6 +43,10 @@ class _TensorHead(ctypes.Structure):
         ("buffer", ctypes.c_void_p),
         ("sizes", ctypes.c_int64 * 4),
         ("strides", ctypes.c_size_t * 4),
+        ("op", ctypes.c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("sources", ctypes.c_void_p * 2),
     )
 
 
@@ -62,11 +66,13 @@ _SIGNATURES = {
     "s:": "version commit",
     "z:": "tensor_overhead",
     "p:P": "init",
-    "-:p": "free set_output gallocr_free backend_buffer_free",
+    "-:p": "free set_output backend_sched_free backend_buffer_free",
     "s:p": "op_desc backend_dev_description",
     "i:p": "graph_n_nodes",
     "z:p": "nbytes backend_reg_dev_count",
-    "p:p": "gallocr_new backend_get_default_buffer_type backend_buffer_get_base",
+    "p:p": "backend_buffer_get_base",
+    "p:ppizbb": "backend_sched_new",
+    "p:ppb": "graph_dup",
     "z:zb": "graph_overhead_custom",
     "p:pzb": "new_graph_custom",
     "p:pz": "backend_reg_dev_get backend_alloc_buffer",
@@ -74,22 +80,25 @@ _SIGNATURES = {
     "p:pi": "graph_node",
     "-:pi": "backend_buffer_set_usage",
     "-:pp": "backend_tensor_copy build_forward_expand log_set",
-    "b:pp": "backend_supports_op gallocr_reserve gallocr_alloc_graph",
-    "i:pp": "backend_graph_compute",
+    "b:pp": "backend_supports_op backend_sched_reserve backend_sched_alloc_graph",
+    "i:pp": "backend_sched_graph_compute",
     "i:ppp": "backend_tensor_alloc",
     "-:ppzz": "backend_tensor_set backend_tensor_get",
     "p:pillll": "new_tensor_4d",
-    "p:pp": "backend_alloc_ctx_tensors soft_max sigmoid softplus sqrt sqr relu sum_rows cont",
+    "p:pp": "backend_sched_get_tensor_backend backend_alloc_ctx_tensors "
+    "soft_max sigmoid softplus sqrt sqr relu sum_rows cont",
     "p:ppp": "add mul div mul_mat get_rows swiglu_split geglu_split",
     "p:pppp": "mul_mat_id add_id set_rows",
     "p:ppi": "argsort_top_k",
     "p:ppf": "scale fill",
     "p:ppff": "clamp",
+    "p:pppf": "swiglu_clamp",
     "p:pppff": "swiglu_oai",
     "p:ppllll": "reshape_4d repeat_4d",
     "p:ppllzz": "view_2d",
     "p:pplllzzz": "view_3d",
 }
+_NOT_IN_OLDER_BUILDS = {"swiglu_clamp"}
 
 
 def find_libraries(folder: Path | None = None, backend: str = "vulkan") -> list[Path]:
@@ -118,6 +127,11 @@ def find_libraries(folder: Path | None = None, backend: str = "vulkan") -> list[
     return [bases[0], *backends]
 
 
+def find_cpu_libraries(base: Path) -> list[Path]:
+    """The CPU backend beside the library `base`. ggml's scheduler needs one, even if it gives it no work."""
+    return find_libraries(base.parent, "cpu")[1:]
+
+
 def _score(backend: ctypes.CDLL) -> int:
     """How well it suits this processor."""
     return backend.ggml_backend_score() if hasattr(backend, "ggml_backend_score") else 1
@@ -136,18 +150,23 @@ class Library:
             for signature, names in _SIGNATURES.items():
                 result, arguments = signature.split(":")
                 for name in names.split():
+                    if name in _NOT_IN_OLDER_BUILDS and not hasattr(base, f"ggml_{name}"):
+                        continue
                     function = base[f"ggml_{name}"]
                     function.restype, function.argtypes = _C_TYPES[result], [_C_TYPES[code] for code in arguments]
                     setattr(self, name, function)
             chosen = max(backends, key=_score)
             self.backend_reg = chosen[f"ggml_backend_{BACKENDS[backend]}_reg"]
             self.backend_reg.restype = ctypes.c_void_p
+            cpu = max((ctypes.CDLL(str(path)) for path in find_cpu_libraries(paths[0])), key=_score)
+            self.backend_cpu_init = cpu["ggml_backend_cpu_init"]
+            self.backend_cpu_init.restype = ctypes.c_void_p
         except (OSError, AttributeError) as error:
             raise Unsupported(f"ggml in {paths[0].parent} cannot be used: {error}. {_HOW_TO_GET}") from None
         # A DLL does not show what it imports, and takes the base library that is loaded already.
-        entries = base.ggml_init, getattr(chosen, "ggml_init", base.ggml_init)
+        entries = base.ggml_init, *(getattr(each, "ggml_init", base.ggml_init) for each in (chosen, cpu))
         if len({ctypes.cast(entry, ctypes.c_void_p).value for entry in entries}) > 1:
-            raise Unsupported(f"{paths[1]} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
+            raise Unsupported(f"A backend in {paths[1].parent} belongs to another build than {paths[0]}. {_HOW_TO_GET}")
         self.features = ""
         self._logger = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(self._log)
         self.log_set(self._logger, None)
@@ -188,9 +207,12 @@ def _sizes(shape: Sequence[int]) -> list[int]:
 class Context:
     """Room for some tensors, whose host and device memory is freed with `owner`. ggml's operations are its methods."""
 
-    def __init__(self, ggml: Library, backend: int, owner: ExitStack, tensors: int) -> None:
-        self._ggml, self._backend, self._owner = ggml, backend, owner
-        size = tensors * ggml.tensor_overhead() + ggml.graph_overhead_custom(tensors, False)
+    def __init__(self, ggml: Library, backends: Sequence[int], owner: ExitStack, tensors: int) -> None:
+        """The first of `backends` does all the work. The last is the CPU's."""
+        self._ggml, self._backend, self._owner = ggml, backends[0], owner
+        self._backends = backends
+        self._capacity = tensors
+        size = tensors * ggml.tensor_overhead() + 2 * ggml.graph_overhead_custom(tensors, False)
         self._handle = ggml.init(_InitParams(size, None, True))
         owner.callback(ggml.free, self._handle)
         self._graph = ggml.new_graph_custom(self._handle, tensors, False)
@@ -201,6 +223,18 @@ class Context:
 
     def reshape(self, tensor: Tensor, *shape: int) -> Tensor:
         return self.reshape_4d(tensor, *_sizes(shape))
+
+    def after(self, earlier: Tensor | None, tensor: Tensor) -> Tensor:
+        """A view of `tensor` that depends on `earlier`, so that graph_optimize does not interleave independent steps.
+
+        No operation gives a dependency for free, so `earlier` becomes a second source of the view, which nothing reads.
+        """
+        view = self.reshape(tensor, *shape_of(tensor))
+        sources = _TensorHead.from_address(view).sources
+        if sources[0] != tensor:
+            raise Unsupported("this build of ggml lays out its tensors in a way that vklab does not know")
+        sources[1] = earlier
+        return view
 
     def constant(self, values: Quantized | np.ndarray) -> Tensor:
         """A tensor that `upload` will fill. An array becomes float32, unless it is int32."""
@@ -241,15 +275,21 @@ class Context:
         self.append(self.view_2d(view, 1, 1, 4, 0))
 
     def allocate(self) -> None:
-        """Give the graph its scratch memory, reusing each tensor's once it has been read."""
+        """Hand the graph to ggml's scheduler, which lets the backend optimize it and gives it scratch memory."""
+        ggml = self._ggml
         self._check_support()
-        allocator = self._ggml.gallocr_new(self._ggml.backend_get_default_buffer_type(self._backend))
-        self._owner.callback(self._ggml.gallocr_free, allocator)
-        if not (
-            self._ggml.gallocr_reserve(allocator, self._graph)
-            and self._ggml.gallocr_alloc_graph(allocator, self._graph)
-        ):
+        backends = (ctypes.c_void_p * len(self._backends))(*self._backends)
+        self._scheduler = ggml.backend_sched_new(backends, None, len(backends), self._capacity, False, True)
+        self._owner.callback(ggml.backend_sched_free, self._scheduler)
+        # Each of the two calls reorders the graph that it gets, and both must start from the same order.
+        copy = ggml.graph_dup(self._handle, self._graph, False)
+        is_reserved = ggml.backend_sched_reserve(self._scheduler, copy)
+        if not (is_reserved and ggml.backend_sched_alloc_graph(self._scheduler, self._graph)):
             raise Unsupported("ggml cannot allocate the scratch memory for this batch on the device")
+        for index in range(ggml.graph_n_nodes(self._graph)):
+            node = ggml.graph_node(self._graph, index)
+            if ggml.backend_sched_get_tensor_backend(self._scheduler, node) != self._backend:
+                raise Unsupported(f"ggml's scheduler would run this {ggml.op_desc(node).decode()} on the CPU")
 
     def overlay(self, tensors: Sequence[Tensor]) -> None:
         """Put tensors of one size at one address, so that the backend must finish each before it starts the next."""
@@ -258,8 +298,8 @@ class Context:
             self._ggml.backend_tensor_alloc(buffer, tensor, self._ggml.backend_buffer_get_base(buffer))
 
     def compute(self) -> None:
-        """Run the graph, and wait for it."""
-        if status := self._ggml.backend_graph_compute(self._backend, self._graph):
+        """Run the graph and wait for it: what llama.cpp does for each token while it reuses a graph."""
+        if status := self._ggml.backend_sched_graph_compute(self._scheduler, self._graph):
             raise DeviceError(f"ggml failed to compute its graph, with status {status}")
 
     def read(self, tensor: Tensor, dtype: type) -> np.ndarray:

@@ -18,7 +18,7 @@ from vklab.bench.workload import Inputs, Output
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.llamacpp.layer import Projection, Router, add_layer, max_tensors, route
-from vklab.llamacpp.library import Context, Library, Tensor, shape_of
+from vklab.llamacpp.library import Context, Library, Tensor
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
@@ -123,10 +123,10 @@ class GgmlRunner(PeerRunner):
     def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> str:
         self._drop_batch()
         inputs, *choices = self._upload_batch(x.reshape(len(x), -1, x.shape[-1]), *ids)
-        graph, products = self._context(self._batch_memory, 4 * len(ids) + 1), []
+        graph, products = self._context(self._batch_memory, 4 * len(ids) + 8), []
         for step in reversed(range(len(ids))):
             # Given the very same tensor, ggml would convert the input for the first step only.
-            alias = graph.reshape(inputs, *shape_of(inputs))
+            alias = graph.after(products[-1] if products else None, inputs)
             matrices = self._matrices[step % len(self._matrices)]
             products.append(graph.append(graph.mul_mat_id(matrices, alias, choices[step])))
         graph.overlay(products)
@@ -140,7 +140,11 @@ class GgmlRunner(PeerRunner):
         if selection_bias := _optional(store, bias):
             store.upload()
         (inputs,), graph = self._upload_batch(logits), self._context(self._batch_memory, steps * max_tensors(spec))
-        results = [route(graph, spec, inputs, selection_bias) for _ in range(steps)]
+        results = []
+        weights = None
+        for _ in range(steps):
+            results.append(route(graph, spec, graph.after(weights, inputs), selection_bias))
+            weights = results[-1][1]
         ids, weights, _ = results[-1]
         graph.pin(ids)
         graph.overlay([holder for _, _, holder in results])
@@ -172,6 +176,10 @@ class GgmlRunner(PeerRunner):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(set_threads)(backend, psutil.cpu_count(False) or 1)
         return backend
 
+    @cached_property
+    def _backends(self) -> list[int]:
+        return [self._backend] if self._kind == "cpu" else [self._backend, self._ggml.backend_cpu_init()]
+
     def _fastest(self, chains: dict[str, Chain]) -> str:
         """By best time. The chains take turns, so that a device that is still speeding up favours neither."""
         for chain in chains.values():
@@ -183,7 +191,7 @@ class GgmlRunner(PeerRunner):
         return min(chains, key=lambda name: min(seconds[name] for seconds in rounds))
 
     def _context(self, owner: ExitStack, tensors: int) -> Context:
-        return Context(self._ggml, self._backend, owner, tensors)
+        return Context(self._ggml, self._backends, owner, tensors)
 
     def _drop_batch(self) -> None:
         self.submit = None
@@ -213,11 +221,12 @@ class GgmlRunner(PeerRunner):
         memory = self._batch_memory.enter_context(ExitStack())
         graph = self._context(memory, len(self._routers) * max_tensors(self._spec))
         results = []
+        first_x = x
         for index, router in enumerate(self._routers):
             copy = index % len(self._down)
             gate_up = [projections[copy] for projections in self._layouts[layout]]
             results.append(add_layer(graph, self._spec, router, gate_up, self._down[copy], x, chained))
-            x = results[-1][0] if chained else x
+            x = results[-1][0] if chained else graph.after(results[-1][0], first_x)
         y, ids = results[0]
         graph.keep(y)
         graph.pin(ids)

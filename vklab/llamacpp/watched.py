@@ -24,9 +24,9 @@ from vklab.bench.point import Point
 from vklab.bench.sizes import Method
 from vklab.cache import cached
 from vklab.errors import DeviceError
-from vklab.gpu import executable
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.pipeline import machine_code_of, resources, statistics_of
 from vklab.llamacpp import spirv
 from vklab.llamacpp.capture import Capture, Dispatch, Pipeline
 from vklab.llamacpp.checkout import Checkout, digest
@@ -196,7 +196,7 @@ def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
         "barrier": dispatch.barrier,
         "constants": " ".join(f"{id}={value}" for id, value in pipeline.constants.items()),
         "spirv": code,
-        "machine_code": executable.machine_code(pipeline.device, pipeline.handle) if keeps_code else "",
+        "machine_code": machine_code_of(pipeline.device, pipeline.handle) if keeps_code else "",
         **_resources(pipeline),
     }
 
@@ -204,8 +204,8 @@ def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
 @cache
 def _graph_code() -> str:
     """Another version of vklab may build other graphs."""
-    return digest([Path(__file__).with_name(name).read_bytes() for name in ("layer.py", "runner.py")])
+    return digest([Path(__file__).with_name(name).read_bytes() for name in ("layer.py", "library.py", "runner.py")])
 
 
 def _resources(pipeline: Pipeline) -> dict[str, int | None]:
-    return executable.resources(executable.statistics(pipeline.device, pipeline.handle))
+    return resources(statistics_of(pipeline.device, pipeline.handle))
