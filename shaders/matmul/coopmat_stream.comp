@@ -63,7 +63,7 @@ void write_strip(uint strip, uint c) {
     [[unroll]] for (uint m = 0; m < MATRICES; m++) {
         [[unroll]] for (uint part = 0; part < K_SPLIT; part++)
             totals[m] += partials[part][strip + m][own_token(c)][quarter];
-        totals[m] *= inverse_unit(gains[strip + m]) * (peaks[c] * input_share(own_pairs[c]));
+        totals[m] = unscale(totals[m], inverse_unit(gains[strip + m]), peaks[c] * input_share(own_pairs[c]));
     }
     vec4 results = finish_quad(totals, (first_strip + strip) * 4 + quarter);
     uint largest = largest_of(results), block = own_pairs[c] * STRIPS + first_strip + strip, quad = 4 * block + quarter;

@@ -6,6 +6,12 @@ layout(binding = 5) restrict writeonly buffer Output { OutputVector outputs[]; }
 layout(binding = 10) restrict writeonly buffer OutputUnits { float output_units[]; };
 layout(binding = 11) restrict buffer OutputPeaks { uint output_peaks[]; };
 
+// Undo the weights' gain, and then the inputs' unit. For tiny outputs the product of the two would underflow.
+vec4 unscale(vec4 sums, float weight_factor, float input_factor) {
+    precise vec4 unscaled = sums * weight_factor * input_factor;
+    return unscaled;
+}
+
 // Four outputs, from their sums in each matrix: add the biases, and activate. `quad` counts from the first row.
 vec4 finish_quad(vec4 sums[2], uint quad) {
     if (EXPERT_BIAS) [[unroll]] for (uint m = 0; m < MATRICES; m++) sums[m] += load_bias_quad(m, expert, quad);

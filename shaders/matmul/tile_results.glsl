@@ -33,7 +33,7 @@ mat4 finish_block(uint token, uint strip) {
             uint slice = m * GROUP_STRIPS + strip;
             [[unroll]] for (uint part = 0; part < K_SPLIT; part++)
                 sums[m] += uintBitsToFloat(scratch[result_vector(token, part, slice) + quad]);
-            sums[m] *= slice_factors[slice] * tile_factors[token];
+            sums[m] = unscale(sums[m], slice_factors[slice], tile_factors[token]);
         }
         results[quad] = finish_quad(sums, (first_strip + strip) * 4 + quad);
     }

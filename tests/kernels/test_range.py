@@ -1,0 +1,37 @@
+"""Very small and very large numbers, which the f16 kernels bring into range by powers of two."""
+
+import numpy as np
+import pytest
+
+import vklab
+
+F16_VARIANTS = ["tiled_f16", "coopmat", "coopmat_stream", "coopmat_direct"]
+
+
+def error(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+@pytest.fixture(params=F16_VARIANTS)
+def variant(request, device):
+    if request.param not in vklab.variants("mul_mat_id", device=device):
+        pytest.skip(f"this device cannot run {request.param}")
+    return request.param
+
+
+@pytest.mark.parametrize(("weight_size", "input_size"), [(1e-3, 1e-30), (1e-30, 1e-3), (1e-17, 1e-17), (1e17, 1e17)])
+def test_a_product_near_the_ends_of_f32(device, variant, weight_size, input_size):
+    rng = np.random.default_rng(0)
+    weights = vklab.quantize(weight_size * rng.standard_normal((2, 64, 64)), "bf16")
+    x = (input_size * rng.standard_normal((4, 64))).astype(np.float32)
+    ids = np.array([[0, 1]] * 4)
+    expected = np.einsum("tkrc,tc->tkr", weights.dequantize().astype(np.float64)[ids], x)
+    assert error(vklab.mul_mat_id(weights, x, ids, variant=variant, device=device), expected) < 2e-3
+
+
+def test_a_layer_whose_output_is_near_1e_minus_30(device, variant):
+    layer = vklab.MoELayer.random(vklab.MoESpec(4, 2, 64, 64, "bf16"), device=device)
+    x = (1e-14 * np.random.default_rng(0).standard_normal((4, 64))).astype(np.float32)
+    expected = layer.reference(x)
+    assert 1e-31 < np.abs(expected).mean() < 1e-29
+    assert error(layer(x, variant=variant), expected) < 2e-3
