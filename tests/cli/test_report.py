@@ -9,15 +9,13 @@ import psutil
 import pytest
 
 import vklab
-from vklab.bench.targets import TARGETS
 from vklab.cli import main, make_parser, report
-from vklab.ui.lessons import cards
 
 TINY = "--experts 4 --top-k 2 --d-model 64 --d-ff 64 --tokens 1 2 --variant naive --clock wall"
 
 
 @pytest.mark.slow
-def test_a_report_outlives_a_failure_and_is_charted_beside_the_h100(tmp_path, monkeypatch):
+def test_a_report_outlives_a_failure_and_is_a_file_of_results(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "_commands", lambda *_: [["check", "--variant", "none"], ["bench", *TINY.split()]])
     (file := tmp_path / "my report.txt").write_text("earlier")
     assert main(["report", str(file)]) == 1
@@ -25,8 +23,6 @@ def test_a_report_outlives_a_failure_and_is_charted_beside_the_h100(tmp_path, mo
     assert "$ vklab check --variant none\nvklab: " in text and "It ended with status 2." in text
     assert (tmp_path / "my report.old.txt").read_text() == "earlier"
     assert list(vklab.load_results(file)["status"]) == ["ok", "ok"]
-    subtitle = cards.beside_h100(file).to_dict()["title"]["subtitle"]
-    assert subtitle == [vklab.open_device().capabilities.label, "NVIDIA H100 80GB HBM3, recorded"]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
@@ -51,14 +47,3 @@ def test_the_commands_of_a_report_exist():
     commands = report._commands("a card", on_cpu=False)
     assert [words[0] for words in commands] == ["doctor", "check", "profile", "bench"]
     assert [make_parser().parse_args(words).device for words in commands] == [None, *["a card"] * 3]
-
-
-def test_the_recording_has_every_target_and_says_that_nothing_ran():
-    panel = cards.compiled()
-    for target in TARGETS:
-        panel._controls["target"].value = target
-        note, table = panel.parts
-        assert f"{TARGETS[target].name}: compiled, not run" in note
-        chosen = table[table["its own choice"] == "✓"]
-        on_matrices = ["coopmat_int8"] * (target not in ("rx580", "rx6800", "iris-xe"))
-        assert list(chosen["engine"]) == ["vklab", "ggml", "tiled_int8", *on_matrices] and chosen["spills"].iloc[0] == 0

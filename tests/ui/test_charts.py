@@ -1,19 +1,18 @@
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import altair as alt
-import numpy as np
 import pytest
 import vl_convert
 
 import vklab
-from vklab.bench.limits import Limits
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.results.table import to_table
 from vklab.ui import charts, palette, view
 from vklab.ui.comparison.paste import pasted_chart
 
-LIMITS = Limits(2.0, {64: 100.0}, 10.0, 0.0)
+LIMITS = SimpleNamespace(gb_per_s=671.0, float_tflop_per_s=10.0, matrix_tflop_per_s=0.0)
 CHARTS = {
     "curves": lambda table: charts.curves(table, floor=True),
     "bars": charts.bars,
@@ -47,14 +46,6 @@ def test_a_table_without_results_gives_an_empty_chart(name):
     assert not [record for record in drawn(CHARTS[name](to_table([row("naive", status="failed")]))) if "by" in record]
 
 
-def test_a_wrong_row_fails_its_kernel_however_small_its_error():
-    rows = [row("naive", error=9e-6), row("naive", status="wrong"), row("matvec", error=0.0)]
-    rows.append(row("coopmat", status="wrong", error=np.inf))
-    records = drawn(charts.errors(to_table(rows)))
-    verdicts = {record["by"]: (record["verdict"], record["x"]) for record in records}
-    assert verdicts == {"naive": ("FAIL", 1e-7), "matvec": ("pass", 1e-8), "coopmat": ("FAIL", 1)}
-
-
 @pytest.mark.parametrize(("y", "expected"), [("time_us", 10), ("tokens_per_s", 4e5)])
 def test_the_floor_is_on_the_better_side(y, expected):
     records = drawn(charts.curves(to_table([row("naive")]), y=y, floor=True))
@@ -63,13 +54,13 @@ def test_the_floor_is_on_the_better_side(y, expected):
 
 def test_a_kernel_is_a_variant_a_router_or_a_peer():
     rows = [row("naive"), row("", op="topk_moe", router="chain"), row("mul_mat_vec_id", engine="ggml")]
-    assert list(charts.with_kernel(to_table(rows))["kernel"]) == ["naive", "chain", "ggml"]
+    assert list(charts.results(to_table(rows))["kernel"]) == ["naive", "chain", "ggml"]
 
 
 def test_rows_of_other_settings_are_neither_joined_nor_stacked():
     table = to_table([row("naive"), row("naive", top_k=4)])
     assert len({record["curve"] for record in drawn(charts.curves(table))}) == 2
-    with pytest.raises(ValueError, match="by='kernel' names several rows"):
+    with pytest.raises(ValueError, match="by='kernel'"):
         charts.bars(table)
     with pytest.raises(ValueError, match=r"y must be one of .*not 'speed'"):
         charts.curves(table, y="speed")
@@ -135,7 +126,6 @@ def test_no_name_becomes_markup_or_stops_the_renderer(tmp_path):
     chart = alt.vconcat(
         *(draw(table) for draw in CHARTS.values()),
         charts.curves(table, y=name, by="model", dash="device", title=name),
-        charts.errors(table),
         vklab.compare(table, table).chart(),
         pasted_chart(pasted),
     )

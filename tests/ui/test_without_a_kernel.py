@@ -12,11 +12,10 @@ from vklab.ui.playground import panels, recording
 from vklab.ui.playground.settings import PLAN, Cell
 
 CELLS = [
-    "import time, vklab\nfrom vklab.ui import Playground, charts\nfrom vklab.ui.lessons import router\n"
-    "from vklab.ui.comparison import PasteBox\nfrom vklab.ui.lessons.source import RECORDED, Source\n"
-    "source = Source(RECORDED)\nsource",
-    "router.saw_tooth(source)",
-    "charts.show(charts.curves(source.table(router.router_times)))",
+    "import time, ipywidgets, vklab\nfrom vklab.ui import Panel, PasteBox, Playground, charts\n"
+    "table = vklab.load_recording('data/h100-router_times.csv')",
+    "Panel(lambda log: [charts.curves(table, log_y=log)], log=ipywidgets.Checkbox())",
+    "charts.show(charts.curves(table))",
     "PasteBox()",
     "from vklab.bench.sweep import collect\n_ = collect((time.sleep(1.1) or {} for _ in 'abc'), 3)  # a progress bar",
     "playground = Playground()\nplayground",
@@ -30,7 +29,7 @@ def test_a_reopened_notebook_shows_its_figures_and_no_dead_widget(lab):
     nbformat.write(notebook, lab.folder / "saved.ipynb")
     page = lab.run("saved.ipynb")
     lab.wait_until_idle(page)
-    expect(page.locator(".jp-OutputArea-output > .vklab-live:visible")).to_have_count(5, timeout=120_000)
+    expect(page.locator(".jp-OutputArea-output > .vklab-live:visible")).to_have_count(4, timeout=120_000)
     expect(page.locator(".vklab-still:visible")).to_have_count(0)
     page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
     lab.leave(page)
@@ -38,7 +37,7 @@ def test_a_reopened_notebook_shows_its_figures_and_no_dead_widget(lab):
     page = lab.open("saved.ipynb")
     expect(page.get_by_text("Error displaying widget").first).to_be_attached(timeout=120_000)
     assert "widget" not in "".join(page.locator(".jp-OutputArea:visible").all_inner_texts())
-    expect(page.locator(".vklab-still:visible")).to_have_count(5)
+    expect(page.locator(".vklab-still:visible")).to_have_count(4)
     pictures = page.locator(".vklab-still img:visible")
     assert [width > 400 for width in pictures.evaluate_all("all => all.map(each => each.naturalWidth)")] == [True] * 2
     lab.leave(page)
@@ -85,7 +84,7 @@ def test_the_site_replaces_its_own_pages_and_loses_nothing_of_the_users(tmp_path
 
     page = tmp_path / "index.html"
     assert build("first") == build("second") == 0
-    assert list(tmp_path.iterdir()) == [page] and "second" in page.read_text()
+    assert not list(tmp_path.rglob("*.old*")) and "second" in page.read_text()
 
     edited = page.read_text().replace("second", "second, with a teacher's note")
     page.write_text(edited)

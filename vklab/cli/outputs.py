@@ -11,7 +11,7 @@ from typing import Any
 
 from vklab.arguments import split_words
 from vklab.files import check_path, check_writable, move_aside, replace_file
-from vklab.gpu.source import read_source
+from vklab.gpu.shader import read_source
 from vklab.paths import SHADERS
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf")

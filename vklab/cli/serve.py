@@ -1,12 +1,15 @@
-"""The notebooks in a browser. `vklab demo` and `vklab lab` serve them to this machine only, behind a token."""
+"""The notebooks in a browser. `vklab demo` and `vklab lab` serve them to this machine only, behind a token.
+
+Each command imports its server or exporter as it starts, since those take seconds that other commands need not wait.
+"""
 
 import argparse
 import os
-from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_int
 from vklab.cli import working_copy
+from vklab.cli.outputs import path
 from vklab.paths import NOTEBOOKS
 
 PLAYGROUND = "00_playground.ipynb"
@@ -18,16 +21,16 @@ def add_parser(subparsers: Any) -> None:
     lab = subparsers.add_parser(
         "lab",
         help="open JupyterLab on a working copy of the notebooks",
-        description="Copies the notebooks, their data and the shaders into FOLDER, and opens JupyterLab there. Files "
-        "that you have not edited are brought up to date. An edited one stays, and gets the new version beside it. "
-        "The shaders are copies to read and to start from: vklab runs its own.",
+        description="Copies the notebooks, their code and data, and the shaders into FOLDER, and opens "
+        "JupyterLab there. Files that you have not edited are brought up to date. An edited one stays, and gets the "
+        "new version beside it. The shaders are copies to read and to start from: vklab runs its own.",
     )
     lab.add_argument(
-        "folder", metavar="FOLDER", nargs="?", type=Path, default="vklab-notebooks", help="default: %(default)s"
+        "folder", metavar="FOLDER", nargs="?", type=path, default="vklab-notebooks", help="default: %(default)s"
     )
     site = subparsers.add_parser("site", help="write the lessons and the playground as pages that need no server")
     site.add_argument(
-        "folder", metavar="FOLDER", nargs="?", type=Path, default="vklab-site", help="default: %(default)s"
+        "folder", metavar="FOLDER", nargs="?", type=path, default="vklab-site", help="default: %(default)s"
     )
     site.set_defaults(run=run_site)
     for parser, run in ((demo, run_demo), (lab, run_lab)):
@@ -37,8 +40,12 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _server_options(arguments: argparse.Namespace) -> list[str]:
-    port = [] if arguments.port is None else [f"--port={check_int('--port', arguments.port, 1, 65535)}"]
-    return [*port, *["--no-browser"] * arguments.no_browser]
+    options = []
+    if arguments.port is not None:
+        options.append(f"--port={check_int('--port', arguments.port, 1, 65535)}")
+    if arguments.no_browser:
+        options.append("--no-browser")
+    return options
 
 
 def _set_xsrf_cookie(request: Any, **_: Any) -> None:
@@ -61,11 +68,12 @@ def run_demo(arguments: argparse.Namespace) -> int:
 
 
 def run_lab(arguments: argparse.Namespace) -> int:
-    options, folder = _server_options(arguments), arguments.folder.expanduser().absolute()
+    options = _server_options(arguments)
+    folder = arguments.folder.absolute()
     written = dict(working_copy.update(folder))
-    for path, outcome in written.items():
+    for file, outcome in written.items():
         if outcome not in (working_copy.ADDED, working_copy.UPDATED):
-            print(f"{path.name}: {outcome}.")
+            print(f"{file.name}: {outcome}.")
     print(f"Added or brought up to date: {len(written)} files in {folder}.", flush=True)
     os.chdir(folder)
     from jupyterlab.labapp import LabApp
@@ -78,9 +86,9 @@ def run_lab(arguments: argparse.Namespace) -> int:
 def run_site(arguments: argparse.Namespace) -> int:
     from vklab.ui import site
 
-    folder = arguments.folder.expanduser().absolute()
+    folder = arguments.folder.absolute()
     pages, copies = site.build(folder)
     for copy in copies:
-        print(f"An edited page is kept as {copy}")
+        print(f"An edited file is kept as {copy}")
     print(f"Wrote {len(pages)} pages. Open {folder / 'index.html'}")
     return 0

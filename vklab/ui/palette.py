@@ -6,7 +6,11 @@ from collections.abc import Iterable
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.results.table import STAGE_COLUMNS
 
-INK, GREY, GRID, PASS, FAIL = "#222222", "#888888", "#88888826", "#117733", "#CC3311"
+INK = "#222222"
+GREY = "#888888"
+GRID = "#88888826"
+PASS = "#117733"
+FAIL = "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 
 _MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
@@ -14,7 +18,7 @@ _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BB
 _DARK = ("#774411", "#994455", "#009988", "#5588CC")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
 SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
-_DASH = "M-1,-.2H1V.2H-1Z"
+_DASH = "M-1,-.2H1V.2H-1Z"  # a flat bar, as an SVG path
 _COLOURS = {
     "vklab": INK,
     **dict(zip(VARIANTS, ("#666633", *_MUTED, *_DARK), strict=False)),
@@ -28,11 +32,16 @@ _POSITIONS = {name: position for position, name in enumerate(_COLOURS)}
 
 
 def _position(name: str) -> int:
+    """A known name's place among the colours. Any other name gets a number beyond them, from a hash of it."""
     return _POSITIONS.get(name, len(_POSITIONS) + zlib.crc32(name.encode()))
 
 
 def colour(name: str) -> str:
-    """For a variant, router, engine, stage or "floor". Any other name has a spare colour, the same in every process."""
+    """The colour that a name has in all of the lab's charts, as "#RRGGBB".
+
+    Args:
+        name: A variant, router, engine, stage or "floor". Any other has a spare colour, the same in every process.
+    """
     return _COLOURS.get(name) or _SPARE[_position(name) % len(_SPARE)]
 
 
@@ -55,7 +64,8 @@ def colour_scale(names: Iterable[str]) -> dict[str, list[str]]:
     domain = in_order(names)
     colours: list[str] = []
     for name in domain:
-        colours.append(next((each for each in (colour(name), *_SPARE) if each not in colours), colour(name)))
+        free = [each for each in (colour(name), *_SPARE) if each not in colours]
+        colours.append(free[0] if free else colour(name))
     return {"domain": domain, "range": colours}
 
 

@@ -4,6 +4,7 @@ import hashlib
 import re
 from html import escape
 from pathlib import Path
+from string import Template
 
 import nbformat
 from nbconvert import HTMLExporter
@@ -15,68 +16,60 @@ from vklab.ui.playground import recording, static
 
 PLAYGROUND = "00_playground"
 MARK = '<meta name="generator" content="vklab site">'
-_STYLE = """
-body { font: 16px/1.55 system-ui, sans-serif; color: #222; max-width: 60em; margin: 1em auto 4em; padding: 0 1em }
-nav { display: flex; flex-wrap: wrap; gap: 0 1.1em; font-size: 85%; border-bottom: 1px solid #ddd }
-pre { font-size: 12.5px; line-height: 1.4; overflow-x: auto; padding: .6em; margin: .4em 0 }
-.highlight { background: #f6f6f6 }
-.input_area { border-left: 3px solid #77aadd }
-.prompt, .anchor-link, .output_widget_view { display: none }
-.vklab-still { display: block !important }
-img { max-width: 100%; height: auto }
-.output_subarea { overflow-x: auto }
-.output_stream pre { white-space: pre-wrap }
-table { border-collapse: collapse; border: 0; font-size: 90%; margin: .6em 0 }
-th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2em .7em; text-align: left !important }
-"""
+_LEDGER = ".vklab-site"  # the hash of each file of the latest build, by which the next one tells what was edited
 
 
-def _page(title: str, body: str, links: str) -> str:
-    style = HtmlFormatter().get_style_defs(".highlight") + _STYLE
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8">{MARK}<title>{escape(title)} · vklab</title>'
-        f'<meta name="viewport" content="width=device-width"><style>{style}</style><nav>{links}</nav>{body}</html>'
-    )
+def _notebook(path: Path) -> tuple[str, str]:
+    """Its title, and its cells as HTML. The playground's notebook gives the static playground."""
+    if path.stem == PLAYGROUND:
+        return "Playground", static.page(recording.load(recording.recordings()["Recorded on an H100"]))
+    notebook = nbformat.read(path, 4)
+    title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
+    body, _ = HTMLExporter(template_name="basic").from_notebook_node(notebook)
+    return title, re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", body)
 
 
 def pages() -> dict[str, str]:
     """By file name. The playground is also the front page."""
-    titles, bodies = {}, {}
-    for path in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb")):
-        if path.stem == PLAYGROUND:
-            title, body = "Playground", static.page(recording.load(recording.recordings()["Recorded on an H100"]))
-        else:
-            notebook = nbformat.read(path, 4)
-            title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
-            body = HTMLExporter(template_name="basic").from_notebook_node(notebook)[0]
-            body = re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", body)
-        titles[f"{path.stem}.html"], bodies[f"{path.stem}.html"] = title, body
-    links = "".join(f'<a href="{escape(name)}">{escape(title)}</a>' for name, title in titles.items())
-    made = {name: _page(titles[name], body, links) for name, body in bodies.items()}
+    notebooks = {f"{path.stem}.html": _notebook(path) for path in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))}
+    links = "".join(f'<a href="{escape(name)}">{escape(title)}</a>' for name, (title, _) in notebooks.items())
+    template = Template(Path(__file__).with_name("site.html").read_text(encoding="utf-8"))
+    shared = {"mark": MARK, "links": links, "code_style": HtmlFormatter().get_style_defs(".highlight")}
+    made = {
+        name: template.substitute(shared, title=escape(title), body=body) for name, (title, body) in notebooks.items()
+    }
     return made | {"index.html": made[f"{PLAYGROUND}.html"]}
 
 
-def _signature(page: bytes) -> bytes:
-    """The last line of a page, by which a later build tells whether the rest has been edited."""
-    return f"<!-- sha256 {hashlib.sha256(page).hexdigest()} -->".encode()
+def _lesson_files() -> dict[str, str]:
+    """The code that the notebooks link to, by its place in the site."""
+    paths = [*NOTEBOOKS.glob("lessons/*.py"), *NOTEBOOKS.glob("lessons/*.comp")]
+    return {f"lessons/{path.name}": path.read_text(encoding="utf-8") for path in sorted(paths)}
 
 
-def _is_edited(path: Path) -> bool:
-    page, _, last_line = path.read_bytes().rpartition(b"\n")
-    return last_line != _signature(page)
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def build(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Write the pages. Returns them, and the copies that were kept of edited pages of an earlier build.
+    """Write the site. Returns its pages, and the copies that were kept of files which the user had edited.
 
-    If any other file is in the way, nothing is written.
+    If a page that vklab did not make is in the way, nothing is written.
     """
     made = {folder / name: text for name, text in pages().items()}
     for path in made:
         if path.exists() and MARK.encode() not in path.read_bytes():
             raise ValueError(f"{path} is not a page that vklab made, and would be overwritten. Name another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    copies = [move_aside(path) for path in made if path.exists() and _is_edited(path)]
-    for path, text in made.items():
-        replace_file(path, f"{text}\n{_signature(text.encode()).decode()}")
+    files = made | {folder / name: text for name, text in _lesson_files().items()}
+    digests = [_digest(text.encode()) for text in files.values()]
+    ledger = folder / _LEDGER
+    unedited = set(digests)
+    if ledger.is_file():
+        unedited.update(ledger.read_text(encoding="ascii", errors="replace").split())
+    edited = [path for path in files if path.exists() and _digest(path.read_bytes()) not in unedited]
+    copies = [move_aside(path) for path in edited]
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, text)
+    replace_file(ledger, "\n".join(digests))
     return list(made), [copy for copy in copies if copy]

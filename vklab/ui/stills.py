@@ -20,6 +20,7 @@ from IPython.display import display
 Part = alt.TopLevelMixin | pd.DataFrame | str  # text may have **bold** and `code`
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 _STYLE = """<style>
+/* The still shows, and the output before it is hidden, unless that output holds a live widget. */
 .vklab-still { display: none }
 .jp-OutputArea-child:not(:has(.vklab-live)) + .jp-OutputArea-child .vklab-still { display: block }
 .jp-OutputArea-child:not(:has(.vklab-live)):has(+ .jp-OutputArea-child .vklab-still) { display: none }
@@ -39,7 +40,8 @@ def printable(value: Any) -> Any:
     """
     if not isinstance(value, str):
         return value
-    return re.sub("<(?=[/!])", "<\u2060", _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value))
+    escaped = _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
+    return re.sub("<(?=[/!])", "<\u2060", escaped)
 
 
 def as_html(part: pd.DataFrame | str) -> str:
@@ -52,11 +54,13 @@ def as_html(part: pd.DataFrame | str) -> str:
 def _all_printable(value: Any) -> Any:
     if isinstance(value, dict):
         return {printable(key): _all_printable(each) for key, each in value.items()}
-    return [*map(_all_printable, value)] if isinstance(value, list | tuple) else printable(value)
+    if isinstance(value, list | tuple):
+        return [_all_printable(each) for each in value]
+    return printable(value)
 
 
 def _output(part: Part | dict[str, Any]) -> dict[str, str]:
-    """A chart may be given as its specification."""
+    """The part as a notebook's output, by MIME type. A chart may be given as its specification."""
     if isinstance(part, pd.DataFrame | str):
         return {"text/html": as_html(part)}
     spec = _all_printable(part if isinstance(part, dict) else part.to_dict(validate=False))
@@ -67,9 +71,10 @@ def _output(part: Part | dict[str, Any]) -> dict[str, str]:
 
 
 def _inline(output: dict[str, str]) -> str:
-    if svg := output.get("image/svg+xml"):
-        return f'<p><img alt="a chart" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"></p>'
-    return output["text/html"]
+    if "text/html" in output:
+        return output["text/html"]
+    encoded = base64.b64encode(output["image/svg+xml"].encode()).decode()
+    return f'<p><img alt="a chart" src="data:image/svg+xml;base64,{encoded}"></p>'
 
 
 def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ()) -> None:
@@ -78,7 +83,8 @@ def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ())
     if publishing():
         display(*outputs, raw=True)
         return
-    view = {"model_id": widget.add_class("vklab-live").model_id, "version_major": 2, "version_minor": 0}
+    widget.add_class("vklab-live")
+    view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     kept = "<p><i>This is a saved copy. Run the notebook to use the controls.</i></p>" + "".join(map(_inline, outputs))
     display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
     display({"text/html": f'{_STYLE}<div class="vklab-still tex2jax_ignore">{kept}</div>'}, raw=True)
