@@ -17,7 +17,7 @@ from vklab.kernels.names import ROUTERS, USER_SHADERS, VARIANTS
 from vklab.kernels.plan import Policy, make_plan
 from vklab.ui.workbench import add_shader, check
 from vklab.workbench.battery import ORDINARY
-from vklab.workbench.check import GuardedBattery, run_alone
+from vklab.workbench.check import Battery, run_alone
 from vklab.workbench.edits import files_of, read_start, spec_using
 from vklab.workbench.review import review
 
@@ -41,12 +41,11 @@ def add_naive(name="mine", statement="", declaration="", **options):
 
 @pytest.mark.slow
 def test_an_endless_loop_is_stopped_and_the_next_run_works(lavapipe):
-    battery = GuardedBattery(lavapipe)
-    with battery.child:
-        report = battery.run(ORDINARY, add_naive(statement=ENDLESS, time_limit_s=4))["report"]
+    with Battery(lavapipe) as battery:
+        report = battery.run(ORDINARY, add_naive(statement=ENDLESS, time_limit_s=4)).report
         assert "time limit of 4 s" in report.fault and report.trace.phase == "run"
         assert report.trace.seconds["run"] >= 4 and {"compile", "pipeline creation"} < set(report.trace.seconds)
-        assert battery.run(ORDINARY, add_naive())["status"] == "pass"
+        assert battery.run(ORDINARY, add_naive()).status == "pass"
 
 
 @pytest.mark.slow
@@ -66,8 +65,8 @@ def test_a_crash_in_a_sweep_spares_its_rivals_and_its_script_reproduces_it(lavap
 
 def test_a_write_just_past_the_output_is_found(lavapipe):
     row = run_alone(ORDINARY, add_naive(statement="outputs[pairs * ROWS + 3] = 1;"), lavapipe)
-    report = row["report"]
-    assert report.fault == "a kernel wrote past a buffer" and row["mismatch"] is None
+    report = row.report
+    assert report.fault == "a kernel wrote past a buffer" and row.mismatch is None
 
 
 def test_the_validation_layer_speaks_at_pipeline_creation(lavapipe):
@@ -76,15 +75,13 @@ def test_the_validation_layer_speaks_at_pipeline_creation(lavapipe):
         add_naive(statement="large[row] = 1; sums.x += large[pair];", declaration="shared float large[100000];"),
         lavapipe,
     )
-    report = row["report"]
+    report = row.report
     assert report.trace.phase == "pipeline creation" and "run" not in report.trace.seconds
     assert "maxComputeSharedMemorySize" in report.fault and "maxComputeSharedMemorySize" in report.trace.messages[0]
 
 
 def test_wrong_values_are_located(device):
-    mismatch = run_alone(ORDINARY, add_naive(statement="if (pair == 7 && row / 4 == 5) sums.x += 1;"), device)[
-        "mismatch"
-    ]
+    mismatch = run_alone(ORDINARY, add_naive(statement="if (pair == 7 && row / 4 == 5) sums.x += 1;"), device).mismatch
     assert np.argwhere(mismatch.wrong).tolist() == [[3, 1, row] for row in range(20, 24)]
     assert "(tokens: 3; slots: 1; rows: 20–23)" in str(mismatch)
 
@@ -96,7 +93,7 @@ def test_a_block_that_nothing_is_bound_to_is_named_without_a_cache(device, tmp_p
         add_naive(statement="sums.x += extra;", declaration="layout(binding = 9) buffer Extra { float extra; };"),
         device,
     )
-    report = row["report"]
+    report = row.report
     assert "declares Extra" in report.fault and "sums.x += extra" in report.to_reproduce
 
 
@@ -148,7 +145,7 @@ def test_a_file_beside_the_main_one_is_checked_and_timed(device, file, right, wr
     assert [row["status"] for row in review(USER_SHADERS["mine"], device=device).timings] == ["ok", "ok"]
     add_shader("mine", file, read_shader(file).replace(right, wrong))
     outcome = review(USER_SHADERS["mine"], device=device)
-    assert outcome.checks[ORDINARY]["mismatch"].wrong.any() and not outcome.timings
+    assert outcome.checks[ORDINARY].mismatch.wrong.any() and not outcome.timings
 
 
 @pytest.mark.slow
@@ -232,7 +229,7 @@ def test_an_interrupt_ends_the_child(lavapipe, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
 
-    battery, call = GuardedBattery(lavapipe), Child.call
+    battery, call = Battery(lavapipe), Child.call
     monkeypatch.setattr(Child, "call", lambda *arguments, **_: call(*arguments, watch=interrupt))
     with pytest.raises(KeyboardInterrupt):
         battery.run(ORDINARY, add_naive(statement=ENDLESS))

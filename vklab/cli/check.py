@@ -13,7 +13,7 @@ from vklab.gpu.device import open_device
 from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.names import ROUTERS, VARIANTS, find
 from vklab.llamacpp.engine import find_ggml
-from vklab.workbench.battery.in_ggml import run_in_engine
+from vklab.workbench.battery.in_engine import run_in_engine
 from vklab.workbench.battery.trial import SMALL
 from vklab.workbench.check import run_battery
 
@@ -26,7 +26,7 @@ def add_parser(subparsers: Any) -> None:
         "or if nothing could be run of a variant that was asked for."
     )
     parser = add_command(subparsers, "check", run, "run inputs that have broken MoE kernels elsewhere", description)
-    parser.add_argument("--variant", "--variants", metavar="NAME", help="variants or routers (default: all)", **MANY)
+    parser.add_argument("--variant", metavar="NAME", help="variants or routers (default: all)", **MANY)
     parser.add_argument("--subgroup-size", metavar="N", type=int, help="(default: the device's own)")
     parser.add_argument("--weights", metavar="FORMAT", help="(default: q8_0; with --grid, f32)")
     parser.add_argument("--engine", help=f"in place of our kernels: {GGML}", **MANY)
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{engine.label} runs with {' '.join(engine.variables())}")
         spec = replace(SMALL, **given(arguments, ("weights",)))
         rows = (row for engine in engines for row in run_in_engine(engine, device, spec))
-    table = pd.DataFrame(tqdm(rows, unit=" cases", leave=False, disable=None))
+    table = pd.DataFrame(each.columns() for each in tqdm(rows, unit=" cases", leave=False, disable=None))
     print(format_grid(table))
     passed = set(table["variant"][table["status"] == "pass"])
     return int((table["status"] == "fail").any() or not passed or not passed >= {each.name for each in asked})

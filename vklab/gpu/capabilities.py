@@ -56,6 +56,10 @@ class Capabilities:
         return self.kind == "cpu"
 
     @property
+    def is_lavapipe(self) -> bool:
+        return self.name.startswith("llvmpipe")
+
+    @property
     def sinks_loads(self) -> bool:
         """Whether the compiler delays loads to save registers. shaders/include/common.glsl has the remedy."""
         return self.vendor == "nvidia"
@@ -63,6 +67,6 @@ class Capabilities:
     @property
     def label(self) -> str:
         """The name to print beside a figure."""
-        if self.name.startswith("llvmpipe"):
+        if self.is_lavapipe:
             return f"lavapipe, on the CPU: {self.name}"
         return f"{self.name}, on the CPU" if self.on_cpu else self.name

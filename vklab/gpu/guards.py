@@ -1,11 +1,16 @@
-"""Guard bytes around buffers, which show a shader's reads and writes out of bounds."""
+"""Views of a device that show a shader's reads and writes out of bounds."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
+from vklab.gpu.index_checks import STRAYS_BLOCK
 from vklab.gpu.program import Program
-from vklab.gpu.steps import POISON, Copy, Fill
+from vklab.gpu.shader import Shader, compile_shader
+from vklab.gpu.spirv import Declarations
+from vklab.gpu.steps import POISON, Copy, Dispatch, Fill, Step
 
 GUARD_BYTES = 4096
 
@@ -43,4 +48,30 @@ class GuardedDevice(Device):
         for (side, _), words in zip(self._guards, contents, strict=True):
             if (words != POISON).any():
                 return f"a kernel wrote {side} a buffer"
+        return ""
+
+
+class IndexCheckingDevice(GuardedDevice):
+    """It also runs users' shaders with checks on their indices into shared arrays. That slows them: do not time it."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._strays: dict[Shader, Buffer] = {}  # where each shader reports
+
+    def instrument(self, step: Step) -> Step:
+        if not (isinstance(step, Dispatch) and step.shader.edit):
+            return step
+        if step.shader not in self._strays:
+            self._strays[step.shader] = Buffer(self, 4)
+            Program(self, [Fill(self._strays[step.shader], 0)]).run()
+        offered = {**step.offered, STRAYS_BLOCK: self._strays[step.shader]}
+        return replace(step, shader=replace(step.shader, checks_indices=True), offered=offered)
+
+    def stray_index(self) -> str:
+        """The fault, if a shader has read or written outside a shared array. Empty if none has."""
+        for shader, strays in self._strays.items():
+            (variable,) = self.read(strays, np.uint32).tolist()
+            if variable:
+                name = Declarations(compile_shader(shader)).names[variable]
+                return f"an index lay outside the shared array {name}"
         return ""

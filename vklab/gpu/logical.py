@@ -60,6 +60,10 @@ class LogicalDevice:
     def name(self) -> str:
         return self.capabilities.name
 
+    def instrument(self, step: Any) -> Any:
+        """The step that a program runs in place of this one. A view of the device may add checks to it."""
+        return step
+
     def free_bytes(self) -> int:
         """How much more of the device's memory this process may take now. All of it, if the driver does not say."""
         if "VK_EXT_memory_budget" not in self._adapter.extensions:

@@ -22,6 +22,7 @@ class Program:
 
     def __init__(self, device: LogicalDevice, steps: Sequence[Step]) -> None:
         self._device = device
+        steps = [device.instrument(step) for step in steps]
         try:
             self.pipelines = build_pipelines(device, [step for step in steps if isinstance(step, Dispatch)])
         finally:

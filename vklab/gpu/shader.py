@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from vklab.cache import cached
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import FilePath, check_path
 from vklab.gpu.binding import INSTALL_HINT
+from vklab.gpu.index_checks import with_index_checks
 from vklab.paths import SHADERS, cache_folder, find_program
 
 _OPTIONS = ("--target-env=vulkan1.3", "-fshader-stage=compute", "-o", "-")
@@ -93,6 +94,7 @@ class Shader:
     defines: tuple[tuple[str, int], ...] = ()
     plugs: tuple[tuple[str, str], ...] = ()
     edit: Edit | None = None
+    checks_indices: bool = False
 
     @classmethod
     def of(cls, source: Source) -> "Shader":
@@ -194,6 +196,8 @@ def _quote_lines(report: str, files: dict[Path, str]) -> str:
 
 
 def compile_shader(shader: Shader) -> bytes:
+    if shader.checks_indices:
+        return with_index_checks(compile_shader(replace(shader, checks_indices=False)))
     return _compile_cached(shader, hashlib.sha256(repr((shader, shader.files(), glslc()[1])).encode()).hexdigest())
 
 

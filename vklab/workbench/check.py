@@ -1,7 +1,8 @@
 """The battery on a device: our kernels in this process, and users' shaders in a child."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Self
 
 import pandas as pd
 
@@ -12,81 +13,144 @@ from vklab.gpu.adapters import has_validation_layer
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.kernels.names import find
 from vklab.kernels.variant import BaseVariant
-from vklab.workbench.battery import ORDINARY, Trial, cases_for, run_case
-from vklab.workbench.battery.trial import SMALL
+from vklab.workbench.battery import COLUMNS, ORDINARY, CaseResult, cases_for, run_case
+from vklab.workbench.battery.trial import SMALL, Trial
 from vklab.workbench.edits import spec_for
-from vklab.workbench.mismatch import find_mismatch
 
-_HOST_LIMIT_S = 1800  # for a whole case, in case a stray write has left the child stuck between phases
-
-
-class _Cases:
-    """In the child process."""
-
-    def __init__(self, index: int, validate: bool) -> None:
-        self._device = watched_device(index, validate)
-
-    def run(self, case: str, variant: BaseVariant, subgroup_size: int | None, weights: str | None) -> dict[str, Any]:
-        trial = Trial(self._device, variant, subgroup_size, spec_for(variant, SMALL, weights))
-        row = run_case(cases_for(variant)[case], trial)
-        return row | {"mismatch": find_mismatch(trial) if row["status"] == "fail" else None}
+_CASE_LIMIT_S = 1800  # for a whole case, in case a stray write has left the child stuck between phases
+_CASES_ON_SUBGROUP_SIZES = ("narrow and wide subgroups", "a winner for each token")
+_LAVAPIPE_SUBGROUP_SIZES = (4, 8, 16)  # it has one of them for the life of a process
 
 
-class GuardedBattery:
-    """Runs cases in a child process, under the validation layer. After a fault, the next case gets a new process."""
+class _CaseRunner:
+    """Runs cases in the process that it is in."""
+
+    def __init__(self, device: Device, subgroup_size: int | None, weights: str | None) -> None:
+        self._device = device
+        self._subgroup_size = subgroup_size
+        self._weights = weights
+
+    @classmethod
+    def in_child(cls, index: int, validate: bool, subgroup_size: int | None, weights: str | None) -> Self:
+        return cls(watched_device(index, validate), subgroup_size, weights)
+
+    def run(self, case: str, variant: BaseVariant) -> CaseResult:
+        trial = Trial(self._device, variant, self._subgroup_size, spec_for(variant, SMALL, self._weights))
+        return run_case(cases_for(variant)[case], trial)
+
+
+class Battery:
+    """Runs cases on one device. Use it in a `with`, which ends its child processes.
+
+    A user's shader may hang or crash, so it runs in a child process, under the validation layer. After a failure there,
+    the next case gets a new process.
+    """
 
     def __init__(self, device: Device, subgroup_size: int | None = None, weights: str | None = None) -> None:
-        self._device, self._options, self._validate = device, (subgroup_size, weights), has_validation_layer()
-        self.child = Child(_Cases, device.index, self._validate)
+        self._device = device
+        self._subgroup_size = subgroup_size
+        self._weights = weights
+        self.validates = has_validation_layer()
+        self.child = Child(_CaseRunner.in_child, device.index, self.validates, subgroup_size, weights)
+        self._children_by_size = {size: self._lavapipe_with(size) for size in self._other_lavapipe_sizes()}
 
-    def run(self, case: str, variant: BaseVariant) -> dict[str, Any]:
-        """The battery's row, with a "report", a "mismatch" if values were wrong, and whether the case "finished"."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in (self.child, *self._children_by_size.values()):
+            child.close()
+
+    def run(self, case: str, variant: BaseVariant) -> CaseResult:
         check_choice("case", case, cases_for(variant))
-        self.child.trace = trace = Trace()
-        row = {"op": variant.op, "case": case, "variant": variant.name, "status": "fail", "mismatch": None}
+        if variant.digest:
+            result = self._run_in(self.child, case, variant)
+        else:
+            result = _CaseRunner(self._device, self._subgroup_size, self._weights).run(case, variant)
+        # Our shaders emulate other sizes where they can. A user's may depend on the size of the real subgroup.
+        needs_real_sizes = result.status == "unavailable" or (result.status == "pass" and variant.digest)
+        if case in _CASES_ON_SUBGROUP_SIZES and needs_real_sizes:
+            result = self._at_other_sizes(result, variant)
+        if result.status == "fail" and result.report:
+            return self._with_script(result, result.report, variant)
+        return result
+
+    def _other_lavapipe_sizes(self) -> list[int]:
+        capabilities = self._device.capabilities
+        if self._subgroup_size or not capabilities.is_lavapipe:
+            return []
+        return [size for size in _LAVAPIPE_SUBGROUP_SIZES if size != capabilities.subgroup_size]
+
+    def _lavapipe_with(self, subgroup_size: int) -> Child:
+        width = {"LP_NATIVE_VECTOR_WIDTH": str(32 * subgroup_size)}
+        return Child(_CaseRunner.in_child, self._device.index, self.validates, subgroup_size, self._weights, env=width)
+
+    def _at_other_sizes(self, result: CaseResult, variant: BaseVariant) -> CaseResult:
+        """`result`, brought up to date by running the ordinary input on lavapipes of the other subgroup sizes."""
+        passed = []
+        for size, child in self._children_by_size.items():
+            other = self._run_in(child, ORDINARY, variant)
+            if other.status == "fail":
+                return replace(other, case=result.case, reason=f"with subgroups of {size}: {other.reason}")
+            if other.status == "pass":
+                passed.append(str(size))
+        if not passed:
+            return result
+        return replace(result, status="pass", reason=f"with subgroups of {' and '.join(passed)}")
+
+    def _run_in(self, child: Child, case: str, variant: BaseVariant) -> CaseResult:
+        child.trace = Trace()
+        failure = CaseResult(variant.op, case, variant.name, "fail", is_fatal=True)
         try:
-            limits: dict[str, Any] = {"timeout_s": _HOST_LIMIT_S, "phase_limit_s": variant.time_limit_s}
-            row |= self.child.call("run", case, variant, *self._options, **limits) | {"finished": True}
+            result = child.call("run", case, variant, timeout_s=_CASE_LIMIT_S, phase_limit_s=variant.time_limit_s)
+        except ChildError as error:
+            result = replace(failure, reason=str(error))
         except Exception as error:  # a user's shader may declare anything, such as a block that nothing is bound to
-            row |= {"reason": str(error) if isinstance(error, ChildError) else f"{type(error).__name__}: {error}"}
-        if row["status"] != "fail":
-            return row | {"report": Report(trace, self._validate)}
-        self.child.close()
-        call = f"run_alone({case!r}, variant, device, *{self._options!r})"
+            result = replace(failure, reason=f"{type(error).__name__}: {error}")
+        if result.status == "fail":
+            child.close()  # a stray write may have damaged it
+        if result.status == "fail" and child.trace.phase == "compile":
+            result = replace(result, is_fatal=True)
+        return replace(result, report=Report(child.trace, self.validates))
+
+    def _with_script(self, result: CaseResult, report: Report, variant: BaseVariant) -> CaseResult:
+        """A failure, with the full report as its reason."""
+        call = f"run_alone({result.case!r}, variant, device, {self._subgroup_size!r}, {self._weights!r})"
         script = save_script(self._device, [("variant", variant)], call)
-        report = Report(trace, self._validate, str(row["reason"]), script)
-        return row | {"report": report, "reason": str(report)}
+        report = replace(report, fault=result.reason, to_reproduce=script)
+        return replace(result, report=report, reason=str(report))
 
 
-def run_alone(case: str, variant: BaseVariant, device: Device, *options: Any) -> dict[str, Any]:
-    battery = GuardedBattery(device, *options)
-    with battery.child:
+def run_alone(
+    case: str, variant: BaseVariant, device: Device, subgroup_size: int | None = None, weights: str | None = None
+) -> CaseResult:
+    """One case, as the script of a report runs it."""
+    with Battery(device, subgroup_size, weights) as battery:
         return battery.run(case, variant)
 
 
 def run_battery(
     device: Device, variants: Sequence[BaseVariant], subgroup_size: int | None = None, weights: str | None = None
-) -> Iterator[dict[str, Any]]:
-    """Every case on every variant. A user's shader that does not compile, hangs or crashes gets no further cases."""
-    battery = GuardedBattery(device, subgroup_size, weights)
-    with battery.child:
+) -> Iterator[CaseResult]:
+    """Every case on every variant."""
+    with Battery(device, subgroup_size, weights) as battery:
         for variant in variants:
-            stopped = ""
-            for name, case in cases_for(variant).items():
-                if stopped:
-                    yield {
-                        "op": variant.op,
-                        "case": name,
-                        "variant": variant.name,
-                        "status": "unavailable",
-                        "reason": stopped,
-                    }
-                elif variant.digest:
-                    yield (row := battery.run(name, variant))
-                    if row["status"] == "fail" and (not row.get("finished") or row["report"].trace.phase == "compile"):
-                        stopped = f"not tried after the failure in {name!r}"
-                elif name != ORDINARY:
-                    yield run_case(case, Trial(device, variant, subgroup_size, spec_for(variant, SMALL, weights)))
+            yield from _all_cases(battery, variant)
+
+
+def _all_cases(battery: Battery, variant: BaseVariant) -> Iterator[CaseResult]:
+    """A user's shader starts with the ordinary input. If it does not compile, hangs or crashes, it gets no more."""
+    cases = [case for case in cases_for(variant) if variant.digest or case != ORDINARY]
+    fatal_case = ""
+    for case in cases:
+        if fatal_case:
+            reason = f"not tried after the failure in {fatal_case!r}"
+            yield CaseResult(variant.op, case, variant.name, "unavailable", reason)
+            continue
+        result = battery.run(case, variant)
+        if result.is_fatal:
+            fatal_case = case
+        yield result
 
 
 def check(
@@ -96,10 +160,16 @@ def check(
     subgroup_size: int | None = None,
     device: DeviceChoice = None,
 ) -> pd.DataFrame:
-    """Run inputs that have broken MoE kernels elsewhere, as `vklab check` does. Returns a row for each case.
+    """Run inputs that have broken MoE kernels elsewhere, as `vklab check` does.
 
-    Its `status` is "pass", "fail" or "unavailable". `weights` is the format to try; for a kernel from scratch
-    that reads GGUF's blocks, it is f32 unless given.
+    Args:
+        variant: A variant or a router, or its name.
+        weights: The format to try. By default it is q8_0, or f32 for a kernel from scratch that reads GGUF's blocks.
+        subgroup_size: The one size to run at. By default it is the device's own, and one case tries others.
+        device: A `Device`, an index or part of a name. By default it is the best GPU, else lavapipe.
+
+    Returns:
+        A row for each case. Its `status` is "pass", "fail", or "unavailable" if it did not run; `reason` says why.
     """
-    rows = run_battery(open_device(device), [find("variant", variant)], subgroup_size, weights)
-    return pd.DataFrame(rows, columns=["op", "case", "variant", "status", "reason"])
+    results = run_battery(open_device(device), [find("variant", variant)], subgroup_size, weights)
+    return pd.DataFrame([result.columns() for result in results], columns=COLUMNS)

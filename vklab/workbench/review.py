@@ -17,8 +17,8 @@ from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
 from vklab.kernels.variant import BaseVariant, Router
 from vklab.moe.spec import MoESpec
-from vklab.workbench.battery import ORDINARY, cases_for
-from vklab.workbench.check import GuardedBattery
+from vklab.workbench.battery import ORDINARY, CaseResult, cases_for
+from vklab.workbench.check import Battery
 from vklab.workbench.edits import spec_for
 
 
@@ -26,7 +26,7 @@ from vklab.workbench.edits import spec_for
 class Review:
     place: str  # the device and the subgroup size
     names: tuple[str, str]  # of our variant and the user's
-    checks: dict[str, dict[str, Any]] = field(default_factory=dict)  # rows by case, up to the first that failed
+    checks: dict[str, CaseResult] = field(default_factory=dict)  # rows by case, up to the first that failed
     timings: list[dict[str, Any]] = field(default_factory=list)  # our row, then the user's
     warning: str = ""
 
@@ -70,11 +70,10 @@ def review(
     outcome = Review(f"{limits.label}; subgroup {lanes.size}, {lanes.mode}", (rival.name, variant.name))
     if source := variant.edit.source if variant.edit else getattr(variant, "source", None):
         outcome.warning = _endless_loop(source.text)
-    battery = GuardedBattery(device, subgroup_size, weights)
-    with battery.child:
+    with Battery(device, subgroup_size, weights) as battery:
         for case in cases_for(variant) if "all" in cases else dict.fromkeys([ORDINARY, *cases]):
             outcome.checks[case] = row = battery.run(case, variant)
-            if row["status"] == "fail" or (case == ORDINARY and row["status"] != "pass"):
+            if row.status == "fail" or (case == ORDINARY and row.status != "pass"):
                 return outcome
     if variant.edit and not alone:  # both get the original's tiles, so that only the shader differs
         kernels = tuned_plan(spec, point.tokens, device, policy).kernels

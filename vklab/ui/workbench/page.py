@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from vklab.results.row import Row
 from vklab.results.ties import doubt
 from vklab.ui.palette import FAIL, GREY, PASS
-from vklab.workbench.mismatch import Mismatch
+from vklab.workbench.battery.mismatch import Mismatch
 from vklab.workbench.review import Review
 
 _MOST_CELLS = 128  # along each side of the map
@@ -49,15 +50,15 @@ def _map(mismatch: Mismatch) -> _Block:
 
 def _check(case: str, row: dict[str, Any]) -> list[_Block]:
     report = row["report"]
-    if row.get("status") == "unavailable":
-        return [_headline(f"– {case}: cannot run here", GREY), _code(row["reason"])]
+    if row.status == "unavailable":
+        return [_headline(f"– {case}: did not run", GREY), _code(row["reason"])]
     if not report.fault:
-        return [_headline(f"✓ {case}: right", PASS)]
+        return [_headline(f"✓ {case}: right {row.reason}".strip(), PASS)]
     first, _, rest = report.fault.partition("\n")
-    first = shorten(first, 120, placeholder=" …") if row.get("mismatch") else first
+    first = shorten(first, 120, placeholder=" …") if row.mismatch else first
     blocks = [_headline(f"✗ {first}" if report.trace.phase == "compile" else f"✗ {case}: {first}", FAIL)]
     blocks += [_code(rest)] if rest else []
-    if mismatch := row.get("mismatch"):
+    if mismatch := row.mismatch:
         blocks += [_code(str(mismatch)), _map(mismatch)]
     details = _code("\n".join(f"{label + ':':<14}{text}" for label, text in report.details().items()))
     if mismatch or report.trace.phase == "compile":  # the cause is on show already
@@ -78,6 +79,9 @@ def _timings(names: tuple[str, str], rows: list[dict[str, Any]]) -> list[_Block]
         f"{name:<{max(map(len, names))}}  {row['time_us']:>10,.1f} µs, spread {row['spread']:.0%}"
         for name, row in zip(names, rows, strict=True)
     ]
+    for name, row in zip(names, rows, strict=True):
+        if Row.from_columns(row).is_below_floor:
+            return [_headline(f"⚠ {what}: {name} is below the floor, so no verdict", FAIL), _code("\n".join(lines))]
     ratio = own["time_us"] / original["time_us"]
     noise = f" ({found})" if (found := doubt(original, own)) else ""
     return [_headline(f"✓ {what}: right, in {ratio:.2f}× the time of {names[0]}{noise}", PASS), _code("\n".join(lines))]

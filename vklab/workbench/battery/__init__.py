@@ -1,45 +1,83 @@
 """Inputs that have broken MoE kernels elsewhere. The tests and `vklab check` run the same ones."""
 
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
+from vklab.bench.report import Report
 from vklab.errors import DeviceError, Unsupported
-from vklab.gpu.guards import GuardedDevice
+from vklab.gpu.guards import IndexCheckingDevice
 from vklab.kernels.variant import BaseVariant, UnusedEdit
 from vklab.workbench.battery import products, routers
+from vklab.workbench.battery.mismatch import Mismatch, find_mismatch
 from vklab.workbench.battery.trial import CASES, Case, Trial, WrongResult
 
 ORDINARY = "ordinary input"
+COLUMNS = ["op", "case", "variant", "status", "reason"]  # of a table of results
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """What became of one case.
+
+    Attributes:
+        status: "unavailable" if the case did not run.
+        reason: Why it failed or did not run. After a pass, it may say what was tried.
+        mismatch: Where the values were wrong, if they were.
+        report: The phases and the validation layer's messages, if it ran in a child process.
+        is_fatal: The shader did not compile, hung or crashed, so that further cases would only do the same.
+    """
+
+    op: str
+    case: str
+    variant: str
+    status: Literal["pass", "fail", "unavailable"]
+    reason: str = ""
+    mismatch: Mismatch | None = None
+    report: Report | None = None
+    is_fatal: bool = False
+
+    def __getitem__(self, name: str) -> Any:  # TEMPORARY
+        return getattr(self, name)
+
+    def columns(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in COLUMNS}
 
 
 def _ordinary(trial: Trial) -> None:
     """First the op alone, where wrong values are easiest to read. A variant then runs in a layer with biases."""
-    spec = replace(trial.spec, experts=6, d_model=512, d_ff=256, expert_bias=True)
-    with suppress(UnusedEdit):
+    tokens = 21
+    with suppress(UnusedEdit):  # the layer below runs the file that the op alone does not
         if trial.variant.op == "topk_moe":
-            routers.check_router(trial, trial.normal(21, 32), 4)
+            routers.check_router(trial, trial.normal(tokens, 32), 4)
             return
-        ids = np.argsort(trial.normal(21, 6))[:, :2]
-        products.check_product(trial, trial.weights((6, 128, 512)), trial.normal(21, 512), ids)
-    products.check_layer(trial, spec, 21)
+        ids = np.argsort(trial.normal(tokens, 6))[:, :2]
+        products.check_product(trial, trial.weights((6, 128, 512)), trial.normal(tokens, 512), ids)
+    products.check_layer(trial, replace(trial.spec, experts=6, d_model=512, d_ff=256, expert_bias=True), tokens)
 
 
 def cases_for(variant: BaseVariant) -> dict[str, Case]:
-    return {case.name: case for case in [Case(variant.op, ORDINARY, _ordinary), *CASES] if case.op == variant.op}
+    """The cases of the variant's op by name, the ordinary input first."""
+    ordinary = Case(variant.op, ORDINARY, _ordinary)
+    return {case.name: case for case in [ordinary, *CASES] if case.op == variant.op}
 
 
-def run_case(case: Case, trial: Trial) -> dict[str, Any]:
-    """A row whose status is "pass", "fail" or "unavailable"."""
-    status, reason, device = "pass", "", GuardedDevice(trial.device)
+def run_case(case: Case, trial: Trial) -> CaseResult:
+    """Run a case in this process, with guards around its buffers and checks on a user's indices into shared arrays."""
+    result = CaseResult(case.op, case.name, trial.variant.name, "pass")
+    device = IndexCheckingDevice(trial.device)
     try:
-        case.run(replace(trial, device=device))
-        if fault := device.stray_write():
-            raise WrongResult(fault)
+        result = replace(result, reason=case.run(replace(trial, device=device)) or "")
     except Unsupported as error:
-        status, reason = "unavailable", str(error)
-    except (WrongResult, DeviceError) as error:
-        status, reason = "fail", str(error)
-    return {"op": case.op, "case": case.name, "variant": trial.variant.name, "status": status, "reason": reason}
+        result = replace(result, status="unavailable", reason=str(error))
+    except WrongResult as error:
+        mismatch = find_mismatch(trial.compared, trial.standard.tolerance)
+        result = replace(result, status="fail", reason=str(error), mismatch=mismatch)
+    except DeviceError as error:  # the device may be lost, so its guards cannot be read
+        return replace(result, status="fail", reason=str(error))
+    stray_access = device.stray_index() or device.stray_write()
+    if stray_access:  # this is the cause of any wrong values
+        return replace(result, status="fail", reason=stray_access)
+    return result

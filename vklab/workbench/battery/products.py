@@ -155,11 +155,23 @@ def too_many_workgroups(trial: Trial) -> None:
 
 
 @product_case
-def narrow_and_wide_subgroups(trial: Trial) -> None:
-    sizes = possible_sizes(trial.device.capabilities)
-    if trial.variant.binds_weights or trial.variant.operands == "int8":  # these have no emulated subgroups
-        sizes = list(trial.device.capabilities.native_subgroup_sizes)
-    is_fixed = trial.subgroup_size or trial.variant.stores_halves
-    for size in [trial.subgroup_size] if is_fixed else [sizes[0], sizes[-1]]:
+def narrow_and_wide_subgroups(trial: Trial) -> str:
+    """The narrowest and the widest size, emulated or real, other than the one that all the other cases run at."""
+    if trial.subgroup_size:
+        raise Unsupported(f"it did not run, since the subgroup size is fixed at {trial.subgroup_size}")
+    capabilities = trial.device.capabilities
+    usual = choose_lanes(capabilities).size
+    possible = possible_sizes(capabilities)
+    native = capabilities.native_subgroup_sizes
+    tried, refusal = [], ""
+    for size in sorted({possible[0], possible[-1], native[0], native[-1]} - {usual}):
         ids = trial.rng.integers(4, size=(70, 2))
-        check_product(replace(trial, subgroup_size=size), _small(trial), trial.inputs(70), ids)
+        try:
+            check_product(replace(trial, subgroup_size=size), _small(trial), trial.inputs(70), ids)
+        except Unsupported as error:
+            refusal = str(error)
+        else:
+            tried.append(str(size))
+    if not tried:
+        raise Unsupported(f"it did not run at any other subgroup size than {usual}: {refusal}")
+    return f"with subgroups of {' and '.join(tried)}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vklab.kernels.lanes import possible_sizes
+from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge_routing
 from vklab.moe.spec import GATINGS, MoESpec
@@ -72,7 +72,8 @@ def ties(trial: Trial) -> None:
 
 @router_case
 def k_above_the_subgroup_size(trial: Trial) -> None:
-    _, weights = check_router(trial, trial.normal(3, 128), 128)
+    top_k = max(128, choose_lanes(trial.device.capabilities, trial.subgroup_size).size + 1)
+    _, weights = check_router(trial, trial.normal(3, top_k), top_k)
     expect(np.allclose(weights.sum(axis=1), 1, atol=1e-5), "the weights do not add up to 1")
 
 

@@ -84,11 +84,11 @@ class Trial:
 class Case:
     op: str
     name: str
-    run: Callable[[Trial], None]
+    run: Callable[[Trial], str | None]
 
 
 CASES: list[Case] = []
 
 
-def case(op: str) -> Callable[[Callable[[Trial], None]], None]:
+def case(op: str) -> Callable[[Callable[[Trial], str | None]], None]:
     return lambda function: CASES.append(Case(op, function.__name__.replace("_", " "), function))

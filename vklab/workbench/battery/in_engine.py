@@ -19,6 +19,7 @@ from vklab.moe.accuracy import Standard
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
+from vklab.workbench.battery import CaseResult
 from vklab.workbench.battery.trial import CASES, Trial, WrongResult
 
 # The others fake a limit of the device, ask for a subgroup size, or test what only vklab promises.
@@ -68,7 +69,7 @@ class _EngineTrial(Trial):
         return output
 
 
-def run_in_engine(engine: Engine, device: Device, spec: MoESpec) -> Iterator[dict[str, Any]]:
+def run_in_engine(engine: Engine, device: Device, spec: MoESpec) -> Iterator[CaseResult]:
     """Rows like those of `run_case`. After a crash, the next case gets a new process."""
     with closing(engine.open(device, method_for(device.capabilities, "once"))) as runner:
         for case in (each for each in CASES if each.name in _TAKEN):
@@ -79,4 +80,4 @@ def run_in_engine(engine: Engine, device: Device, spec: MoESpec) -> Iterator[dic
                 status, reason = "unavailable", str(error)
             except (WrongResult, DeviceError, ChildError) as error:
                 status, reason = "fail", str(error)
-            yield {"op": case.op, "case": case.name, "variant": engine.label, "status": status, "reason": reason}
+            yield CaseResult(case.op, case.name, engine.label, status, reason)
