@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from vklab import read_bench
 from vklab.llamacpp import readers
-from vklab.llamacpp.readers import read_bench
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -79,6 +79,10 @@ def values(source, names):
         TABLE.replace("1200.50 ± 7.25", "**1.200,50 ± 7,25**"),
         TABLE.replace("1200.50 ±", "1,200.50\xa0+/-"),
         TABLE.replace("±", "┬▒"),
+        TABLE.replace("| tiny", "tiny"),
+        re.sub(r"(?<=\d) \|$", "", TABLE, flags=re.M),
+        re.sub(r"(?<=\d) \|$", "", TABLE, flags=re.M).replace("| tiny", "tiny"),
+        TABLE.removesuffix("|\n"),
         TABLE.replace("model", "Model").replace("pp512", "pp 512"),
         CSV,
         JSON,
@@ -103,11 +107,14 @@ def test_full_records_keep_their_other_fields():
 
 def test_test_names():
     text = HEADER + row("tg 64") + row("pp512+tg128") + row("pp8@d1024") + row("tg32 @ d16")
+    text += row("tg32 @ d=0") + row("pp1,024 @ d = 16,384")
     assert values(text, "test prompt_tokens generated_tokens depth") == [
         ("tg64", 0, 64, 0),
         ("pp512+tg128", 512, 128, 0),
         ("pp8 @ d1024", 8, 0, 1024),
         ("tg32 @ d16", 0, 32, 16),
+        ("tg32", 0, 32, 0),
+        ("pp1024 @ d16384", 1024, 0, 16384),
     ]
 
 
@@ -137,6 +144,7 @@ def test_tables_amid_prose_take_what_stands_around_them():
     [
         ("### Master", "master"),
         ("before this PR", "before"),
+        ("Unpatched:", "unpatched"),
         ("without PR:", None),
         ("before and after", None),
         ("Which PR?", None),
@@ -158,6 +166,8 @@ def test_a_rule_between_rows_drops_none():
         ("t/s (before) | t/s (after)", ["before", "after"]),
         ("Master | PR", ["master", "pr"]),
         ("t/s 1a2b3c | t/s my-branch", ["1a2b3c", "my-branch"]),
+        ("t/s master | t/s fix/delta-rule", ["master", "fix/delta-rule"]),
+        ("t/s per-expert-gain | t/s moe-speedup", ["per-expert-gain", "moe-speedup"]),
         ("scalar | coopmat", ["scalar", "coopmat"]),
     ],
 )
@@ -233,6 +243,19 @@ def test_perf_logger_claims_no_shape_that_it_was_not_given():
     ]
 
 
+@pytest.mark.parametrize(
+    ("shape", "top_k", "tokens"),
+    [
+        ("n=32 k=64 batch=32", None, 32),
+        ("n=1 k=64", None, 1),
+        ("n=4 k=64 batch=32", 4, 32),
+        ("n=4 k=64 n_expert=8 batch=4", 4, 4),
+    ],
+)
+def test_a_loggers_n_is_no_top_k_where_it_may_be_the_tokens(shape, top_k, tokens):
+    assert values(f"MUL_MAT_ID q8_0 m=96 {shape}: 2 x 4 us", "top_k tokens") == [(top_k, tokens)]
+
+
 def test_perf_logger_between_the_rows_of_a_table():
     frame = read_bench(HEADER + LOGGER + row() + LOGGER + row("tg128"))
     assert frame.groupby(["table", "tool"]).size().to_dict() == {
@@ -275,6 +298,69 @@ def test_speeds_without_a_unit():
         ("ub 128", 2.5),
     ]
     assert values("| test | t/s | fan |\n| pp8 | 1.5 ± 0.1 | 900 ± 10 |", "tokens_per_s fan") == [(1.5, "900 ± 10")]
+
+
+@pytest.mark.parametrize(
+    ("titles", "cells", "sides"),
+    [
+        ("master | new sort | gain", "70 | 77.5 | 1.1", ["master", "new sort"]),
+        ("n_ubatch | t/s (PR) | stock | load s", "64 | 70 | 77.5 | 3", ["pr", "stock"]),
+        ("ub | stock | patched", "64 | 70 | 77.5", ["stock", "patched"]),
+        ("seed | before | after | wins", "3 | 70 | 77.5 | 9", ["before", "after"]),
+    ],
+)
+def test_plain_figures_beside_a_lone_side_are_the_other_side(titles, cells, sides):
+    text = f"| test | {titles} |\n| tg8 | {cells} |"
+    assert values(text, "side tokens_per_s") == [(sides[0], 70), (sides[1], 77.5)]
+
+
+def test_a_peak_is_no_side():
+    text = "| test | t/s | peak t/s |\n| pp8 | 90.0 ± 1.0 | |\n| tg8 | 9.0 ± 0.1 | 11.0 ± 0.2 |"
+    assert values(text, "test side tokens_per_s") == [("pp8", None, 90), ("tg8", None, 9)]
+
+
+@pytest.mark.parametrize("separator", [" | ", "\t", ",", "   "])
+@pytest.mark.parametrize("title", ["{}", "{} (t/s)", "t/s {}"])
+def test_a_column_for_each_test(title, separator):
+    lines = [["model", title.format("pp64"), title.format("tg8 @ d16")], ["a", "90.5", "OOM"], ["b", "70", "7 ± 0.5"]]
+    text = "We ran pp64, tg8\n" + "\n".join(separator.join(cells) for cells in lines)
+    assert values(text, "model test tokens_per_s stddev_tokens_per_s note heading") == [
+        ("a", "pp64", 90.5, None, None, "We ran pp64, tg8"),
+        ("a", "tg8 @ d16", None, None, "OOM", "We ran pp64, tg8"),
+        ("b", "pp64", 70, None, None, "We ran pp64, tg8"),
+        ("b", "tg8 @ d16", 7, 0.5, None, "We ran pp64, tg8"),
+    ]
+
+
+def test_a_column_for_each_test_and_side():
+    text = "| model | pp64 before | pp64 after | pp64 Δ | tg8 before | tg8 after |\n| a | 1 | 2 | 100 | 3 | 4 |"
+    expected = [("pp64", "before", 1), ("pp64", "after", 2), ("tg8", "before", 3), ("tg8", "after", 4)]
+    assert values(text, "test side tokens_per_s") == expected
+
+
+def test_a_row_without_figures_is_no_header():
+    text = "| test | before | after |\n| pp8 | OOM | OOM |\n| tg8 | 1 | 2 |"
+    assert values(text, "test tokens_per_s") == [("pp8", None), ("pp8", None), ("tg8", 1), ("tg8", 2)]
+
+
+@pytest.mark.parametrize("pattern", [r"blk\.(7|8|9)\.ffn_(up|down)_exps=CPU", "up=CPU;(gate|down)=CPU", "exps=CPU"])
+def test_bars_within_a_cell_are_no_separators(pattern):
+    text = HEADER.replace("fa |", "fa | ot |") + row().replace("| 1 |", f"| 1 | {pattern} |")
+    assert values(text, "flash_attn tensor_buft_overrides tokens_per_s") == [(1, pattern, 1200.5)]
+
+
+@pytest.mark.parametrize("program", ["llama-bench", "build/bin/llama bench", "llama-bench.exe"])
+def test_a_command_gives_its_repeats_and_variables_to_its_own_table(program):
+    text = f"before\n$ B=1 A='x y' {program} -m a.gguf -ot exps=CPU -r 9\n{TABLE}\nafter\n{program} -m a.gguf\n{TABLE}"
+    assert values(text, "side repeats environment")[1:3] == [("before", 9, "A='x y' B=1"), ("after", 5, None)]
+    assert values(f"A=1 {program} -m a.gguf\n{TABLE}\nElsewhere:\n{TABLE}", "environment")[1:3] == [("A=1",), (None,)]
+
+
+def test_a_banners_driver_and_features_are_columns():
+    banner = BANNER.format(0, "A")
+    text = banner + TABLE + banner.replace("none", "KHR_coopmat").replace("radv", "AMDVLK") + TABLE
+    expected = [("A", "radv", 64, "none"), ("A", "AMDVLK", 64, "KHR_coopmat")]
+    assert values(text, "device driver warp_size matrix_cores")[1:3] == expected
 
 
 def test_generation_after_a_prompt():
@@ -359,7 +445,7 @@ def test_bars_in_a_command_are_no_cells():
     [
         "system_info: n_threads = 4 | AVX = 1 | AVX2 = 1 | FMA = 1 | F16C = 1 | NEON = 0 |",
         "| type | ppl |\n|-|-|\n| Q8_0 | 7.125 +/- 0.05 |",
-        "| card | pp512 | tg128 |\n|-|-|-|\n| A | 1.0 ± 0.1 | 2.0 ± 0.1 |",
+        "| card | prompt | answer |\n|-|-|-|\n| A | 1.0 ± 0.1 | 2.0 ± 0.1 |",
         "| " + " | ".join("abcdefghij") + " |\n| " + " | ".join("0123456789") + " |",
         "card\tmemory\nA\t8 GB",
         "A,8,256,1.5,300",
@@ -443,4 +529,4 @@ def test_bad_paths(tmp_path, monkeypatch):
 
 def test_the_docs_name_every_fixed_column():
     page = (ROOT / "docs/reading-benchmarks.md").read_text("utf-8")
-    assert [name for name in readers.columns.FIXED if f"`{name}`" not in page] == []
+    assert [name for name in readers.columns.FIXED_COLUMNS if f"`{name}`" not in page] == []

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from vklab.llamacpp.readers.columns import COLUMNS, to_frame
+from vklab.files import FilePath
+from vklab.llamacpp.readers.columns import TOOL_COLUMNS, to_frame
 from vklab.llamacpp.readers.document import Document
 
 MAX_BYTES = 64 << 20
+_MOST_REASONS = 5  # further lines that were passed over are only listed
 
 
-def read_bench(path: str | os.PathLike[str]) -> pd.DataFrame:
+def read_bench(path: FilePath) -> pd.DataFrame:
     """Read llama-bench, llama-batched-bench, llama-sweep-bench, `test-backend-ops perf` or perf logger output.
 
     Args:
@@ -31,23 +33,60 @@ def read_bench(path: str | os.PathLike[str]) -> pd.DataFrame:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file's path or pasted text, not {type(path).__name__}")
-    name = os.path.expanduser(path.strip() if isinstance(path, str) else path)
-    is_file = not isinstance(path, str) or os.path.exists(name) or re.fullmatch(r"[^\s{]+", path)
-    source = name if is_file else "pasted text" if "\n" in str(path) else "path names no file, and as text"
+    file = _find_file(path)
+    if file:
+        source = str(file)
+    elif "\n" in str(path):
+        source = "pasted text"
+    else:
+        source = "path names no file, and as text"
+
     try:
-        if (os.path.getsize(name) if is_file else len(name)) > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB; keep only the benchmark's output")
-        document = Document(Path(name).read_text("utf-8") if is_file else str(path))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name}: line {line}: not UTF-8; save the file as UTF-8, or paste its text") from None
+        document = Document(_read_text(file) if file else _check_text(str(path)))
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
-    reasons = [f"line {line}: {reason}" for line, reason in document.passed_over.items()]
-    others = textwrap.shorten(", ".join(map(str, list(document.passed_over)[5:])), 300)
-    listed = "; ".join(reasons[:5]) + (f"; also lines {others}" if others else "")
+
+    passed_over = _list_reasons(document.passed_over)
     if not document.rows:
-        raise ValueError(f"{source}: found no results of {', '.join(COLUMNS)}. {listed}".strip())
-    if listed:
-        warnings.warn(f"{source}: passed over {listed}", stacklevel=2)
+        raise ValueError(f"{source}: found no results of {', '.join(TOOL_COLUMNS)}. {passed_over}".strip())
+    if passed_over:
+        warnings.warn(f"{source}: passed over {passed_over}", stacklevel=2)
     return to_frame(document.rows)
+
+
+def _find_file(path: FilePath) -> Path | None:
+    """A string is a path if that file exists, or if it is one word and no JSON. Otherwise it is the text itself."""
+    if not isinstance(path, str):
+        return Path(os.path.expanduser(path))
+    name = os.path.expanduser(path.strip())
+    if os.path.exists(name) or re.fullmatch(r"[^\s{]+", path):
+        return Path(name)
+    return None
+
+
+def _read_text(file: Path) -> str:
+    _check_size(file.stat().st_size)
+    try:
+        return file.read_text("utf-8")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: not UTF-8; save the file as UTF-8, or paste its text") from None
+
+
+def _check_text(text: str) -> str:
+    _check_size(len(text))
+    return text
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB; keep only the benchmark's output")
+
+
+def _list_reasons(reasons: dict[int, str]) -> str:
+    lines = list(reasons)
+    parts = [f"line {line}: {reasons[line]}" for line in lines[:_MOST_REASONS]]
+    if len(lines) > _MOST_REASONS:
+        others = ", ".join(str(line) for line in lines[_MOST_REASONS:])
+        parts.append(f"also lines {textwrap.shorten(others, 300)}")
+    return "; ".join(parts)

@@ -6,60 +6,111 @@ from typing import Any
 
 import pandas as pd
 
-Row = dict[str, Any]
+Fields = dict[str, Any]  # a row, or part of one, by column. The input decides which further columns there are.
 
-COMMON = "tool table line heading side device"
-PHASES = "prompt_tokens generated_tokens kv_tokens prompt_s prompt_tokens_per_s generation_s generation_tokens_per_s"
-OPERATION = "op weights experts top_k tokens rows cols shared_input time_us runs flops_per_s fusion name"
-COLUMNS = {
-    "llama-bench": "model backend test prompt_tokens generated_tokens depth tokens_per_s stddev_tokens_per_s repeats "
-    "size_gib params_billions",
-    "llama-batched-bench": f"sequences {PHASES} total_s tokens_per_s",
-    "llama-sweep-bench": PHASES,
-    "test-backend-ops": f"{OPERATION} backend flops memory_kib gib_per_s",
-    "vk-perf-logger": f"{OPERATION} total_us table_total_us",
+_TEXT, _COUNT, _FIGURE = object, "Int64", "float64"
+
+_FIRST_COLUMNS = {"tool": _TEXT, "table": _COUNT, "line": _COUNT, "heading": _TEXT, "side": _TEXT, "device": _TEXT}
+_LAST_COLUMNS = {"note": _TEXT, "banner": _TEXT}
+_MODEL_COLUMNS = {
+    "model": _TEXT,
+    "backend": _TEXT,
+    "test": _TEXT,
+    "prompt_tokens": _COUNT,
+    "generated_tokens": _COUNT,
+    "depth": _COUNT,
+    "tokens_per_s": _FIGURE,
+    "stddev_tokens_per_s": _FIGURE,
+    "repeats": _COUNT,
+    "size_gib": _FIGURE,
+    "params_billions": _FIGURE,
 }
-LAST = "note banner"
+_PHASE_COLUMNS = {
+    "prompt_tokens": _COUNT,
+    "generated_tokens": _COUNT,
+    "kv_tokens": _COUNT,
+    "prompt_s": _FIGURE,
+    "prompt_tokens_per_s": _FIGURE,
+    "generation_s": _FIGURE,
+    "generation_tokens_per_s": _FIGURE,
+}
+_OPERATION_COLUMNS = {
+    "op": _TEXT,
+    "weights": _TEXT,
+    "experts": _COUNT,
+    "top_k": _COUNT,
+    "tokens": _COUNT,
+    "rows": _COUNT,
+    "cols": _COUNT,
+    "shared_input": "boolean",
+    "time_us": _FIGURE,
+    "runs": _COUNT,
+    "flops_per_s": _FIGURE,
+    "fusion": _TEXT,
+    "name": _TEXT,
+}
+TOOL_COLUMNS: dict[str, dict[str, Any]] = {
+    "llama-bench": _MODEL_COLUMNS,
+    "llama-batched-bench": {"sequences": _COUNT, **_PHASE_COLUMNS, "total_s": _FIGURE, "tokens_per_s": _FIGURE},
+    "llama-sweep-bench": _PHASE_COLUMNS,
+    "test-backend-ops": {
+        **_OPERATION_COLUMNS,
+        "backend": _TEXT,
+        "flops": _FIGURE,
+        "memory_kib": _FIGURE,
+        "gib_per_s": _FIGURE,
+    },
+    "vk-perf-logger": {**_OPERATION_COLUMNS, "total_us": _FIGURE, "table_total_us": _FIGURE},
+}
+SI_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
-_TOKENS = "prompt_tokens generated_tokens kv_tokens tokens"
-_COUNTS = f"{_TOKENS} table line depth repeats sequences experts top_k rows cols runs"
-_TEXTS = f"tool heading side device model backend test op weights fusion name {LAST} build_commit tensor_split"
-FIXED = " ".join([COMMON, *COLUMNS.values(), LAST]).split()
-DTYPES: dict[str, Any] = dict.fromkeys(FIXED, "float64") | dict.fromkeys(_COUNTS.split(), "Int64")
-DTYPES |= dict.fromkeys(_TEXTS.split(), object) | {"shared_input": "boolean"}
-PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+
+def fixed_columns(tools: set[str]) -> dict[str, Any]:
+    """The columns that rows of these tools always have, in order, with their types."""
+    columns: dict[str, Any] = dict(_FIRST_COLUMNS)
+    for tool, own_columns in TOOL_COLUMNS.items():
+        if tool in tools:
+            columns |= own_columns
+    return columns | _LAST_COLUMNS
+
+
+FIXED_COLUMNS = fixed_columns(set(TOOL_COLUMNS))
+_DTYPES = FIXED_COLUMNS | {"build_commit": _TEXT, "tensor_split": _TEXT}  # these two can look like numbers
 
 
 class Unrecognized(Exception):
     """Something that looks like results, but like none that can be read. It is passed over with a warning."""
 
 
-def number(name: str, value: Any) -> float:
+def read_number(name: str, value: Any) -> float:
     """A measured figure. A spreadsheet's decimal comma or thousands separators pass where they have one meaning."""
     text = str(value)
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{name} is {text!r}: a decimal comma or thousands? Write it without the comma")
-    if grouped := re.fullmatch(r"\d{1,3}([,. '])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+", text):
-        text = text.replace(grouped[1], "")
+    # Groups of three digits, and then a decimal mark that differs from their separator: 1,200.5 or 1.200,5.
+    grouped = re.fullmatch(r"\d{1,3}(?P<separator>[,. '])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+", text)
+    if grouped:
+        text = text.replace(grouped["separator"], "")
     if not re.fullmatch(r"\d{1,15}([.,]\d+)?(e[-+]?\d\d?)?", text, re.I):
         raise ValueError(f"{name} must be a number, zero or more and without thousands separators, not {value!r}")
     return float(text.replace(",", "."))
 
 
-def count(name: str, value: Any) -> int:
+def read_count(name: str, value: Any) -> int:
     if not re.fullmatch(r"\d{1,15}(\.0)?", str(value)):
         raise ValueError(f"{name} must be a whole number, not {value!r}")
     return int(float(value))
 
 
-def to_frame(rows: list[Row]) -> pd.DataFrame:
+def to_frame(rows: list[Fields]) -> pd.DataFrame:
     """The fixed columns of the tools present, then the input's other columns, as numbers where they all are."""
-    tools = {row["tool"] for row in rows}
-    fixed = " ".join([COMMON, *(names for tool, names in COLUMNS.items() if tool in tools), LAST]).split()
+    names = dict.fromkeys(fixed_columns({row["tool"] for row in rows}))
+    for row in rows:
+        names |= dict.fromkeys(row)
     columns = {}
-    for name in dict.fromkeys([*fixed, *(name for row in rows for name in row)]):
-        columns[name] = pd.Series([row.get(name) for row in rows], dtype=DTYPES.get(name, object))
-        if name not in DTYPES:
+    for name in names:
+        columns[name] = pd.Series([row.get(name) for row in rows], dtype=_DTYPES.get(name, object))
+        if name not in _DTYPES:
             with suppress(ValueError, TypeError):
                 columns[name] = pd.to_numeric(columns[name])
     return pd.DataFrame(columns).infer_objects()
