@@ -65,7 +65,7 @@ def test_barriers_stand_only_between_steps_that_conflict(device, shader):
 
 def test_validation_catches_a_missing_barrier_every_time(device, shader, monkeypatch):
     a, b, c = (device.allocate(256) for _ in range(3))
-    monkeypatch.setattr(Program, "_barrier", lambda *_, **__: None)
+    monkeypatch.setattr(Program, "_add_barrier", lambda *_, **__: None)
     for _ in range(12):  # the layer's own default is to fall silent after ten
         with pytest.raises(vklab.DeviceError, match="READ_AFTER_WRITE"):
             Program(device, [scale(shader, a, b), scale(shader, b, c)])
@@ -239,4 +239,4 @@ def test_a_ctrl_c_in_a_finalizer_is_not_lost():
 
 def test_importing_loads_only_the_core():
     code = "import sys, vklab; print(*sorted({m.split('.')[1] for m in sys.modules if m.startswith('vklab.')}))"
-    assert not {"models", "peers", "workbench", "ui", "cli"} & set(loaded := python(code).stdout.split()) and loaded
+    assert not {"models", "workbench", "ui", "cli"} & set(loaded := python(code).stdout.split()) and loaded

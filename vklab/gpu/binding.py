@@ -55,13 +55,15 @@ def _in_words(error: type[Exception], call: str) -> Exception:
 
 
 def check(result: int, call: str) -> int:
-    """For calls through `vk.lib`, which take 1 µs where the binding's wrappers take 5."""
+    """Raise for a failed VkResult. It is for calls through `vk.lib`, which take 1 µs where the wrappers take 5."""
     if result < 0:
         raise _in_words(vk.exception_codes.get(result, vk.VkError), call)
     return result
 
 
 def explained(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the binding's wrappers, raising our errors in place of its own."""
+
     @wraps(function)
     def call(*arguments: Any) -> Any:
         refuse_if_forked()
@@ -90,32 +92,36 @@ def _repeat_lost_interrupts() -> None:
     sys.unraisablehook = hook
 
 
-class _Binding:
+@cache
+def _load_binding() -> Any:
+    try:
+        import vulkan  # here, so that `import vklab` works without a Vulkan loader
+    except OSError:
+        raise Unsupported(f"The Vulkan loader was not found. {INSTALL_HINT}") from None
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forked.set)
+    _repeat_lost_interrupts()
+    return vulkan
+
+
+class _LazyBinding:
+    """Stands for the module `vulkan`. Each name is fetched once, and then is an ordinary attribute."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        value = getattr(self._module(), name)
-        setattr(self, name, explained(value) if name.startswith("vk") else value)
-        return getattr(self, name)
-
-    @staticmethod
-    @cache
-    def _module() -> Any:
-        try:
-            import vulkan
-        except OSError:
-            raise Unsupported(f"The Vulkan loader was not found. {INSTALL_HINT}") from None
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_forked.set)
-        _repeat_lost_interrupts()
-        return vulkan
+        value = getattr(_load_binding(), name)
+        if name.startswith("vk"):
+            value = explained(value)
+        setattr(self, name, value)
+        return value
 
 
-vk: Any = _Binding()
+vk: Any = _LazyBinding()
 
 
 def own(owner: object, device: Any, kind: str, handle: Any) -> Any:
-    """Destroy `handle`, a Vk<kind> of `device`, when `owner` is collected."""
+    """Destroy `handle`, a Vk<kind> of `device`, when `owner` is collected. Returns the handle."""
     destroy = vk.vkFreeMemory if kind == "DeviceMemory" else getattr(vk, f"vkDestroy{kind}")
 
     def release() -> None:
@@ -124,14 +130,16 @@ def own(owner: object, device: Any, kind: str, handle: Any) -> Any:
         live_objects[kind] -= 1
 
     live_objects[kind] += 1
-    weakref.finalize(owner, release).atexit = False  # at exit, interrupted work may still be using it
+    finalizer = weakref.finalize(owner, release)
+    finalizer.atexit = False  # at exit, interrupted work may still be using it
     return handle
 
 
 def create(owner: object, device: Any, kind: str, **fields: Any) -> Any:
     """Make a Vk<kind> from the fields of its create-info. It lives as long as `owner`."""
     description = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
-    return own(owner, device, kind, getattr(vk, f"vkCreate{kind}")(device, description, None))
+    handle = getattr(vk, f"vkCreate{kind}")(device, description, None)
+    return own(owner, device, kind, handle)
 
 
 def chain(*structs: Any) -> Any:
@@ -142,4 +150,5 @@ def chain(*structs: Any) -> Any:
 
 
 def text(characters: Any) -> str:
+    """From a C string."""
     return vk.ffi.string(characters).decode(errors="replace")

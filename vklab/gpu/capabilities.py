@@ -7,6 +7,8 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Capabilities:
+    """A device's limits and features. The defaults describe a modest GPU without matrix units."""
+
     name: str
     driver: str = ""
     kind: str = "discrete"  # or "integrated", "virtual", "cpu", "other"
@@ -34,16 +36,18 @@ class Capabilities:
     vendor: str = ""  # "amd", "intel", "nvidia" or "apple", if it is one of them
     mixed_dots: bool = False  # dot products of signed with unsigned bytes are fast: on AMD, from RDNA3 on
     truncates_halves: bool = False  # packHalf2x16 may round towards zero
-    reconverges: bool = True  # lanes meet again after a branch that only their own subgroup came to
+    reconverges: bool = True  # a subgroup's lanes meet again after a branch, even if other subgroups have left
     half_arithmetic: bool = False  # shaders may compute in f16
     byte_matrix_shapes: tuple[tuple[int, int, int], ...] = ()  # as matrix_shapes, for int8 with 32-bit sums
     why_no_matrices: str = "the device has no f16 cooperative matrices"  # applies while matrix_shapes is empty
 
     @property
     def native_subgroup_sizes(self) -> tuple[int, ...]:
+        """The sizes that the hardware runs, narrowest first."""
         if not self.size_control:
             return (self.subgroup_size,)
-        return tuple(1 << n for n in range(8) if self.min_subgroup_size <= 1 << n <= self.max_subgroup_size)
+        sizes = (1, 2, 4, 8, 16, 32, 64, 128)
+        return tuple(size for size in sizes if self.min_subgroup_size <= size <= self.max_subgroup_size)
 
     def largest_workgroup(self, subgroup_size: int | None) -> int:
         """The most invocations for a pipeline that asks for this subgroup size, or for none."""

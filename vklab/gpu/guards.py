@@ -31,7 +31,8 @@ class GuardedDevice(Device):
         self._guards.append(("before", whole.view(0, GUARD_BYTES)))
         self._guards.append(("past", whole.view(GUARD_BYTES + size, GUARD_BYTES)))
         buffer = whole.view(GUARD_BYTES, size)
-        buffer.slack = GUARD_BYTES  # the far guard is bound too, since a driver may drop a write outside a binding
+        # The far guard is bound too, as far as a binding may reach, since a driver may drop a write outside a binding.
+        buffer.slack = max(0, min(GUARD_BYTES, self.capabilities.max_binding_bytes - size))
         return buffer
 
     def stray_write(self) -> str:

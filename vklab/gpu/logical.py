@@ -8,25 +8,34 @@ from typing import Any
 from vklab.gpu.adapters import MATRIX_EXTENSION, RECONVERGENCE_EXTENSION, STATISTICS_EXTENSION, Adapter, main_heap
 from vklab.gpu.binding import chain, check, refuse_if_forked, vk
 
-_WAIT_SLICE_NS = 100_000_000  # a wait holds back Ctrl-C
+_WAIT_SLICE_NS = 100_000_000  # Ctrl-C is held back during a wait, so wait in slices
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 # Switched on where the device has them. Our shaders need few; the rest are for users' shaders.
-_FEATURES = {
-    "VkPhysicalDeviceFeatures": "shaderInt16 shaderInt64 shaderFloat64",
-    "VkPhysicalDeviceVulkan11Features": "storageBuffer16BitAccess",
-    "VkPhysicalDeviceVulkan12Features": "bufferDeviceAddress vulkanMemoryModel vulkanMemoryModelDeviceScope "
-    "shaderFloat16 shaderInt8 storageBuffer8BitAccess scalarBlockLayout shaderSubgroupExtendedTypes",
-    "VkPhysicalDeviceVulkan13Features": "subgroupSizeControl computeFullSubgroups maintenance4 shaderIntegerDotProduct",
-}
+_FEATURES_1_0 = ("shaderInt16", "shaderInt64", "shaderFloat64")
+_FEATURES_1_1 = ("storageBuffer16BitAccess",)
+_FEATURES_1_2 = (
+    "bufferDeviceAddress",
+    "vulkanMemoryModel",
+    "vulkanMemoryModelDeviceScope",
+    "shaderFloat16",
+    "shaderInt8",
+    "storageBuffer8BitAccess",
+    "scalarBlockLayout",
+    "shaderSubgroupExtendedTypes",
+)
+_FEATURES_1_3 = ("subgroupSizeControl", "computeFullSubgroups", "maintenance4", "shaderIntegerDotProduct")
 
 
 class Queue:
     """Runs one submission at a time. Hold it, in a `with`, to use it or to keep other threads out."""
 
     def __init__(self, device: Any, family: int) -> None:
-        self.family, self.handle = family, vk.vkGetDeviceQueue(device, family, 0)
-        self._device, self._lock = device, threading.RLock()
+        self.family = family
+        self.handle = vk.vkGetDeviceQueue(device, family, 0)
         # The fence of a submission that may be running, and its program, which must stay alive until then.
         self.unfinished: tuple[Any, object] | None = None
+        self._device = device
+        self._lock = threading.RLock()
 
     def __enter__(self) -> None:
         refuse_if_forked()
@@ -38,26 +47,38 @@ class Queue:
     def finish(self) -> None:
         """Wait for the last submission."""
         while self.unfinished:
-            result = vk.lib.vkWaitForFences(self._device, 1, self.unfinished[0], True, _WAIT_SLICE_NS)
+            fence, _ = self.unfinished
+            result = vk.lib.vkWaitForFences(self._device, 1, fence, True, _WAIT_SLICE_NS)
             if check(result, "vkWaitForFences") == vk.VK_SUCCESS:
                 self.unfinished = None
 
 
 class LogicalDevice:
-    """`phase` is entered around each "compile", "pipeline creation" and "run", for whoever sets time limits."""
+    """A VkDevice with one queue.
+
+    Attributes:
+        validate: Whether it runs under the validation layer.
+        has_statistics: Whether the driver tells of compiled pipelines, such as their register counts.
+        memory_types: The property flags of each memory type.
+        phase: Entered around each "compile", "pipeline creation" and "run", for whoever sets time limits.
+        cache: What other modules make once for a device.
+    """
 
     def __init__(self, adapter: Adapter, validate: bool) -> None:
-        self.capabilities, self.validate = adapter.capabilities, validate
+        self._adapter = adapter
+        self.capabilities = adapter.capabilities
+        self.validate = validate
         self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
-        self._adapter, self.handle = adapter, self._create(adapter)
+        self.handle = self._create(adapter)
         self.queue = Queue(self.handle, adapter.queue_family)
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
         self.memory_types = [entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]]
         self.phase: Callable[[str], AbstractContextManager[Any]] = nullcontext
-        self.cache: dict[str, Any] = {}  # what other modules make once for a device
+        self.cache: dict[str, Any] = {}
 
     @property
     def name(self) -> str:
+        """As the driver gives it."""
         return self.capabilities.name
 
     def instrument(self, step: Any) -> Any:
@@ -68,23 +89,23 @@ class LogicalDevice:
         """How much more of the device's memory this process may take now. All of it, if the driver does not say."""
         if "VK_EXT_memory_budget" not in self._adapter.extensions:
             return self.capabilities.memory_bytes
-        memory, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        memory = vk.VkPhysicalDeviceMemoryProperties2()
+        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
         vk.vkGetPhysicalDeviceMemoryProperties2(self._adapter.handle, chain(memory, budget))
         heap = main_heap(memory.memoryProperties)
-        return min(max(budget.heapBudget[heap] - budget.heapUsage[heap], 0), self.capabilities.memory_bytes)
+        left_bytes = max(budget.heapBudget[heap] - budget.heapUsage[heap], 0)
+        return min(left_bytes, self.capabilities.memory_bytes)
 
     def _create(self, adapter: Adapter) -> Any:
-        offered = [vk.VkPhysicalDeviceFeatures2(), *(getattr(vk, struct)() for struct in list(_FEATURES)[1:])]
-        vk.vkGetPhysicalDeviceFeatures2(adapter.handle, chain(*offered))
-        basics, *features = (
-            getattr(vk, struct)(**{name: getattr(has, name) for name in names.split()})
-            for (struct, names), has in zip(_FEATURES.items(), [offered[0].features, *offered[1:]], strict=True)
-        )
-        extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})  # where it exists, it must be named
+        basic_features, *features = _core_features(adapter)
+        extensions = []
+        if _PORTABILITY_SUBSET in adapter.extensions:  # where it exists, it must be named
+            extensions.append(_PORTABILITY_SUBSET)
         if self.capabilities.reconverges:
             extensions.append(RECONVERGENCE_EXTENSION)
-            flow = vk.VkPhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR
-            features.append(flow(shaderSubgroupUniformControlFlow=True))
+            features.append(
+                vk.VkPhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR(shaderSubgroupUniformControlFlow=True)
+            )
         if self.capabilities.matrix_shapes:
             extensions.append(MATRIX_EXTENSION)
             features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
@@ -96,6 +117,25 @@ class LogicalDevice:
             pNext=chain(*features),
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=extensions,
-            pEnabledFeatures=basics,
+            pEnabledFeatures=basic_features,
         )
         return vk.vkCreateDevice(adapter.handle, description, None)
+
+
+def _core_features(adapter: Adapter) -> list[Any]:
+    """The structs of Vulkan 1.0 to 1.3, with those features switched on that we want and the device has."""
+    v10 = vk.VkPhysicalDeviceFeatures2()
+    v11 = vk.VkPhysicalDeviceVulkan11Features()
+    v12 = vk.VkPhysicalDeviceVulkan12Features()
+    v13 = vk.VkPhysicalDeviceVulkan13Features()
+    vk.vkGetPhysicalDeviceFeatures2(adapter.handle, chain(v10, v11, v12, v13))
+
+    def offered(struct: Any, names: tuple[str, ...]) -> dict[str, int]:
+        return {name: getattr(struct, name) for name in names}
+
+    return [
+        vk.VkPhysicalDeviceFeatures(**offered(v10.features, _FEATURES_1_0)),
+        vk.VkPhysicalDeviceVulkan11Features(**offered(v11, _FEATURES_1_1)),
+        vk.VkPhysicalDeviceVulkan12Features(**offered(v12, _FEATURES_1_2)),
+        vk.VkPhysicalDeviceVulkan13Features(**offered(v13, _FEATURES_1_3)),
+    ]

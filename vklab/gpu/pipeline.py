@@ -1,4 +1,4 @@
-"""SPIR-V, specialized and compiled for one device."""
+"""SPIR-V, specialized and compiled for one device, and what the driver tells of the result."""
 
 import math
 import struct
@@ -7,28 +7,47 @@ from typing import Any
 import numpy as np
 
 from vklab.errors import Unsupported
-from vklab.gpu.binding import create, own, vk
+from vklab.gpu.binding import create, own, text, vk
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.reflection import reflect
 
 PUSH_BYTES = 128  # what every device offers
-_REQUIRE_FULL_SUBGROUPS = 0x2
-_CAPTURE_STATISTICS, CAPTURE_CODE = 0x40, 0x80
+CAPTURE_CODE = 0x80  # of VkPipelineCreateFlags, like the next
+_CAPTURE_STATISTICS = 0x40
+_REQUIRE_FULL_SUBGROUPS = 0x2  # of VkPipelineShaderStageCreateFlags
+_INTEGER_FORMATS = (1, 2)  # of VkPipelineExecutableStatisticFormatKHR
+_CONSTANT_BYTES = 8  # the room for each specialization constant
+# Each driver has its own names: NVIDIA's, RADV's, and those of Mesa's Intel driver.
+_NAMES_OF_FIGURES = {
+    "registers": ("Register Count", "VGPRs", "Max live registers"),
+    "spills": ("Local Memory Size", "Spilled VGPRs", "Spills", "Spill Count"),
+    "shared_bytes": ("Shared Memory Size", "LDS size", "Workgroup Memory Size"),
+    "occupancy": ("Subgroups per SIMD",),
+    "instructions": ("Instructions", "Instruction Count"),
+}
 
 
 def pack(name: str, code: str, value: Any) -> bytes:
-    """A constant's value, in the type that the shader declares."""
+    """A constant's value, in the type that the shader declares. `code` has a `struct` code for each component."""
+    is_vector = len(code) > 1
+    if isinstance(value, np.bool_):
+        value = bool(value)
+    components = value if is_vector else [value]
     try:
-        return struct.pack(
-            f"<{code}", *(value if len(code) > 1 else [int(value) if type(value) is np.bool_ else value])
-        )
+        return struct.pack(f"<{code}", *components)
     except (struct.error, TypeError, OverflowError):
-        kind = f"{len(code)} × {np.dtype(code[0])}" if len(code) > 1 else np.dtype(code)
+        kind = f"{len(code)} × {np.dtype(code[0])}" if is_vector else np.dtype(code)
         raise ValueError(f"the shader declares {name} as {kind}, which {value!r} is not") from None
 
 
 class Pipeline:
-    """`constants` are the names and packed values of specialization constants."""
+    """A compute pipeline, with its layout.
+
+    Args:
+        constants: The name and the packed value of each specialization constant that is given.
+        subgroup_size: The size to require, or None to leave it to the driver.
+        flags: Further VkPipelineCreateFlags, such as CAPTURE_CODE.
+    """
 
     def __init__(
         self,
@@ -39,54 +58,26 @@ class Pipeline:
         *,
         flags: int = 0,
     ) -> None:
-        self.constants, self.subgroup_size, self._flags = constants, subgroup_size, flags
-        self._device, self.spirv, self.interface = device, spirv, reflect(spirv)
-        packed = {name: pack(name, "I", size) for name, size in self.interface.workgroup if name} | dict(constants)
-        self.workgroup = tuple(
-            int.from_bytes(packed[name], "little") if name else size for name, size in self.interface.workgroup
-        )
-        limits, invocations, asked_size = device.capabilities, math.prod(self.workgroup), subgroup_size
-        if len(limits.native_subgroup_sizes) == 1 and invocations > limits.largest_workgroup(subgroup_size):
-            asked_size = None  # it gets that size anyway
-        if not 0 < invocations <= (limit := limits.largest_workgroup(asked_size)):
-            raise Unsupported(f"A workgroup of {self.workgroup} must have from 1 to {limit} invocations.")
-        compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-        bindings = [
-            vk.VkDescriptorSetLayoutBinding(binding=slot, descriptorType=storage, descriptorCount=1, stageFlags=compute)
-            for slot in self.interface.blocks_by_binding()
-        ]
-        self.set_layout = create(self, device.handle, "DescriptorSetLayout", pBindings=bindings)
-        pushed = vk.VkPushConstantRange(stageFlags=compute, size=PUSH_BYTES)
-        self.layout = create(
-            self, device.handle, "PipelineLayout", pSetLayouts=[self.set_layout], pPushConstantRanges=[pushed]
-        )
-        module = create(self, device.handle, "ShaderModule", codeSize=len(spirv), pCode=spirv)
-
-        data = b"".join(value.ljust(8) for value in packed.values())
-        data_pointer = vk.ffi.from_buffer(data)
-        entries = [
-            vk.VkSpecializationMapEntry(constantID=self.interface.constants[name][0], offset=8 * index, size=len(value))
-            for index, (name, value) in enumerate(packed.items())
-        ]
-        specialization = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=data_pointer)
-        required_size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup_size)
-        stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=required_size if asked_size and limits.size_control else None,
-            flags=_REQUIRE_FULL_SUBGROUPS if subgroup_size and self.workgroup[0] % subgroup_size == 0 else 0,
-            stage=compute,
-            module=module,
-            pName="main",
-            pSpecializationInfo=specialization,
-        )
-        description = vk.VkComputePipelineCreateInfo(
-            flags=_CAPTURE_STATISTICS | flags if device.has_statistics else 0, stage=stage, layout=self.layout
-        )
-        created = vk.vkCreateComputePipelines(device.handle, vk.VK_NULL_HANDLE, 1, [description], None)
-        self.handle = own(self, device.handle, "Pipeline", created[0])
+        self._device = device
+        self._flags = flags
+        self.spirv = spirv
+        self.constants = constants
+        self.subgroup_size = subgroup_size
+        self.interface = reflect(spirv)
+        # The workgroup's size is a second constant with the same id but a default of its own, so it is always given.
+        axes = self.interface.workgroup
+        values = {name: pack(name, "I", default) for name, default in axes if name} | dict(constants)
+        self.workgroup = tuple(int.from_bytes(values[name], "little") if name else default for name, default in axes)
+        required_size = self._size_to_require()
+        self._check_workgroup(required_size)
+        self._create_layouts()
+        self.handle = self._compile(values, required_size)
 
     def statistics(self) -> dict[str, int]:
         """What the driver tells of the compiled code, such as its register count. Empty if it tells nothing."""
-        return statistics_of(self._device.handle, self.handle) if self._device.has_statistics else {}
+        if not self._device.has_statistics:
+            return {}
+        return statistics_of(self._device.handle, self.handle)
 
     def machine_code(self) -> str:
         """Empty if the driver does not show it. Keeping the text takes time, so it may need a second compilation."""
@@ -96,57 +87,113 @@ class Pipeline:
             return machine_code_of(self._device.handle, self.handle)
         return Pipeline(self._device, self.spirv, self.constants, self.subgroup_size, flags=CAPTURE_CODE).machine_code()
 
+    def _size_to_require(self) -> int | None:
+        limits = self._device.capabilities
+        if not limits.size_control:
+            return None
+        # Requiring a size limits the subgroups in a workgroup. A device with only one size gives that unasked.
+        is_too_large = math.prod(self.workgroup) > limits.largest_workgroup(self.subgroup_size)
+        if is_too_large and len(limits.native_subgroup_sizes) == 1:
+            return None
+        return self.subgroup_size
 
-# Each driver has its own names: NVIDIA's, RADV's, and those of Mesa's Intel driver.
-_FIGURES = {
-    "registers": ("Register Count", "VGPRs", "Max live registers"),
-    "spills": ("Local Memory Size", "Spilled VGPRs", "Spills", "Spill Count"),
-    "shared_bytes": ("Shared Memory Size", "LDS size", "Workgroup Memory Size"),
-    "occupancy": ("Subgroups per SIMD",),
-    "instructions": ("Instructions", "Instruction Count"),
-}
+    def _check_workgroup(self, required_size: int | None) -> None:
+        limit = self._device.capabilities.largest_workgroup(required_size)
+        if not 0 < math.prod(self.workgroup) <= limit:
+            raise Unsupported(f"A workgroup of {self.workgroup} must have from 1 to {limit} invocations.")
+
+    def _create_layouts(self) -> None:
+        device = self._device.handle
+        bindings = [
+            vk.VkDescriptorSetLayoutBinding(
+                binding=binding,
+                descriptorType=vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                descriptorCount=1,
+                stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            )
+            for binding in self.interface.blocks_by_binding()
+        ]
+        self.set_layout = create(self, device, "DescriptorSetLayout", pBindings=bindings)
+        pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
+        self.layout = create(
+            self, device, "PipelineLayout", pSetLayouts=[self.set_layout], pPushConstantRanges=[pushed]
+        )
+
+    def _compile(self, values: dict[str, bytes], required_size: int | None) -> Any:
+        device = self._device.handle
+        data = vk.ffi.from_buffer(b"".join(value.ljust(_CONSTANT_BYTES) for value in values.values()))
+        entries = [
+            vk.VkSpecializationMapEntry(
+                constantID=self.interface.constants[name].spec_id, offset=_CONSTANT_BYTES * index, size=len(value)
+            )
+            for index, (name, value) in enumerate(values.items())
+        ]
+        specialization = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(data), pData=data)
+        size_request = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=required_size)
+        has_full_subgroups = self.subgroup_size and self.workgroup[0] % self.subgroup_size == 0
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            pNext=size_request if required_size else None,
+            flags=_REQUIRE_FULL_SUBGROUPS if has_full_subgroups else 0,
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=create(self, device, "ShaderModule", codeSize=len(self.spirv), pCode=self.spirv),
+            pName="main",
+            pSpecializationInfo=specialization,
+        )
+        flags = (_CAPTURE_STATISTICS | self._flags) if self._device.has_statistics else 0
+        description = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
+        created = vk.vkCreateComputePipelines(device, vk.VK_NULL_HANDLE, 1, [description], None)
+        return own(self, device, "Pipeline", created[0])
 
 
-def _ask(device: Any, pipeline: Any, what: str, struct_type: int) -> tuple[Any, Any]:
-    """The entries, and a function that fetches them again. There are none if the device lacks the extension."""
-    name = f"vkGetPipelineExecutable{what}sKHR"  # the binding's own wrappers leave sType unset
-    device = vk.ffi.cast("VkDevice", device)
-    query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetDeviceProcAddr(device, name.encode()))
-    if not query:
-        return [], lambda: None
-    executable = vk.VkPipelineExecutableInfoKHR(pipeline=vk.ffi.cast("VkPipeline", pipeline))
-    count = vk.ffi.new("uint32_t*")
-    query(device, vk.ffi.addressof(executable), count, vk.ffi.NULL)
-    entries = vk.ffi.new(f"VkPipelineExecutable{what}KHR[]", [{"sType": struct_type}] * count[0])
-
-    def fetch() -> None:
-        query(device, vk.ffi.addressof(executable), count, entries)
-
-    fetch()
-    return entries, fetch
+# The rest takes bare handles, so that another library's pipelines can be asked too.
 
 
 def statistics_of(device: Any, pipeline: Any) -> dict[str, int]:
     """By the driver's own names. The pipeline must have been created to capture them."""
-    entries, _ = _ask(device, pipeline, "Statistic", vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR)
-    integers = (1, 2)  # VkPipelineExecutableStatisticFormatKHR
-    return {vk.ffi.string(entry.name).decode(): entry.value.u64 for entry in entries if entry.format in integers}
+    query = _ExecutableQuery(device, pipeline, "Statistic", vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR)
+    return {text(entry.name): entry.value.u64 for entry in query.entries if entry.format in _INTEGER_FORMATS}
 
 
-def resources(found: dict[str, int]) -> dict[str, int | None]:
-    """The figures under one name for all drivers, from `statistics`. NVIDIA's driver leaves rubbish above bit 32."""
-    return {
-        figure: next((found[name] & 0xFFFFFFFF for name in names if name in found), None)
-        for figure, names in _FIGURES.items()
-    }
+def resources(statistics: dict[str, int]) -> dict[str, int | None]:
+    """The main figures under one name for all drivers. One that the driver does not give is None."""
+    figures: dict[str, int | None] = {}
+    for figure, names in _NAMES_OF_FIGURES.items():
+        given = [statistics[name] for name in names if name in statistics]
+        figures[figure] = given[0] & 0xFFFFFFFF if given else None  # NVIDIA's driver leaves rubbish above bit 32
+    return figures
 
 
 def machine_code_of(device: Any, pipeline: Any) -> str:
     """The last text that the driver kept, or nothing. The pipeline must have been created to capture it."""
     struct_type = vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INTERNAL_REPRESENTATION_KHR
-    entries, fetch = _ask(device, pipeline, "InternalRepresentation", struct_type)
-    if not (texts := [entry for entry in entries if entry.isText and entry.dataSize]):
+    query = _ExecutableQuery(device, pipeline, "InternalRepresentation", struct_type)
+    texts = [entry for entry in query.entries if entry.isText and entry.dataSize]
+    if not texts:
         return ""
-    texts[-1].pData = text = vk.ffi.new("char[]", texts[-1].dataSize)
-    fetch()
-    return vk.ffi.string(text).decode(errors="replace")
+    characters = vk.ffi.new("char[]", texts[-1].dataSize)
+    texts[-1].pData = characters
+    query.fetch()
+    return text(characters)
+
+
+class _ExecutableQuery:
+    """A call of vkGetPipelineExecutable<what>sKHR. There are no `entries` if the device lacks the extension."""
+
+    def __init__(self, device: Any, pipeline: Any, what: str, struct_type: int) -> None:
+        name = f"vkGetPipelineExecutable{what}sKHR"  # the binding's own wrappers leave sType unset
+        self._device = vk.ffi.cast("VkDevice", device)
+        self._function = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetDeviceProcAddr(self._device, name.encode()))
+        self._executable = vk.VkPipelineExecutableInfoKHR(pipeline=vk.ffi.cast("VkPipeline", pipeline))
+        self._count = vk.ffi.new("uint32_t*")
+        self.entries: Any = []
+        if not self._function:
+            return
+        self._function(self._device, vk.ffi.addressof(self._executable), self._count, vk.ffi.NULL)
+        self.entries = vk.ffi.new(f"VkPipelineExecutable{what}KHR[]", self._count[0])
+        for entry in self.entries:
+            entry.sType = struct_type
+        self.fetch()
+
+    def fetch(self) -> None:
+        """Fill the entries, and whatever they point to."""
+        self._function(self._device, vk.ffi.addressof(self._executable), self._count, self.entries)

@@ -13,6 +13,7 @@ from vklab.gpu.shader import Shader, compile_shader
 from vklab.parallel import parallel_map
 
 POISON = 0xFFFFFFFF  # NaN as f32 and as f16, −1 as an id
+_KEPT_PIPELINES = 256
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,22 @@ class Dispatch:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return (*(self.grid if isinstance(self.grid, tuple) else [self.grid]), 1, 1)[:3]
+        """The workgroups along x, y and z."""
+        given = self.grid if isinstance(self.grid, tuple) else (self.grid,)
+        return (*given, 1, 1)[:3]
 
     def arguments(self, interface: Interface) -> dict[str, Any]:
         """The values for a shader with this interface. A constant that has none keeps its default."""
         declared = interface.names
-        if unknown := sorted(self.values.keys() - declared):
+        unknown = sorted(self.values.keys() - declared)
+        if unknown:
             raise ValueError(
                 f"{self.shader.title} does not declare {', '.join(unknown)}; "
                 f"it declares {', '.join(sorted(declared)) or 'nothing'}"
             )
         given = {name: value for name, value in {**self.offered, **self.values}.items() if name in declared}
-        if missing := sorted(declared - {*interface.constants, *given, "first_workgroup"}):
+        missing = sorted(declared - {*interface.constants, *given, "first_workgroup"})
+        if missing:
             raise ValueError(f"{self.shader.title} declares {', '.join(missing)}, for which there is no value")
         for names in interface.blocks_by_binding().values():
             check_one_value(names, given)
@@ -65,12 +70,16 @@ def check_one_value(blocks: Sequence[str], values: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Fill:
+    """Set every 32-bit word of `target`."""
+
     target: Buffer
     word: int = POISON
 
 
 @dataclass(frozen=True)
 class Copy:
+    """Copy as many bytes as the smaller of the two has."""
+
     source: Buffer
     target: Buffer
 
@@ -89,10 +98,13 @@ Step = Dispatch | Fill | Copy | Timestamp | Barrier
 
 
 def push_constants(interface: Interface, arguments: Mapping[str, Any]) -> bytes:
+    """The block of push constants, as the shader lays it out."""
     data = bytearray(PUSH_BYTES)
     for name, (offset, code) in interface.pushed.items():
         value = arguments[name]
-        packed = pack(name, code, value.address if isinstance(value, Buffer) and code == "Q" else value)
+        if isinstance(value, Buffer) and code == "Q":
+            value = value.address
+        packed = pack(name, code, value)
         if offset + len(packed) > PUSH_BYTES:
             raise ValueError(f"the push constant {name} lies past the limit of {PUSH_BYTES} bytes")
         data[offset : offset + len(packed)] = packed
@@ -113,12 +125,14 @@ def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> li
     """The pipeline of each dispatch. New ones are compiled side by side, and the device keeps the latest."""
     if not dispatches:
         return []
-    pipeline = device.cache.setdefault("pipelines", lru_cache(256)(lambda each: Pipeline(device, *each)))
+    if "pipelines" not in device.cache:
+        device.cache["pipelines"] = lru_cache(_KEPT_PIPELINES)(lambda each: Pipeline(device, *each))
+    pipeline_for = device.cache["pipelines"]
     shaders = list({step.shader for step in dispatches})
     with device.phase("compile"):
         spirv = dict(zip(shaders, parallel_map(compile_shader, shaders), strict=True))
     recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
     distinct = list(set(recipes))
     with device.phase("pipeline creation"):
-        built = dict(zip(distinct, parallel_map(pipeline, distinct), strict=True))
+        built = dict(zip(distinct, parallel_map(pipeline_for, distinct), strict=True))
     return [built[each] for each in recipes]
