@@ -1,6 +1,7 @@
 """Kernels that need none of vklab's includes: a user's own, and the plain one that everything else improves on."""
 
 import re
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Real
@@ -17,6 +18,7 @@ from vklab.gpu.device import check_grid
 from vklab.gpu.shader import Shader
 from vklab.gpu.source import Source, read_source
 from vklab.gpu.steps import Dispatch
+from vklab.kernels.fingerprint import fingerprint
 from vklab.kernels.jobs import ProductJob, Scratch, copy_rows
 from vklab.kernels.lanes import Lanes
 from vklab.kernels.layout import ceil_div, padded
@@ -134,10 +136,17 @@ class Variant(_Standalone):
         self.shader, self.grid_function, self.layout, self.operands = Shader.of(self.source), grid, layout, operands
         self.tunables = {constant: _choices(constant, values) for constant, values in tunables.items()}
         self.time_limit_s = check_float("time_limit_s", time_limit_s, above=0)
-        sample = None
+        self._sample_grid = None
         with suppress(Unsupported):  # a mistake in `grid` shows now
-            sample = self.launch(_SAMPLE, self.defaults(_SAMPLE)).grid
-        self.digest = digest_of(*dict(self.source.files).values(), sample, self.tunables, layout, operands)
+            self._sample_grid = self.launch(_SAMPLE, self.defaults(_SAMPLE)).grid
+        self._unique_id = uuid.uuid4().hex
+
+    @property
+    def digest(self) -> str:  # type: ignore[override]
+        """Computed each time, since `grid` may read a global that has changed since."""
+        grid = fingerprint(self.grid_function) or self._unique_id
+        texts = dict(self.source.files).values()
+        return digest_of(*texts, grid, self._sample_grid, self.tunables, self.layout, self.operands)
 
     def grid(self, shape: Any) -> Any:
         return self.grid_function(shape)
