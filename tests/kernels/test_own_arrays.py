@@ -1,6 +1,7 @@
 """A layer on a user's numbers."""
 
 import gc
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import vklab
 from vklab.gpu.binding import live_objects
+from vklab.kernels.names import VARIANTS
 from vklab.moe.accuracy import relative_error
 
 RNG = np.random.default_rng(0)
@@ -49,6 +51,57 @@ def test_forced_routing_may_repeat_an_expert_and_leave_slots_out(layer, variant)
     y, expected = layer(X, ids=ids.tolist(), weights=weights, variant=variant), by_hand(X, ids, weights)
     assert relative_error(y, expected) < vklab.explain(layer, variant=variant).tolerance and not y[4].any()
     assert relative_error(layer.reference(X, ids=ids, weights=weights), expected) < 1e-6
+
+
+def check_empty_slots(device, variant, **fields):
+    """Tokens 0 and 1 are padding. Token 2 has one empty slot, whose weight is NaN."""
+    layer = vklab.MoELayer.random(vklab.MoESpec(4, 2, 96, 64, "q8_0", **fields), device=device)
+    ids = np.array([[-1, -1], [-1, -1], [-1, 2], [1, -1], [0, 3], [3, 3]])
+    weights = np.where(ids < 0, np.nan, 0.5)
+    x = X.copy()
+    x[:2] = [[np.nan], [np.inf]]
+    layer(np.full_like(x, np.nan), ids=np.abs(ids), weights=weights, variant=variant)  # leaves NaN in every buffer
+    y = layer(x, ids=ids, weights=weights, variant=variant)
+    expected = layer.reference(x, ids=ids, weights=weights)
+    assert not y[:2].any() and not expected[:2].any()
+    assert relative_error(y, expected) < vklab.explain(layer, variant=variant).tolerance
+
+
+QUICK_VARIANTS = ("plain", "matvec_fused")
+
+
+@pytest.mark.parametrize(
+    "variant", [name if name in QUICK_VARIANTS else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
+def test_an_id_of_minus_one_adds_exact_zeros_even_for_a_nan_token(device, variant, request):
+    if variant in ("coopmat_direct", "coopmat_stream"):
+        device = request.getfixturevalue("direct")
+    if variant not in vklab.variants("mul_mat_id", device=device, int8=True):
+        pytest.skip(f"the device cannot run {variant}")
+    check_empty_slots(device, variant, expert_bias=True, expert_scale=True, weight_on_input=variant in QUICK_VARIANTS)
+
+
+def peak_bytes_until_refused(call):
+    tracemalloc.start()
+    try:
+        with pytest.raises(vklab.Unsupported, match="bytes"):
+            call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_oversized_routing_is_refused_before_it_is_read(device):
+    tokens, top_k = 1 << 20, 64
+    layer = vklab.MoELayer.random(vklab.MoESpec(top_k, top_k, 64, 64), device=device)
+    x, ids, weights = (np.broadcast_to(value, (tokens, 64)) for value in (1.0, 0, 1.0))
+    logits = np.broadcast_to(1.0, (tokens, 1024))
+    for call in (
+        lambda: layer(x, ids=ids, weights=weights),
+        lambda: vklab.mul_mat_id(layer.weights.up, x, ids, device=device),
+        lambda: vklab.topk_moe(logits, 1024, device=device),
+    ):
+        assert peak_bytes_until_refused(call) < tokens * top_k // 4  # a sixteenth of the ids as int32
 
 
 class OnlyDLPack:
@@ -179,4 +232,4 @@ def test_a_real_layer_is_tuned_and_its_calls_follow(layer, tmp_path, monkeypatch
     layer(X, variant="matvec")
     assert vklab.tune(layer, 6, budget_s=1e-3, variant="matvec").winner.sum() == 1
     layer(X, variant="matvec")
-    assert "tuned" in list(layer._recordings.values())[-1][0].plan.reason
+    assert "tuned" in list(layer._recordings.values())[-1].plan.reason

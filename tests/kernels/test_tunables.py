@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,18 +24,6 @@ def check(device, spec, tokens, variant, tunables, stages=("gate_up", "down")):
     row = vklab.measure(spec, tokens, variant=variant, tunables=by_stage, cache="warm", quick=True, device=device)
     assert (row.status, row.variant) == ("ok", variant), row.reason
     assert all(row.tunables.count(f"{name}={value}") >= len(stages) for name, value in tunables.items())
-
-
-@pytest.fixture
-def direct(device, monkeypatch):
-    """For coopmat_direct and coopmat_stream: emulated fragments, where the device lacks the real ones."""
-    if not device.capabilities.matrix_shapes:
-        pytest.skip("the device has no f16 arithmetic")
-    if not device.capabilities.fragment_order:
-        plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
-        for name in ("coopmat_direct", "coopmat_stream"):
-            monkeypatch.setattr(type(VARIANTS[name]), "plugs", plugs)
-    return device.claiming(fragment_order=device.capabilities.fragment_order or PLAIN_ORDER)
 
 
 PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, depth=2, stage=1, fill_levels=1)

@@ -137,8 +137,19 @@ def glu_glsl(spec: MoESpec) -> dict[str, Any]:
     return {"ACTIVATION": ACTIVATIONS.index(spec.activation), "GLU_LIMIT": spec.glu_limit, "GLU_ALPHA": spec.glu_alpha}
 
 
-def copy_rows(stage: str, source: Any, target: Any, rows: int, widths: tuple[int, int], **options: Any) -> Dispatch:
-    """Cut or pad f32 rows from the first of `widths` to the second. combine/copy_rows.comp has the `options`."""
-    values = {"Input": source, "Output": target, "rows": rows, "input_width": widths[0], "output_width": widths[1]}
-    values |= {"Ids": None, "Shares": None, "Bias": None} | options
-    return Dispatch(stage, Shader("combine/copy_rows.comp"), ceil_div(rows * widths[1], 64), values)
+def copy_rows(
+    stage: str, source: Any, target: Any, rows: int, source_width: int, target_width: int, **options: Any
+) -> Dispatch:
+    """Cut f32 rows to another width, or pad them with zeros. combine/copy_rows.comp has the `options`."""
+    values = {
+        "Input": source,
+        "Output": target,
+        "rows": rows,
+        "input_width": source_width,
+        "output_width": target_width,
+        "Ids": None,
+        "Shares": None,
+        "Bias": None,
+        **options,
+    }
+    return Dispatch(stage, Shader("combine/copy_rows.comp"), ceil_div(rows * target_width, 64), values)

@@ -55,6 +55,14 @@ def usual_size(capabilities: Capabilities, on_tiles: bool = False) -> int:
     return 16 if 16 in sizes and not on_tiles else sizes[0]
 
 
+def check_subgroup_size(subgroup_size: int | None) -> int | None:
+    if subgroup_size is None:
+        return None
+    size = check_int("subgroup_size", subgroup_size, SUBGROUP_SIZES[0], SUBGROUP_SIZES[-1])
+    check_choice("subgroup_size", size, SUBGROUP_SIZES)
+    return size
+
+
 def choose_lanes(capabilities: Capabilities, subgroup_size: int | None = None, on_tiles: bool = False) -> Lanes:
     if subgroup_size is None:
         return Lanes(size := usual_size(capabilities, on_tiles), size, asked=False)

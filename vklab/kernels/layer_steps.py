@@ -73,7 +73,8 @@ class LayerSteps:
         """`parts` has the matrices, each with its bias."""
         matrices, biases = zip(*parts, strict=True)
         options |= {"biases": biases if self.spec.expert_bias else (), "gathered": self._gather(kernel)}
-        job = ProductJob(stage, matrices, x, y, self.routing.ids, self.routing.shares, **options)
+        ids = self.scratch.words("clamped ids", self.slots) if self.plan.needs_clamped_ids else self.routing.ids
+        job = ProductJob(stage, matrices, x, y, ids, self.routing.shares, **options)
         self._add(self.variant, *self.variant.steps(kernel, job, self.scratch))
 
     def route(self, x: Any) -> Activations:
@@ -116,6 +117,8 @@ class LayerSteps:
         kernel, parts, spec = self.plan.down, [(experts.down, experts.down_bias)], self.spec
         added, weighed = {"Residual": x, "RESIDUAL": residual}, bool(spec.weight_on_input)
         added |= {"EXPERT_SCALE": True, "ExpertScale": experts.scale} if spec.expert_scale else {}
+        if self.plan.routed_by == "caller":
+            added["EMPTY_SLOTS"] = True
         if kernel.product.sums_slots:
             self._multiply(kernel, "down", parts, hidden, Activations(y), residual=added, weigh_input=weighed)
             return

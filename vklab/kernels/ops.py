@@ -22,7 +22,7 @@ from vklab.kernels.plan import Policy, candidates, choose_kernels, choose_router
 from vklab.kernels.product import Product, require
 from vklab.kernels.resident import matrix_bytes, upload_matrices, upload_optional
 from vklab.kernels.variant import Kernel, ProductVariant, Router
-from vklab.moe.quantized import Quantized, check_shape, encode_array
+from vklab.moe.quantized import Quantized, check_shape, check_weights, encode_array
 from vklab.moe.routing import most_repeats
 from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
 
@@ -87,9 +87,11 @@ def topk_moe(
     logits = check_array("logits", logits, ("tokens", "experts"))
     tokens = check_int("the tokens of logits", len(logits), 0, MAX_TOKENS)
     experts = check_int("the experts of logits", logits.shape[1], 1, MAX_EXPERTS)
-    bias = None if bias is None else to_float32("bias", check_array("bias", bias, ("experts",)))
-    if bias is not None and bias.shape != (experts,):
-        raise ValueError(f"bias must have shape [{experts}], not {list(bias.shape)}")
+    if bias is not None:
+        bias = check_array("bias", bias, ("experts",))
+        if bias.shape != (experts,):
+            raise ValueError(f"bias must have shape [{experts}], not {list(bias.shape)}")
+        bias = to_float32("bias", bias)
     spec = MoESpec(
         experts, top_k, 1, 1, gating=gating, renormalize=renormalize, scale=scale, selection_bias=bias is not None
     )
@@ -159,7 +161,10 @@ def mul_mat_id(
         kernel = plan_mul_mat_id(replace(product, repeats=repeats), device, policy)
     scratch, x_buffer = Scratch(device), device.upload(pad_last(to_float32("x", x)))
     id_buffer = device.upload((ids if kernel.variant.skips_slots else np.maximum(ids, 0)).astype(np.int32))
-    w = w if isinstance(w, Quantized) else encode_array("w", w, format)
+    if isinstance(w, Quantized):
+        check_weights("w", w)
+    else:
+        w = encode_array("w", w, format)
     steps = mul_mat_id_steps(kernel, upload_matrices(device, w, kernel.variant.layout), x_buffer, id_buffer, scratch)
     BoundedProgram(device, [*scratch.poison(), *steps]).run()
     y = np.ascontiguousarray(scratch.read("output", tokens).reshape(tokens, top_k, -1)[..., :rows])

@@ -83,6 +83,11 @@ class Plan:
         return self.gate_up[0].product.activates
 
     @property
+    def needs_clamped_ids(self) -> bool:
+        """The caller's ids may hold −1, and the variant cannot skip it. It gets expert 0, which the sum leaves out."""
+        return self.routed_by == "caller" and not self.down.variant.skips_slots
+
+    @property
     def lanes(self) -> Lanes:
         return self.down.product.lanes
 

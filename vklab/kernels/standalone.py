@@ -61,12 +61,12 @@ class _Standalone(ProductVariant):
         rows, cols, before, after = product.rows, product.cols, [], []
         if cols != padded(cols):
             x = scratch.words(f"{job.stage} input", product.input_rows * cols)
-            before = [copy_rows(job.stage, job.input.values, x, product.input_rows, (padded(cols), cols))]
+            before = [copy_rows(job.stage, job.input.values, x, product.input_rows, padded(cols), cols)]
         if rows != padded(rows) or job.biases or job.weigh_input:
             y = scratch.words(f"{job.stage} product", product.slots * rows)
             options = {"BIAS": bool(job.biases), "Bias": next(iter(job.biases), None), "Ids": job.ids}
             options |= {"WEIGH": job.weigh_input, "Shares": job.shares}
-            after = [copy_rows(job.stage, y, job.output.values, product.slots, (rows, padded(rows)), **options)]
+            after = [copy_rows(job.stage, y, job.output.values, product.slots, rows, padded(rows), **options)]
         offered = {name: getattr(product, name) for name in SHAPE}
         offered |= {"Weights": job.matrices[0], "Input": x, "Ids": job.ids, "Output": y}
         shader = self.shader

@@ -15,7 +15,7 @@ from vklab.kernels.layer_steps import check_plan_fits
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import Plan, Policy, make_plan
 from vklab.kernels.product import require
-from vklab.kernels.recording import Recording
+from vklab.kernels.recording import RecordedLayer
 from vklab.kernels.resident import upload_experts, upload_router
 from vklab.kernels.tuning_file import (
     DAMAGE,
@@ -103,7 +103,7 @@ def _fault(spec: MoESpec, device: Device, asked: ProductVariant | None, winner: 
             upload_experts(device, weights, plan.down.variant.layout),
         )
         with device.queue:
-            y = Recording(device, plan, *resident, residual=False).on_host(x)
+            y = RecordedLayer(device, plan, *resident, residual=False).on_host(x)
         return judge(y, reference.layer(weights, x), plan.tolerance).fault
     except (*DAMAGE, Unsupported, DeviceError) as error:
         return f"{type(error).__name__}: {error}"

@@ -23,7 +23,12 @@ from vklab.paths import data_folders
 
 FORMAT_VERSION = 1
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
-writes = [0]  # counted, so that a layer can tell in no time whether its recorded plans may be out of date
+_write_count = 0
+
+
+def write_count() -> int:
+    """How many tunings this process has stored. It tells a layer cheaply that its plans may be out of date."""
+    return _write_count
 
 
 def _identity(capabilities: Capabilities) -> str:
@@ -110,4 +115,5 @@ def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) ->
     with FileLock(path.with_suffix(".lock")):  # another notebook may be tuning another shape
         stored = {"format_version": FORMAT_VERSION, **header, "shapes": read_tuning(capabilities) | {key: entry}}
         replace_file(path, json.dumps(stored, indent=1))
-    writes[0] += 1
+    global _write_count
+    _write_count += 1

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+
+from vklab.gpu.fragments import PLAIN_ORDER
+from vklab.kernels.names import VARIANTS
+
+
+@pytest.fixture
+def direct(device, monkeypatch):
+    """For coopmat_direct and coopmat_stream: emulated fragments, where the device lacks the real ones."""
+    if not device.capabilities.matrix_shapes:
+        pytest.skip("the device has no f16 arithmetic")
+    if not device.capabilities.fragment_order:
+        plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
+        for name in ("coopmat_direct", "coopmat_stream"):
+            monkeypatch.setattr(type(VARIANTS[name]), "plugs", plugs)
+    return device.claiming(fragment_order=device.capabilities.fragment_order or PLAIN_ORDER)
