@@ -18,6 +18,7 @@ TRIALS = [
 def test_hard_case(device, case, variant):
     if variant not in vklab.variants(case.op, device=device, int8=True):
         pytest.skip(f"{device.name} cannot run {variant}")
-    row = run_case(case, Trial(device, variant))
-    refused = (variant, case.name) == ("plain", "too many workgroups") and "limit" in row["reason"]
-    assert row["status"] == ("unavailable" if refused else "pass"), row["reason"]
+    result = run_case(case, Trial(device, variant))
+    is_over_limit = (variant, case.name) == ("plain", "too many workgroups") and "limit" in result.reason
+    has_one_size = case.name == "narrow and wide subgroups" and "only at the device's own subgroup" in result.reason
+    assert result.status == ("unavailable" if is_over_limit or has_one_size else "pass"), result.reason

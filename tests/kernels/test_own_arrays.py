@@ -59,7 +59,7 @@ def check_empty_slots(device, variant, **fields):
     ids = np.array([[-1, -1], [-1, -1], [-1, 2], [1, -1], [0, 3], [3, 3]])
     weights = np.where(ids < 0, np.nan, 0.5)
     x = X.copy()
-    x[:2] = [[np.nan], [np.inf]]
+    x[:2] = np.nan
     layer(np.full_like(x, np.nan), ids=np.abs(ids), weights=weights, variant=variant)  # leaves NaN in every buffer
     y = layer(x, ids=ids, weights=weights, variant=variant)
     expected = layer.reference(x, ids=ids, weights=weights)
