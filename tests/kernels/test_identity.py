@@ -40,7 +40,7 @@ CELLS = {
     "closure": "grid = (lambda odd: lambda p: 1 + (p.rows == odd))(N)",
     "partial": "grid = partial(lambda odd, p: 1 + (p.rows == odd), N)",
     "recursive helper": "def count(n): return count(n - 1) if n == N else 1\ngrid = lambda p: count(p.rows)",
-    "cached helper": "import functools\ncount = functools.cache(lambda n: 1 + (n == N))\ngrid = lambda p: count(p.rows)",
+    "cached helper": "from functools import cache\nf = cache(lambda n: 1 + (n == N))\ngrid = lambda p: f(p.rows)",
     "array": "import numpy as np\nodd = np.array([N])\ngrid = lambda p: 1 + int(np.isin(p.rows, odd))",
     "object": "class Grid:\n  odd = N\n  def __call__(self, p): return 1 + (p.rows == self.odd)\ngrid = Grid()",
     "module": "m = type(__import__('os'))('mine')\nm.odd = N\ngrid = lambda p: 1 + (p.rows == m.odd)",
