@@ -29,11 +29,17 @@ GEMMA_4 = QWEN | dict(
     enable_moe_block=True, top_k_experts=3, head_dim=16, global_head_dim=16, hidden_size_per_layer_input=0
 )
 NEMOTRON = GROUPED | dict(hybrid_override_pattern="*E-", moe_shared_expert_intermediate_size=32, head_dim=16)
+QWEN_4 = QWEN | LINEAR_ATTENTION | dict(shared_expert_intermediate_size=32)
+GLM_5_NEXT = GROUPED | LATENT_ATTENTION | dict(swiglu_limit=1.5, mlp_layer_types=["dense", "sparse", "sparse"])
 QWEN_VISION = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)
 TOWERS = [
     ("qwen3_vl_moe", QWEN | dict(head_dim=16), QWEN_VISION),
     ("qwen3_vl_moe", QWEN | dict(head_dim=16, moe_intermediate_size=32), QWEN_VISION),  # gate and up make a square
     ("qwen3_5_moe", QWEN | LINEAR_ATTENTION, QWEN_VISION),
+    ("qwen4_exp", QWEN_4, QWEN_VISION),
+    ("qwen4_moe", QWEN_4 | dict(norm_topk_prob=False), QWEN_VISION),
+    ("glm4v_moe", GROUPED | dict(head_dim=16), QWEN_VISION),
+    ("glm5_next", GLM_5_NEXT, QWEN_VISION),
     ("llama4", LLAMA_4, dict(num_hidden_layers=2, hidden_size=32, projector_input_dim=32, projector_output_dim=32)),
 ]
 CASES = [
@@ -51,6 +57,10 @@ CASES = [
     ("deepseek_v3", GROUPED | LATENT_ATTENTION | dict(norm_topk_prob=False, n_group=1, topk_group=1)),
     ("deepseek_v4", ROUTED | V4_ATTENTION | dict(swiglu_limit=1.5, num_hash_layers=1)),
     ("glm4_moe", GROUPED),
+    ("solar_open", ROUTED | dict(n_group=4, topk_group=2)),
+    ("exaone_moe", QWEN | dict(n_group=2, topk_group=1)),
+    ("mistral4", GROUPED | LATENT_ATTENTION),
+    ("mistral4", GROUPED | LATENT_ATTENTION | dict(norm_topk_prob=False, n_group=1, topk_group=1)),
     ("glm4_moe_lite", GROUPED | LATENT_ATTENTION),
     ("glm_moe_dsa", GROUPED | LATENT_ATTENTION),
     ("deepseek_v32", GROUPED | LATENT_ATTENTION),
@@ -111,13 +121,16 @@ def assert_same_output(block, weights):
 
 def small_model(model_type, settings):
     config = transformers.AutoConfig.for_model(model_type, **SMALL | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if model_type == "mistral4":  # AutoModelForCausalLM does not list it
+        model = transformers.Mistral4ForCausalLM(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(moe_block(model.model.layers[1]))
     return model
 
 
 def test_every_family_has_a_case():
-    checked = {case[0].removesuffix("_text") for case in CASES + TOWERS}
+    checked = {case[0].removesuffix("_text") for case in CASES + TOWERS} | {"qwen3_omni_moe"}
     assert {name.removesuffix("_text") for name in BY_MODEL_TYPE} - checked == {"kimi_k2"}  # it runs as deepseek_v3
 
 
@@ -157,6 +170,18 @@ def test_language_model_beside_a_vision_tower(tmp_path, model_type, text, vision
     randomize(moe_block(layer))
     model.save_pretrained(tmp_path)
     assert_same_output(moe_block(layer), load_layer(tmp_path, 1))
+
+
+def test_the_thinker_of_qwen3_omni(tmp_path):
+    audio = dict(encoder_layers=1, d_model=32, encoder_attention_heads=2, encoder_ffn_dim=32, downsample_hidden_size=8)
+    vision = QWEN_VISION | dict(intermediate_size=32)
+    thinker = dict(text_config=SMALL | QWEN | dict(head_dim=16), vision_config=vision, audio_config=audio)
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=thinker, enable_audio_output=False)
+    model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
+    block = moe_block(model.thinker.get_decoder().layers[1])
+    randomize(block)
+    model.save_pretrained(tmp_path)
+    assert_same_output(block, load_layer(tmp_path, 1))
 
 
 def test_gpt_oss_mxfp4(tmp_path):

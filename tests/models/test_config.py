@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from vklab import MoESpec, load_spec, preset
 from vklab.cli import main
-from vklab.models import find_spec, load_layer, load_spec
-from vklab.moe.presets import preset
-from vklab.moe.spec import MoESpec
+from vklab.models import find_spec, load_layer
 
 
 def config(model_type, layers, top_k, d_model, **more):
@@ -71,19 +70,93 @@ def test_declared_format(write, changes, format):
     assert load_spec(write("gpt-oss-20b", **changes)).weights == format
 
 
+def group(format, *targets):
+    return {"targets": list(targets), "format": format, "weights": {"num_bits": 4}}
+
+
+def compressed(*groups):
+    groups = {f"group_{index}": each for index, each in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+
+
+MLX_AFFINE = {"group_size": 64, "bits": 4, "mode": "affine"}
+MLX_MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
+FP4 = {"dtype": "fp4", "group_size": 32}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("key", ["quantization_config", "quantization"])
+@pytest.mark.parametrize(
+    "section",
+    [
+        MLX_MXFP4,
+        MLX_MXFP4 | {"model.layers.0.self_attn.q_proj": MLX_AFFINE, "model.layers.0.mlp.shared_experts": MLX_AFFINE},
+        MLX_AFFINE | {"model.layers.0.mlp.switch_mlp.up_proj": MLX_MXFP4},
+        {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
+        compressed(group("mxfp4-pack-quantized", "Linear")),
+        compressed(group("float-quantized", "Linear"), group("mxfp4-pack-quantized", "re:.*experts.*")),
+        {"quant_method": "fp8", "expert_dtype": "fp4"},
+        {"quant_method": "modelopt", "quant_algo": "W4A8_MXFP4_FP8"},
+        {"quant_method": "quark", "global_quant_config": {"weight": FP4}},
+    ],
+)
+def test_mxfp4_wherever_it_is_declared(write, key, section):
+    assert load_spec(write("qwen3-30b", dtype="bfloat16", **{key: section})).weights == "mxfp4"
+    assert load_spec(write({"text_config": CONFIGS["qwen3-30b"], key: section})).weights == "mxfp4"
+
+
+@pytest.mark.parametrize(
+    ("section", "named"),
+    [
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "mxfp4", "expert_dtype": "fp8"}, "fp8"),
+        ({"group_size": 64, "bits": 4}, "4-bit integer"),
+        (MLX_AFFINE | {"model.layers.0.self_attn.q_proj": MLX_MXFP4, "lm_head": MLX_MXFP4}, "affine"),
+        (MLX_MXFP4 | {"model.layers.0.mlp.experts.up_proj": MLX_AFFINE}, "affine"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "quark", "global_quant_config": {"input_tensors": FP4}}, "quark"),
+        ({"load_in_4bit": True}, "quantized"),
+    ],
+)
+def test_a_format_that_vklab_lacks_is_announced(write, section, named):
+    with pytest.warns(UserWarning, match=f"config.json.*{named}.*bf16") as caught:
+        spec = load_spec(write("deepseek-v3", dtype="bfloat16", quantization_config=section))
+    assert spec.weights == "bf16"
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("keys", [["text_config"], ["language_config"], ["thinker_config", "text_config"]])
+def test_the_language_model_inside_another(write, keys):
+    settings = CONFIGS["qwen3-30b"]
+    for key in reversed(keys):
+        settings = {"model_type": "wrapper", "talker_config": {"text_config": CONFIGS["granite-3b"]}, key: settings}
+    path = write(settings)
+    assert load_spec(path) == replace(preset("qwen3-30b", weights="f16"), name=path.parent.name)
+
+
 SIGMOID = dict(gating="sigmoid", selection_bias=True)
 SHAPE = dict(n_routed_experts=12, num_experts_per_tok=3, moe_intermediate_size=96)
 NO_GROUPS = dict(n_group=1, topk_group=1)
+LIKE_GLM = SHAPE | NO_GROUPS | dict(routed_scaling_factor=2.5, n_shared_experts=1)
+SCALED = dict(scale=2.5, shared_experts=1)
 
 
 @pytest.mark.parametrize(
     ("model_type", "keys", "fields"),
     [
+        ("glm_moe_dsa", LIKE_GLM, SIGMOID | SCALED),
+        ("glm4v_moe_text", LIKE_GLM, SIGMOID | SCALED),
+        ("solar_open", LIKE_GLM, SIGMOID | SCALED),
+        ("exaone_moe", LIKE_GLM, SIGMOID | SCALED),
+        ("mistral4", LIKE_GLM, SCALED),
         (
-            "glm_moe_dsa",
-            SHAPE | NO_GROUPS | dict(routed_scaling_factor=2.5, n_shared_experts=1),
-            SIGMOID | dict(scale=2.5, shared_experts=1),
+            "glm5_next_text",
+            LIKE_GLM | dict(swiglu_limit=9.0),
+            SIGMOID | SCALED | dict(activation="swiglu_clamped", glu_limit=9.0),
         ),
+        ("qwen4_exp_text", SHAPE, dict(shared_experts=1)),
+        ("qwen4_moe_text", SHAPE | dict(norm_topk_prob=False), dict(shared_experts=1, renormalize=False)),
+        ("qwen3_omni_moe_text", SHAPE, {}),
         (
             "mimo_v2_flash",
             SHAPE | dict(routed_scaling_factor=None, n_shared_experts=None, moe_layer_freq=[0, 1]),
@@ -141,12 +214,6 @@ def test_keys_as_the_makers_publish_them(write, model_type, keys, fields):
 def test_experts_in_fp4_beside_a_model_in_fp8(write):
     path = write("deepseek-v4-flash", expert_dtype="fp4", quantization_config={"quant_method": "fp8"})
     assert load_spec(path) == replace(preset("deepseek-v4-flash"), name=path.parent.name)
-
-
-def test_a_format_that_vklab_lacks_is_announced(write):
-    with pytest.warns(UserWarning, match="no fp8 weights, so this spec says bf16"):
-        spec = load_spec(write("deepseek-v3", dtype="bfloat16", quantization_config={"quant_method": "fp8"}))
-    assert spec.weights == "bf16"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -252,12 +319,7 @@ def test_commands_take_a_file_as_their_preset(write, capsys, command):
     assert command[0] == "doctor" or "my-model" in capsys.readouterr().out
 
 
-def test_only_a_hub_id_needs_the_hub_library(write):
-    script = (
-        "import sys; sys.modules['huggingface_hub'] = sys.modules['safetensors'] = None\n"
-        "from vklab.models import load_spec\n"
-        "print(load_spec(sys.argv[1]).experts); load_spec('owner/name')"
-    )
-    result = subprocess.run([sys.executable, "-c", script, write("granite-3b")], capture_output=True, text=True)
-    assert result.stdout == "40\n"
-    assert "Unsupported: A hub id needs huggingface_hub" in result.stderr
+def test_importing_vklab_leaves_the_hubs_variables_unread():
+    """A notebook may set HF_HOME or HF_HUB_OFFLINE after its imports."""
+    script = "import sys, vklab.models; print('huggingface_hub.constants' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

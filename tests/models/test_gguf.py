@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as GGMLType
 
-from vklab.models import load_layer, load_spec
+from vklab import MoESpec, Quantized, load_spec, preset
+from vklab.models import load_layer
 from vklab.moe.formats import FORMATS, GGML_FORMATS
-from vklab.moe.presets import preset
-from vklab.moe.quantized import Quantized
-from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
 
 SPEC = MoESpec(4, 2, 64, 32, "q8_0", name="model")
@@ -27,7 +25,7 @@ def block(weights):
     return tensors | {"ffn_gate_inp.weight": weights.router}
 
 
-def write(folder, tensors, spec=SPEC, architecture="qwen3moe", split=0, alignment=None, **settings):
+def write(folder, tensors, spec=SPEC, architecture="qwen3moe", split=0, alignment=None, strings=None, **settings):
     """A model of three layers, written by the gguf package: a dense one, `tensors`, and another MoE layer."""
     writer = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=split, small_first_shard=split > 0)
     if alignment:
@@ -36,6 +34,8 @@ def write(folder, tensors, spec=SPEC, architecture="qwen3moe", split=0, alignmen
     for key, value in (shape | {"feed_forward_length": spec.d_ff} | settings).items():
         if value is not None:
             writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for key, value in (strings or {}).items():
+        writer.add_string(key, value)
     writer.add_token_list(["a", b"\xff", "größe"])
     dense = {"ffn_up.weight": np.ones((3, 5), np.float32)}
     for layer, parts in enumerate([dense, tensors, block(random_weights(spec, 1)) if tensors else {}]):
@@ -94,7 +94,16 @@ BIASED = dict(gating="sigmoid", selection_bias=True)
     [
         ("granitehybrid", dict(feed_forward_length=[8, 32, 32]), dict(shared_experts=1)),
         ("qwen2moe", {}, dict(renormalize=False, shared_experts=1)),
+        ("qwen2moe", dict(feed_forward_length=64), dict(renormalize=False, shared_experts=1)),  # d_ff times top_k
         ("qwen3vlmoe", {}, {}),
+        ("qwen4exp", {}, dict(shared_experts=1)),
+        ("mistral4", dict(expert_weights_norm=True, expert_group_count=2), dict(groups=2)),
+        ("exaone-moe", SIGMOID, BIASED | dict(shared_experts=1)),
+        (
+            "glm5-next",
+            dict(expert_weights_norm=True, swiglu_clamp_exp=9.0),
+            BIASED | dict(activation="swiglu_clamped", glu_limit=9.0),
+        ),
         ("deepseek2", dict(expert_shared_count=2), dict(renormalize=False, shared_experts=2)),
         (
             "deepseek2",
@@ -264,6 +273,21 @@ def test_refusals(tmp_path, weights, tensors, settings, layer, message):
     tensors = {name: tensor for name, tensor in (block(weights) | tensors).items() if tensor is not None}
     with pytest.raises(ValueError, match=message):
         load_layer(write(tmp_path, tensors, **settings), layer)
+
+
+def test_weights_that_need_a_transform_are_refused(tmp_path, weights):
+    path = write(tmp_path, block(weights), strings={"prism.hadamard.axis": "input-last-dimension"})
+    with pytest.raises(ValueError, match=r"model\.gguf.*prism\.hadamard\.axis"):
+        load_layer(path, 1)
+    assert load_spec(path) == SPEC
+
+
+@pytest.mark.parametrize(("format", "named"), [("mxfp4", "scale byte 255"), ("q8_0", "NaN or infinity")])
+def test_a_scale_that_is_out_of_range(tmp_path, format, named):
+    weights = random_weights(replace(SPEC, weights=format))
+    weights.down.raw[2, 5, :2] = 0xFF
+    with pytest.raises(ValueError, match=f"down holds .*{named}.*expert 2"):
+        load_layer(write(tmp_path, block(weights)), 1)
 
 
 def test_dense_model(tmp_path):

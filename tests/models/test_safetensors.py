@@ -14,9 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vklab.errors import Unsupported
-from vklab.models import load_layer, load_spec
-from vklab.moe.presets import preset
+from vklab import Unsupported, load_spec, preset
+from vklab.models import load_layer
 
 EXPERTS, D_MODEL, D_FF = 12, 64, 96
 RNG = np.random.default_rng(0)
@@ -84,6 +83,7 @@ def assert_matrices(weights, format="f16", expected=(GATE, UP, DOWN)):
     [
         ("mixtral", "model.layers.{}.block_sparse_moe.", MIXTRAL),
         ("granitemoe", "model.layers.{}.block_sparse_moe.", GRANITE),
+        ("mixtral", "thinker.model.layers.{}.mlp.", MIXTRAL),
         ("olmoe", "layers.{}.mlp.", per_expert("gate_proj", "up_proj", "down_proj")),
         ("olmoe", "model.language_model.layers.{}.mlp.", stacked(MERGED, DOWN) | {"shared_expert.weight": ROUTER}),
         ("llama4", "language_model.model.layers.{}.feed_forward.", stacked(MERGED.mT, DOWN.mT)),
@@ -202,6 +202,34 @@ def test_a_router_or_bias_that_is_not_finite(tmp_path, name, value):
         load_layer(write(tmp_path, block, "gpt_oss"), 1)
 
 
+def set_quantization(folder, section):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": section}))
+
+
+@pytest.mark.parametrize(
+    ("section", "named"),
+    [
+        ({"transform_config": {"config_groups": {"R4": {"type": "hadamard"}}}}, "transform_config"),
+        ({"quant_method": "fp_quant", "hadamard_group_size": 32}, "hadamard_group_size"),
+        ({"algo_config": [{"name": "x", "online_r1_rotation": True}]}, "online_r1_rotation"),
+    ],
+)
+def test_weights_that_need_a_transform_are_refused(tmp_path, section, named):
+    set_quantization(write(tmp_path, GRANITE), section)
+    with pytest.raises(ValueError, match=named):
+        load_layer(tmp_path, 1)
+
+
+def test_a_transform_may_be_switched_off_or_have_a_file_of_its_own(tmp_path):
+    set_quantization(write(tmp_path, GRANITE), {"transform_config": {}, "transformers_version": "5"})
+    (tmp_path / "config_sentence_transformers.json").write_text("{}")
+    assert_matrices(load_layer(tmp_path, 1))
+    (tmp_path / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"hadamard_packing\.json"):
+        load_layer(tmp_path, 1)
+
+
 def test_a_path_may_start_at_home(tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path.parent))
@@ -287,6 +315,18 @@ def test_hub_sends_one_layer_once(hub):
 
     write(hub.folder, GRANITE | {"output_linear.weight": -DOWN}, shards=3)
     assert fetch(hub) == hashlib.sha1(-DOWN).hexdigest()
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_model_in_the_hubs_own_cache_loads_offline(hub, shards):
+    cached = hub.folder.parent / "home/hub/models--owner--model"
+    commit = 40 * "a"
+    (cached / "snapshots" / commit).mkdir(parents=True)
+    write(cached / "snapshots" / commit, GRANITE, shards=shards)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    assert fetch(hub, HF_HUB_OFFLINE="1") == hashlib.sha1(DOWN).hexdigest()
+    assert not hub.sent
 
 
 def test_a_layer_loads_where_it_cannot_be_cached(hub):

@@ -1,8 +1,7 @@
 """A MoESpec from a model's config.json."""
 
 import re
-import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,137 +17,197 @@ from vklab.models.families import (
     refuse_latent_experts,
 )
 from vklab.models.files import File
+from vklab.models.quantization import declared_format
 from vklab.moe.spec import MoESpec
 
-# The names that the families have for each field of MoESpec.
+# The keys under which the families keep each field of MoESpec. The key of d_ff is in `Family`.
 _KEYS = {
-    "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
-    "top_k": "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
-    "d_model": "hidden_size",
-    "d_ff": "moe_intermediate_size",
-    "gating": "scoring_func moe_router_activation_func",
-    "renormalize": "norm_topk_prob moe_renormalize",
-    "scale": "routed_scaling_factor",
-    "selection_bias": "use_expert_bias use_routing_bias",
-    "groups": "n_group num_expert_group",
-    "groups_kept": "topk_group",
-    "glu_limit": "swiglu_limit",
-    "glu_alpha": "swiglu_alpha",
-    "shared_experts": "n_shared_experts num_shared_experts moe_num_shared_experts",
+    "experts": ["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"],
+    "top_k": ["num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts"],
+    "d_model": ["hidden_size"],
+    "gating": ["scoring_func", "moe_router_activation_func"],
+    "renormalize": ["norm_topk_prob", "moe_renormalize"],
+    "scale": ["routed_scaling_factor"],
+    "selection_bias": ["use_expert_bias", "use_routing_bias"],
+    "groups": ["n_group", "num_expert_group"],
+    "groups_kept": ["topk_group"],
+    "glu_limit": ["swiglu_limit"],
+    "glu_alpha": ["swiglu_alpha"],
+    "shared_experts": ["n_shared_experts", "num_shared_experts", "moe_num_shared_experts"],
 }
-_ONLY = {"hidden_act": ("silu", "swish"), "topk_method": ("noaux_tc",)}
-_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_ALLOWED_VALUES: dict[str, list[Any]] = {"hidden_act": ["silu", "swish"], "topk_method": ["noaux_tc"]}
+
+# A multimodal model keeps its language model under these keys, which may be nested.
+_LANGUAGE_MODEL_KEYS = ("thinker_config", "text_config", "language_config", "llm_config")
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    family: Family
+    spec: MoESpec  # in the default weight format
+    settings: dict[str, Any]  # of the language model
 
 
 def read_spec(file: File, name: str, layer: int | None) -> MoESpec:
     """The spec, in the weight format that the config declares."""
-    _, spec, config = read_config(file, name, layer)
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    quantization = config.get("quantization_config")
-    method = quantization.get("quant_method", "an unnamed method") if isinstance(quantization, dict) else quantization
-    if method == "mxfp4" or config.get("expert_dtype") == "fp4":
-        return replace(spec, weights="mxfp4")
-    spec = replace(spec, weights=_DTYPES.get(str(dtype), spec.weights))
-    if unknown := method or (str(dtype) not in _DTYPES and dtype):
-        warnings.warn(f"{file.name}: vklab has no {unknown} weights, so this spec says {spec.weights}", stacklevel=3)
-    return spec
+    config = read_config(file, name, layer)
+    return replace(config.spec, weights=declared_format(config.settings, file.name))
 
 
-def read_config(file: File, name: str, layer: int | None) -> tuple[Family, MoESpec, dict[str, Any]]:
-    """The model's family, its spec in the default weight format, and the language model's settings."""
-    config = file.read_json()
-    text = config.get("text_config")
-    config = {
-        key: value
-        for part in (config, text if isinstance(text, dict) else {})
-        for key, value in part.items()
-        if value is not None
-    }
-    with file.blamed():
-        family = find_family(BY_MODEL_TYPE, _value(config, "model_type"), _mentions_experts(config))
-        layers = _value(config, "num_hidden_layers", default=len(_blocks(config)) or None)
-        layers = check_int("num_hidden_layers", layers, 1, MAX_LAYERS)
-        _obstacle(config, 0)  # checks the keys that it reads
-    layer = choose_layer(layer, layers, partial(_obstacle, config))
-    with file.blamed():
-        return family, _spec(config, family, name, layer), config
+def read_config(file: File, name: str, layer: int | None) -> LayerConfig:
+    """What config.json says about a layer, or for None about the first with a learned router."""
+    settings = _language_model(file.read_json())
+    with file.named_in_errors():
+        family = find_family(BY_MODEL_TYPE, _value(settings, ["model_type"]), _has_experts(settings))
+        layer_count = _layer_count(settings)
+        _obstacle(settings, 0)  # raises for a malformed key here, where the error names the file
+    layer = choose_layer(layer, layer_count, partial(_obstacle, settings))
+    with file.named_in_errors():
+        return LayerConfig(family, _spec(settings, family, name, layer), settings)
 
 
-def _mentions_experts(config: dict[str, Any]) -> bool:
-    blocks = _blocks(config)
-    if config.get("enable_moe_block") is False or (blocks and not any(blocks)):
+def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's settings, on top of those of the models that hold it. Null counts as not set."""
+    settings = {key: value for key, value in config.items() if value is not None}
+    for key in _LANGUAGE_MODEL_KEYS:
+        if isinstance(config.get(key), dict):
+            return settings | _language_model(config[key])
+    return settings
+
+
+def _value(settings: dict[str, Any], keys: list[str], default: Any = None) -> Any:
+    """The value that goes by any of these keys. Without a default, it must be there."""
+    present = [key for key in keys if key in settings]
+    if not present:
+        if default is None:
+            raise ValueError(f"{' or '.join(keys)} is missing")
+        return default
+    value = settings[present[0]]
+    if any(settings[key] != value for key in present[1:]):
+        raise ValueError(f"{' and '.join(present)} disagree")
+    return value
+
+
+def _has_experts(settings: dict[str, Any]) -> bool:
+    """Tells a dense model from a MoE model, also of a family that vklab does not know."""
+    if settings.get("enable_moe_block") is False:
         return False
-    if counts := [config[key] for key in _KEYS["experts"].split() if key in config]:
+    nemotron_layers = _nemotron_layers(settings)
+    if nemotron_layers and not any(nemotron_layers):
+        return False
+    counts = [settings[key] for key in _KEYS["experts"] if key in settings]
+    if counts:
         return any(counts)
-    return any(
-        _mentions_experts(value) if isinstance(value, dict) else value and re.search("expert|moe", key)
-        for key, value in config.items()
-    )
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            if _has_experts(value):
+                return True
+        elif value and re.search("expert|moe", key):
+            return True
+    return False
 
 
-def _value(config: dict[str, Any], keys: str, default: Any = None) -> Any:
-    """The value that goes by any of these names. Without a default, it must be there."""
-    found = {key: config[key] for key in keys.split() if key in config}
-    if (first := next(iter(found.values()), default)) is None:
-        raise ValueError(f"{' or '.join(keys.split())} is missing")
-    if any(value != first for value in found.values()):
-        raise ValueError(f"{' and '.join(found)} disagree")
-    return first
+def _spec(settings: dict[str, Any], family: Family, name: str, layer: int) -> MoESpec:
+    for key, choices in (_ALLOWED_VALUES | family.allowed_values).items():
+        if key in settings:
+            check_choice(key, settings[key], choices)
+    refuse_latent_experts(settings)
 
-
-def _spec(config: dict[str, Any], family: Family, name: str, layer: int) -> MoESpec:
-    for key, choices in (_ONLY | family.only).items():
-        check_choice(key, config.get(key, choices[0]), choices)
-    refuse_latent_experts(config)
-    keys = _KEYS | ({"d_ff": "intermediate_size"} if family.one_width else {})
-    given = [field for field in family.reads.split() if config.keys() & keys[field].split()]
+    keys = _KEYS | {"d_ff": [family.d_ff_key]}
+    given = [field for field in family.optional if any(key in settings for key in keys[field])]
     fields = dict(family.spec)
-    for field in ("experts", "top_k", "d_model", "d_ff", *family.needs.split(), *given):
-        value = _value(config, keys[field])
-        fields[field] = value[layer] if isinstance(value, list) and layer < len(value) else value  # one for each layer
+    for field in ["experts", "top_k", "d_model", "d_ff", *family.required, *given]:
+        value = _value(settings, keys[field])
+        if isinstance(value, list) and layer < len(value):  # it has a value for each layer
+            value = value[layer]
+        fields[field] = value
     if fields.get("gating") == "sqrtsoftplus":
         fields["gating"] = "sqrt_softplus"
-    if "topk_method" in family.only:  # DeepSeek-V2 takes each group's best expert, or ignores its groups
-        is_grouped = config.get("topk_method") == "group_limited_greedy"
-        fields |= {"group_top_k": 1} if is_grouped else {"groups": 1, "groups_kept": 1}
+    if family is BY_MODEL_TYPE["deepseek_v2"]:
+        if settings.get("topk_method") == "group_limited_greedy":
+            fields["group_top_k"] = 1  # a group's score is that of its best expert
+        else:
+            fields.update(groups=1, groups_kept=1)
+
     try:
         return MoESpec(name=name, **fields)
     except (TypeError, ValueError) as error:
-        culprit = [key for key in keys.get(str(error).split()[0], "").split() if key in config]
-        raise ValueError(f"{error} (set by {culprit[0]})" if culprit else error) from None
+        field = str(error).split()[0]  # MoESpec's messages begin with the field
+        for key in keys.get(field, []):
+            if key in settings:
+                raise ValueError(f"{error} (set by {key})") from None
+        raise
 
 
-def _blocks(config: dict[str, Any]) -> list[bool]:
-    """In Nemotron, a layer is attention, Mamba or experts. This says which have experts."""
-    kinds = config.get("hybrid_override_pattern") or config.get("layers_block_type")
-    found = [kind in ("E", "moe") for kind in kinds] if isinstance(kinds, str | list) else []
-    return found if config.get("model_type") == "nemotron_h" else []
+def _layer_count(settings: dict[str, Any]) -> int:
+    nemotron_layers = _nemotron_layers(settings)
+    if nemotron_layers and "num_hidden_layers" not in settings:
+        count = len(nemotron_layers)
+    else:
+        count = _value(settings, ["num_hidden_layers"])
+    return check_int("num_hidden_layers", count, 1, MAX_LAYERS)
 
 
-def _obstacle(config: dict[str, Any], layer: int) -> str | None:
-    """Why a layer has no learned router, if it has none. Each family uses one or two of these keys."""
+def _nemotron_layers(settings: dict[str, Any]) -> list[bool]:
+    """Whether each layer has experts: a Nemotron layer is attention, Mamba or experts. Empty for other families."""
+    kinds = settings.get("hybrid_override_pattern") or settings.get("layers_block_type")
+    if settings.get("model_type") != "nemotron_h" or not isinstance(kinds, str | list):
+        return []
+    return [kind in ("E", "moe") for kind in kinds]
 
-    def count(keys: str, default: int, low: int = 0) -> int:
-        return check_int(" or ".join(config.keys() & keys.split()), _value(config, keys, default), low, MAX_LAYERS)
 
-    def listed(key: str, kind: type) -> list[Any]:
-        if not isinstance(value := config.get(key, []), list) or not all(isinstance(item, kind) for item in value):
-            raise ValueError(f"{key} must be a list of {kind.__name__}, not {value!r}")
-        return value
+def _obstacle(settings: dict[str, Any], layer: int) -> str | None:
+    """Why a layer has no learned router, or None if it has one. Each family uses one or two of these keys."""
+    kinds = _list_of(settings, "mlp_layer_types", str)
+    if kinds:
+        if layer >= len(kinds) or kinds[layer] == "dense":
+            return DENSE
+        return HASH_ROUTED if kinds[layer] == "hash_moe" else None
+    listed = _listed_moe_layers(settings)
+    if listed is not None:
+        return None if layer in listed else DENSE
+    is_dense = _is_dense_by_position(settings, layer)
+    if layer < _count(settings, ["num_hash_layers"], default=0):
+        return HASH_ROUTED
+    return DENSE if is_dense else None
 
-    if kinds := listed("mlp_layer_types", str):
-        return {"dense": DENSE, "hash_moe": HASH_ROUTED}.get(kinds[layer]) if layer < len(kinds) else DENSE
-    if isinstance(config.get("moe_layer_freq"), list):
-        return None if listed("moe_layer_freq", int)[layer : layer + 1] == [1] else DENSE
-    if blocks := _blocks(config):
-        return None if any(blocks[layer : layer + 1]) else DENSE
-    if "moe_layers" in config:
-        return None if layer in listed("moe_layers", int) else DENSE
-    is_dense = (
-        layer < count("first_k_dense_replace num_dense_layers moe_layer_start_index", 0),
-        0 <= count("moe_layer_end_index", -1, low=-1) < layer,
-        layer % count("moe_layer_freq", 1, low=1),
-        (layer + 1) % count("decoder_sparse_step moe_layer_interval interleave_moe_layer_step", 1, low=1),
-        layer in listed("mlp_only_layers", int),
+
+def _listed_moe_layers(settings: dict[str, Any]) -> list[int] | None:
+    """The layers with experts, if the config lists them."""
+    if isinstance(settings.get("moe_layer_freq"), list):
+        return [layer for layer, flag in enumerate(_list_of(settings, "moe_layer_freq", int)) if flag == 1]
+    nemotron_layers = _nemotron_layers(settings)
+    if nemotron_layers:
+        return [layer for layer, has_experts in enumerate(nemotron_layers) if has_experts]
+    if "moe_layers" in settings:
+        return _list_of(settings, "moe_layers", int)
+    return None
+
+
+def _is_dense_by_position(settings: dict[str, Any], layer: int) -> bool:
+    first = _count(settings, ["first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"], default=0)
+    last = _count(settings, ["moe_layer_end_index"], default=-1, low=-1)  # −1 stands for the model's last
+    period_from_0 = _count(settings, ["moe_layer_freq"], default=1, low=1)
+    period_from_1 = _count(
+        settings, ["decoder_sparse_step", "moe_layer_interval", "interleave_moe_layer_step"], default=1, low=1
     )
-    return HASH_ROUTED if layer < count("num_hash_layers", 0) else DENSE if any(is_dense) else None
+    dense_layers = _list_of(settings, "mlp_only_layers", int)
+    return (
+        layer < first
+        or 0 <= last < layer
+        or layer % period_from_0 != 0
+        or (layer + 1) % period_from_1 != 0
+        or layer in dense_layers
+    )
+
+
+def _count(settings: dict[str, Any], keys: list[str], default: int, low: int = 0) -> int:
+    name = " or ".join(key for key in keys if key in settings)
+    return check_int(name, _value(settings, keys, default), low, MAX_LAYERS)
+
+
+def _list_of(settings: dict[str, Any], key: str, kind: type) -> list[Any]:
+    value = settings.get(key, [])
+    if not isinstance(value, list) or not all(isinstance(item, kind) for item in value):
+        raise ValueError(f"{key} must be a list of {kind.__name__}, not {value!r}")
+    return value

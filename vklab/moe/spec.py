@@ -1,6 +1,6 @@
 """The shape and arithmetic of a MoE layer, as plain data."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from vklab.arguments import check_bool, check_choice, check_float, check_int
 from vklab.moe.formats import GGML_FORMATS
@@ -118,6 +118,12 @@ class MoESpec:
     def expert_bytes(self) -> int:
         """The size of one expert's matrices in a GGUF file."""
         return sum(GGML_FORMATS[format].bytes_for(self.d_model * self.d_ff) for format in self.matrix_formats.values())
+
+    def with_formats(self, gate: str, up: str, down: str) -> "MoESpec":
+        """A copy with these formats. It overrides `weights` only for a matrix whose format differs."""
+        up_weights = None if up == gate else up
+        down_weights = None if down == gate else down
+        return replace(self, weights=gate, up_weights=up_weights, down_weights=down_weights)
 
     def flops(self, tokens: int) -> int:
         """The multiplications and additions of the router and the chosen experts."""
