@@ -14,9 +14,12 @@ _DLPACK_CPU = 1
 
 
 def split_words(line: str) -> list[str]:
-    """As a shell does. Where backslashes divide paths, they stay."""
+    """Split a command line as a shell does. On Windows, backslashes divide paths and so escape nothing."""
     lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", lexer.escape.replace(os.sep, "")
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if os.sep == "\\":
+        lexer.escape = ""
     return list(lexer)
 
 
@@ -31,11 +34,11 @@ def check_int(name: str, value: Any, low: int, high: int) -> int:
 def check_float(name: str, value: Any, above: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not (above < float(value) and abs(float(value)) < _FLOAT32_MAX):
-        raise ValueError(
-            f"{name} must be a finite f32{f' and above {above:g}' if above > -math.inf else ''}, not {value}"
-        )
-    return float(value)
+    number = float(value)
+    if number > above and abs(number) < _FLOAT32_MAX:
+        return number
+    bound = "" if above == -math.inf else f" and above {above:g}"
+    raise ValueError(f"{name} must be a finite f32{bound}, not {value}")
 
 
 def check_bool(name: str, value: Any) -> bool:
@@ -45,28 +48,38 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    # An array would be compared by element, and a list cannot be looked up in a dict.
     if isinstance(value, np.ndarray) or value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}")
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """From an array, nested lists, or any object with DLPack, such as a torch tensor. An array is not copied."""
-    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
-        try:
-            return np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return _from_dlpack(name, value)
     try:
-        return np.from_dlpack(value, device=None if value.__dlpack_device__()[0] == _DLPACK_CPU else "cpu")
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def _from_dlpack(name: str, value: Any) -> np.ndarray:
+    try:
+        device_type, _ = value.__dlpack_device__()
+        if device_type == _DLPACK_CPU:
+            return np.from_dlpack(value)
+        return np.from_dlpack(value, device="cpu")
     except (BufferError, RuntimeError, TypeError) as error:
         raise TypeError(f"{name} cannot be read ({error}); pass a detached float32 tensor on the CPU") from None
 
 
 def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool = False) -> np.ndarray:
-    """Return `value` as an array of real numbers with the axes of one of `layouts`. An array is not copied."""
+    """`value` as an array of real numbers with the axes of one of `layouts`. An array is not copied."""
     array = as_array(name, value)
-    if array.dtype.kind not in ("iu" if integer else "iuf"):
-        raise TypeError(f"{name} must hold {'integers' if integer else 'real numbers'}, not {array.dtype}")
+    if integer and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if layouts and array.ndim not in [len(axes) for axes in layouts]:
         expected = " or ".join(f"[{', '.join(axes)}]" for axes in layouts)
         raise ValueError(f"{name} must have shape {expected}, not {list(array.shape)}")

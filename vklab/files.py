@@ -1,6 +1,5 @@
 """Users' paths, and files that are replaced whole or not at all."""
 
-import itertools
 import os
 import shutil
 import uuid
@@ -14,11 +13,11 @@ FilePath = str | os.PathLike[str]
 def check_path(name: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not {type(path).__name__}")
-    return Path(os.path.expanduser(path))  # which, unlike Path's, leaves an unknown ~name as it is
+    return Path(os.path.expanduser(path))  # Path.expanduser would raise for an unknown ~name
 
 
 def check_writable(path: Path) -> Path:
-    """Returns the file itself, if `path` is a link."""
+    """Raise unless a file can be written at `path`. Returns the path with its links resolved."""
     path = path.resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
@@ -30,23 +29,38 @@ def check_writable(path: Path) -> Path:
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[FilePath | None]) -> None:
-    """Before any work: each output can be written, and is neither an input nor another output."""
+    """Call before any work: each output can be written, and is neither an input nor another output."""
     taken = [check_path("each input", each).resolve() for each in inputs if each]
-    for path in map(check_writable, filter(None, outputs)):
-        if any(path == other or (path.exists() and other.exists() and path.samefile(other)) for other in taken):
+    for output in outputs:
+        if output is None:
+            continue
+        path = check_writable(output)
+        if any(_is_same_file(path, other) for other in taken):
             raise ValueError(f"{path} is named twice, and would be overwritten")
         taken.append(path)
 
 
+def _is_same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)  # also for hard links, and where names ignore case
+    return first == second
+
+
 def move_aside(path: Path) -> Path | None:
-    """If there is a file, rename it from results.csv to the first free one of results.old.csv, results.old2.csv, …"""
-    if not (path := path.resolve()).exists():
+    """Rename results.csv to the first free one of results.old.csv, results.old2.csv, … None if there is no file."""
+    path = path.resolve()
+    if not path.exists():
         return None
-    names = (path.with_stem(f"{path.stem}.old{count if count > 1 else ''}") for count in itertools.count(1))
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    target = path.with_stem(f"{path.stem}.old")
+    number = 1
+    while os.path.lexists(target):
+        number += 1
+        target = path.with_stem(f"{path.stem}.old{number}")
+    return path.rename(target)
 
 
 def replace_file(path: Path, text: str) -> None:
+    """Write `text` as UTF-8. A failure or a crash leaves the old file as it was."""
     path = check_writable(path)
     draft = path.with_name(f".vklab-{uuid.uuid4().hex}.tmp")
     try:

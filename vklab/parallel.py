@@ -8,13 +8,18 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MAX_THREADS = 16
+
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    """The results, in order. An error cancels the calls that have not started."""
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+    is_interrupted = False
     try:
-        results = list(pool.map(function, items))
-    except BaseException as error:
-        pool.shutdown(wait=not isinstance(error, KeyboardInterrupt), cancel_futures=True)  # a compile takes seconds
+        return list(pool.map(function, items))
+    except KeyboardInterrupt:
+        is_interrupted = True
         raise
-    pool.shutdown()
-    return results
+    finally:
+        # Ctrl-C does not wait for the calls that are running: a compile can take seconds.
+        pool.shutdown(wait=not is_interrupted, cancel_futures=True)

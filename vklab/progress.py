@@ -7,5 +7,9 @@ from tqdm import tqdm
 
 
 def progress_bar(iterable: Any = None, **options: Any) -> Any:
-    """It is text in a notebook too, since a saved widget turns into an error. There stderr would be shown in red."""
-    return tqdm(iterable, delay=2, leave=False, file=sys.stdout if "ipykernel" in sys.modules else None, **options)
+    """A tqdm bar that appears after two seconds.
+
+    It is text in a notebook too, since a saved widget turns into an error. There it goes to stdout, as stderr is red.
+    """
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    return tqdm(iterable, delay=2, leave=False, file=stream, **options)

@@ -7,13 +7,11 @@ import pytest
 
 import vklab
 from vklab import MoESpec
-from vklab.bench.sizes import Method
-from vklab.bench.workload import Workload
 from vklab.moe import reference
 from vklab.moe.accuracy import judge, relative_error, routing_fault
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import random_quantized
-from vklab.moe.routing import check_forced_routing, check_routing, most_repeats
+from vklab.moe.routing import check_forced_routing, check_routing, make_inputs, make_logits, make_routers, most_repeats
 from vklab.moe.weights import random_weights
 
 # A uniform quantizer's error on normal weights, with a little room.
@@ -161,9 +159,14 @@ def test_routing_may_differ_only_in_a_near_tie():
 
 
 def loads(alone, routing, tokens=2000):
-    workload = Workload(MoESpec(32, 2, 128, 8), check_routing(MoESpec(32, 2, 128, 8), routing), 0, Method(layers=1))
-    logits = workload.logits(tokens) if alone else workload.x(tokens) @ workload.routers[0].T
-    return reference.topk_moe(workload.spec, logits)[0]
+    spec = MoESpec(32, 2, 128, 8)
+    routing = check_routing(spec, routing)
+    if alone:
+        logits = make_logits(spec, routing, tokens, seed=0)
+    else:
+        (router,) = make_routers(spec, routing, count=1, seed=0)
+        logits = make_inputs(spec, routing, router, tokens, seed=0) @ router.T
+    return reference.topk_moe(spec, logits)[0]
 
 
 @pytest.mark.parametrize("alone", [False, True], ids=["in a layer", "an op alone"])

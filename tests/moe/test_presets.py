@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from vklab.moe.presets import PRESETS, preset
+from vklab import preset
+from vklab.moe.presets import PRESETS
 
 # MoE layers, and the billions of parameters that the makers publish: in all, and active for a token.
 PUBLISHED = {

@@ -1,7 +1,7 @@
 """The weight formats: ggml's blocks, and what the kernels need to know of each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 import gguf
@@ -17,22 +17,39 @@ MAX_MXFP4_SCALE_BYTE = 240
 
 @dataclass(frozen=True)
 class Format:
-    """One weight format. Its twin in GLSL is shaders/formats/<name>.glsl."""
+    """One weight format. Its twin in GLSL is shaders/formats/<name>.glsl.
+
+    Attributes:
+        ggml_type: Gives the name, the size of a block and the decoder.
+        code_bits: Bits per weight in the planes of codes.
+        split: Takes blocks apart into planes.
+        fine_bytes: Bytes per 64 weights in the plane of fine scales.
+        coarse_bytes: Bytes per block in the plane of coarse scales.
+        weights_per_scale: How many consecutive weights share a scale, 16 or 32. The int8 kernels sum that many.
+        units: The byte offsets in a block of the f16 numbers that its weights are proportional to.
+        half_peak: The f16 kernels scale a strip's largest weight to just below this; None leaves it as it is. It is
+            low where they read codes as tiny f16 numbers, because the scale that makes up for that must fit f16 too.
+        has_codebook: Its codes are indices into a codebook.
+        can_encode: Whether `encode` works.
+        encoder: From float32 [blocks, weights] to uint8 [blocks, bytes], where the gguf package has no encoder.
+    """
 
     ggml_type: GGMLType
-    code_bits: int  # per weight
+    code_bits: int
     split: Callable[[np.ndarray], planes.Planes]
-    fine_bytes: int = 0  # per 64 weights
-    coarse_bytes: int = 0  # per block
-    encoder: Callable[[np.ndarray], np.ndarray] | None = None  # where the gguf package has none
-    half_peak: float | None = 2.0**14  # f16 kernels scale the largest weight to just below this; None leaves it
-    units: tuple[int, ...] = (0,)  # where a block has the f16 numbers that its weights are proportional to
-    can_encode: bool = True
+    _: KW_ONLY
+    fine_bytes: int = 0
+    coarse_bytes: int = 0
+    weights_per_scale: int = 32
+    units: tuple[int, ...] = (0,)
+    half_peak: float | None = 2.0**14
     has_codebook: bool = False
-    weights_per_scale: int = 32  # 16 or 32 consecutive weights share a scale
+    can_encode: bool = True
+    encoder: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def block(self) -> int:
+        """The weights in a block."""
         return gguf.GGML_QUANT_SIZES[self.ggml_type][0]
 
     @property
@@ -42,7 +59,9 @@ class Format:
     @property
     def codebook(self) -> np.ndarray:
         """float16 [entries, weights]. Empty for a format that has none."""
-        return codebooks.codebook(self.ggml_type.name) if self.has_codebook else np.empty((0, 0), np.float16)
+        if not self.has_codebook:
+            return np.empty((0, 0), np.float16)
+        return codebooks.codebook(self.ggml_type.name)
 
     @property
     def defines(self) -> dict[str, int]:
@@ -76,86 +95,73 @@ class Format:
 
 
 def _with_scale(ggml_type: GGMLType, bits: int, half_peak: float) -> Format:
-    return Format(ggml_type, bits, partial(planes.split_with_scale, bits=bits), 4, half_peak=half_peak)
+    """Q4_0 and Q5_0."""
+    return Format(ggml_type, bits, partial(planes.split_with_scale, bits=bits), fine_bytes=4, half_peak=half_peak)
 
 
 def _with_offset(ggml_type: GGMLType, bits: int) -> Format:
+    """Q4_1 and Q5_1."""
     split = partial(planes.split_with_offset, bits=bits)
-    return Format(ggml_type, bits, split, coarse_bytes=4, half_peak=2.0 ** (bits - 9), units=(0, 2))
+    return Format(ggml_type, bits, split, coarse_bytes=4, units=(0, 2), half_peak=2.0 ** (bits - 9))
 
 
 def _k_with_minimum(ggml_type: GGMLType, bits: int) -> Format:
-    encoder = partial(k_quants.encode_with_minimum, bits=bits)
-    return Format(ggml_type, bits, partial(planes.split_k, bits=bits), 4, 4, encoder, 2.0 ** (bits - 9), units=(0, 2))
+    """Q4_K and Q5_K."""
+    return Format(
+        ggml_type,
+        bits,
+        partial(planes.split_k, bits=bits),
+        fine_bytes=4,
+        coarse_bytes=4,
+        units=(0, 2),
+        half_peak=2.0 ** (bits - 9),
+        encoder=partial(k_quants.encode_with_minimum, bits=bits),
+    )
 
 
-def _no_kernels(blocks: np.ndarray) -> planes.Planes:
+_k_with_runs_of_16 = partial(Format, fine_bytes=4, coarse_bytes=4, weights_per_scale=16)
+_with_codebook = partial(Format, has_codebook=True, can_encode=False, half_peak=8.0)
+
+_KERNEL_FORMATS = (
+    Format(GGMLType.F32, 32, planes.split_f32, units=()),
+    Format(GGMLType.F16, 16, planes.split_f16, units=(), half_peak=None),
+    Format(GGMLType.BF16, 16, planes.split_bf16, units=()),
+    Format(GGMLType.Q8_0, 8, planes.split_q8_0, fine_bytes=4, half_peak=2.0**-2),
+    _k_with_runs_of_16(
+        GGMLType.Q6_K, 6, planes.split_q6_k, units=(208,), half_peak=2.0**-4, encoder=k_quants.encode_q6_k
+    ),
+    _with_offset(GGMLType.Q5_1, 5),
+    _k_with_minimum(GGMLType.Q5_K, 5),
+    _with_scale(GGMLType.Q5_0, 5, half_peak=2.0**-5),
+    _with_offset(GGMLType.Q4_1, 4),
+    _k_with_minimum(GGMLType.Q4_K, 4),
+    _with_scale(GGMLType.Q4_0, 4, half_peak=2.0**-6),
+    Format(GGMLType.MXFP4, 4, planes.split_mxfp4, fine_bytes=2, units=(), half_peak=8.0),
+    _k_with_runs_of_16(GGMLType.Q3_K, 3, planes.split_q3_k, units=(108,), half_peak=2.0**-7, can_encode=False),
+    _k_with_runs_of_16(GGMLType.Q2_K, 2, planes.split_q2_k, units=(80, 82), half_peak=2.0**-7, can_encode=False),
+    _with_codebook(GGMLType.IQ4_NL, 4, codebooks.split_iq4_nl, fine_bytes=4),
+    _with_codebook(GGMLType.IQ4_XS, 4, codebooks.split_iq4_xs, fine_bytes=2, coarse_bytes=2),
+    _with_codebook(GGMLType.IQ3_S, 3, codebooks.split_iq3_s, fine_bytes=4, coarse_bytes=2),
+    _with_codebook(GGMLType.IQ3_XXS, 3, codebooks.split_iq3_xxs, fine_bytes=2, coarse_bytes=2),
+    _with_codebook(GGMLType.IQ2_S, 2, codebooks.split_iq2_s, fine_bytes=4, coarse_bytes=2, weights_per_scale=16),
+    _with_codebook(GGMLType.IQ2_XS, 2, codebooks.split_iq2_xs, fine_bytes=4, coarse_bytes=2, weights_per_scale=16),
+    _with_codebook(GGMLType.IQ2_XXS, 2, codebooks.split_iq2_xxs, fine_bytes=2, coarse_bytes=2),
+)
+
+
+def _refuse_to_split(blocks: np.ndarray) -> planes.Planes:
     raise Unsupported("vklab's kernels do not read this format")
 
 
-_with_codebook = partial(Format, can_encode=False, has_codebook=True, half_peak=8.0)
+def _formats_without_kernels() -> dict[str, Format]:
+    formats = {}
+    for ggml_type, (block, _) in gguf.GGML_QUANT_SIZES.items():
+        name = ggml_type.name.lower()
+        is_for_weights = block > 1 and name not in ("q8_1", "q8_k")  # those two are for activations
+        if is_for_weights and name not in FORMATS:
+            formats[name] = Format(ggml_type, 0, _refuse_to_split, units=(), can_encode=False)
+    return formats
 
-# Where the kernels read codes as tiny f16 numbers, the scale that makes up for it must fit f16: hence a low half_peak.
-FORMATS = {
-    format.ggml_type.name.lower(): format
-    for format in (
-        Format(GGMLType.F32, 32, planes.split_f32, units=()),
-        Format(GGMLType.F16, 16, planes.split_f16, half_peak=None, units=()),
-        Format(GGMLType.BF16, 16, planes.split_bf16, units=()),
-        Format(GGMLType.Q8_0, 8, planes.split_q8_0, 4, half_peak=2.0**-2),
-        Format(
-            GGMLType.Q6_K,
-            6,
-            planes.split_q6_k,
-            4,
-            4,
-            k_quants.encode_q6_k,
-            half_peak=2.0**-4,
-            units=(208,),
-            weights_per_scale=16,
-        ),
-        _with_offset(GGMLType.Q5_1, 5),
-        _k_with_minimum(GGMLType.Q5_K, 5),
-        _with_scale(GGMLType.Q5_0, 5, half_peak=2.0**-5),
-        _with_offset(GGMLType.Q4_1, 4),
-        _k_with_minimum(GGMLType.Q4_K, 4),
-        _with_scale(GGMLType.Q4_0, 4, half_peak=2.0**-6),
-        Format(GGMLType.MXFP4, 4, planes.split_mxfp4, 2, half_peak=8.0, units=()),
-        Format(
-            GGMLType.Q3_K,
-            3,
-            planes.split_q3_k,
-            4,
-            4,
-            half_peak=2.0**-7,
-            units=(108,),
-            can_encode=False,
-            weights_per_scale=16,
-        ),
-        Format(
-            GGMLType.Q2_K,
-            2,
-            planes.split_q2_k,
-            4,
-            4,
-            half_peak=2.0**-7,
-            units=(80, 82),
-            can_encode=False,
-            weights_per_scale=16,
-        ),
-        _with_codebook(GGMLType.IQ4_NL, 4, codebooks.split_iq4_nl, 4),
-        _with_codebook(GGMLType.IQ4_XS, 4, codebooks.split_iq4_xs, 2, 2),
-        _with_codebook(GGMLType.IQ3_S, 3, codebooks.split_iq3_s, 4, 2),
-        _with_codebook(GGMLType.IQ3_XXS, 3, codebooks.split_iq3_xxs, 2, 2),
-        _with_codebook(GGMLType.IQ2_S, 2, codebooks.split_iq2_s, 4, 2, weights_per_scale=16),
-        _with_codebook(GGMLType.IQ2_XS, 2, codebooks.split_iq2_xs, 4, 2, weights_per_scale=16),
-        _with_codebook(GGMLType.IQ2_XXS, 2, codebooks.split_iq2_xxs, 2, 2),
-    )
-}
 
-# With those that only the ggml engine runs. Q8_1 and Q8_K are for activations.
-GGML_FORMATS = FORMATS | {
-    type.name.lower(): Format(type, 0, _no_kernels, units=(), can_encode=False)
-    for type, (block, _) in gguf.GGML_QUANT_SIZES.items()
-    if block > 1 and type.name.lower() not in (*FORMATS, "q8_1", "q8_k")
-}
+FORMATS = {format.ggml_type.name.lower(): format for format in _KERNEL_FORMATS}  # those that vklab's kernels run
+GGML_FORMATS = FORMATS | _formats_without_kernels()  # all that a spec or a GGUF file may name

@@ -1,10 +1,11 @@
-"""Take ggml's blocks apart, without loss, into planes of codes and scales. Each `split_…` takes a row per block."""
+"""Take ggml's blocks apart, without loss, into planes of codes and scales.
+
+Each `split_…` takes uint8 [blocks, bytes]. Its docstring has the fields of a block, in their order.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
-
-from vklab.moe import k_quants
 
 
 class Planes(NamedTuple):
@@ -25,69 +26,100 @@ def magnitude(blocks: np.ndarray, offset: int) -> np.ndarray:
 def unpack(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """ggml's packing: each `run` bytes hold `run` weights in their lowest `bits`, the next `run` above, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
+    fields = data.reshape(len(data), -1, 1, run) >> shifts
+    mask = (1 << bits) - 1
+    return (fields & mask).reshape(len(data), -1)
 
 
 def split_f32(blocks: np.ndarray) -> Planes:
-    return Planes(blocks.view(np.uint32), np.abs(blocks.view(np.float32)))
+    return Planes(codes=blocks.view(np.uint32), peaks=np.abs(blocks.view(np.float32)))
 
 
 def split_f16(blocks: np.ndarray) -> Planes:
-    return Planes(blocks.view(np.uint16), (blocks.view(np.uint16) & 0x7FFF).view(np.float16))
+    codes = blocks.view(np.uint16)
+    unsigned = codes & 0x7FFF  # quicker than np.abs on float16
+    return Planes(codes, peaks=unsigned.view(np.float16))
 
 
 def split_bf16(blocks: np.ndarray) -> Planes:
     codes = blocks.view(np.uint16)
-    return Planes(codes, ((codes & 0x7FFF).astype(np.uint32) << 16).view(np.float32))
+    unsigned = (codes & 0x7FFF).astype(np.uint32)
+    return Planes(codes, peaks=(unsigned << 16).view(np.float32))
 
 
 def split_q8_0(blocks: np.ndarray) -> Planes:
-    return Planes(blocks[:, 2:] ^ 0x80, 128 * magnitude(blocks, 0), blocks[:, :2])
+    """An f16 scale, then 32 signed bytes. Flipping the sign bit adds 128, which makes them unsigned."""
+    return Planes(codes=blocks[:, 2:] ^ 0x80, peaks=128 * magnitude(blocks, 0), fine=blocks[:, :2])
 
 
 def _codes_of_32(blocks: np.ndarray, bits: int) -> np.ndarray:
     """Q4_0, Q4_1, Q5_0 and Q5_1 end in 16 bytes of nibbles. Fifth bits come just before."""
-    codes = unpack(blocks[:, -16:], 4, 16)
-    return codes | unpack(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes
+    codes = unpack(blocks[:, -16:], bits=4, run=16)
+    if bits == 5:
+        codes |= unpack(blocks[:, -20:-16], bits=1, run=1) << 4
+    return codes
 
 
 def split_with_scale(blocks: np.ndarray, bits: int) -> Planes:
-    """Q4_0 and Q5_0."""
-    return Planes(_codes_of_32(blocks, bits), (1 << bits - 1) * magnitude(blocks, 0), blocks[:, :2])
+    """Q4_0 and Q5_0: an f16 scale, then the codes."""
+    peaks = 2 ** (bits - 1) * magnitude(blocks, 0)
+    return Planes(_codes_of_32(blocks, bits), peaks, fine=blocks[:, :2])
 
 
 def split_with_offset(blocks: np.ndarray, bits: int) -> Planes:
-    """Q4_1 and Q5_1."""
-    peaks = (1 << bits) * magnitude(blocks, 0) + magnitude(blocks, 2)
+    """Q4_1 and Q5_1: an f16 scale, an f16 offset, then the codes."""
+    peaks = 2**bits * magnitude(blocks, 0) + magnitude(blocks, 2)
     return Planes(_codes_of_32(blocks, bits), peaks, coarse=blocks[:, :4])
 
 
 def split_mxfp4(blocks: np.ndarray) -> Planes:
-    return Planes(unpack(blocks[:, 1:], 4, 16), np.ldexp(6.0, blocks[:, :1].astype(np.int32) - 127), blocks[:, :1])
+    """A byte of exponent, then 32 floats of 4 bits, of which the largest is 6."""
+    exponents = blocks[:, :1]
+    peaks = np.ldexp(6.0, exponents.astype(np.int32) - 127)
+    return Planes(unpack(blocks[:, 1:], bits=4, run=16), peaks, fine=exponents)
 
 
 def split_q2_k(blocks: np.ndarray) -> Planes:
     """Sixteen bytes of 4-bit scale and minimum, the codes, then an f16 unit for scales and one for minimums."""
+    codes = unpack(blocks[:, 16:80], bits=2, run=32)
     peaks = 15 * (4 * magnitude(blocks, 80) + magnitude(blocks, 82))
-    return Planes(unpack(blocks[:, 16:80], 2, 32), peaks, blocks[:, :16], blocks[:, 80:])
+    return Planes(codes, peaks, fine=blocks[:, :16], coarse=blocks[:, 80:])
 
 
 def split_q3_k(blocks: np.ndarray) -> Planes:
     """Third bits, low bits, sixteen 6-bit scales and their f16 unit. The scales become signed bytes, as in Q6_K."""
-    codes = unpack(blocks[:, 32:96], 2, 32) | unpack(blocks[:, :32], 1, 32) << 2
-    scales = (unpack(blocks[:, 96:104], 4, 8) | unpack(blocks[:, 104:108], 2, 4) << 4) - np.uint8(32)
-    return Planes(codes, 32 * 4 * magnitude(blocks, 108), scales, np.tile(blocks[:, 108:], 2))
+    codes = unpack(blocks[:, 32:96], bits=2, run=32)
+    codes |= unpack(blocks[:, :32], bits=1, run=32) << 2
+    scales = unpack(blocks[:, 96:104], bits=4, run=8)
+    scales |= unpack(blocks[:, 104:108], bits=2, run=4) << 4
+    peaks = 32 * 4 * magnitude(blocks, 108)
+    return Planes(codes, peaks, fine=scales - np.uint8(32), coarse=np.tile(blocks[:, 108:], 2))
 
 
 def split_k(blocks: np.ndarray, bits: int) -> Planes:
-    """Q4_K and Q5_K: f16 units for scale and minimum, eight 6-bit multiples of each, then the codes."""
-    codes = unpack(blocks[:, -128:], 4, 32)
+    """Q4_K and Q5_K: f16 units for scale and minimum, eight 6-bit multiples of each, any fifth bits, then nibbles."""
+    codes = unpack(blocks[:, -128:], bits=4, run=32)
     if bits == 5:
-        codes |= unpack(blocks[:, 16:48], 1, 32) << 4
-    peaks = 63 * ((1 << bits) * magnitude(blocks, 0) + magnitude(blocks, 2))
-    return Planes(codes, peaks, k_quants.unpack_multiples(blocks[:, 4:16]), blocks[:, :4])
+        codes |= unpack(blocks[:, 16:48], bits=1, run=32) << 4
+    peaks = 63 * (2**bits * magnitude(blocks, 0) + magnitude(blocks, 2))
+    return Planes(codes, peaks, fine=_unpack_multiples(blocks[:, 4:16]), coarse=blocks[:, :4])
+
+
+def _unpack_multiples(packed: np.ndarray) -> np.ndarray:
+    """The 12 scale bytes of Q4_K and Q5_K → uint8 [blocks, 16]: scale, minimum, scale, minimum…
+
+    Bytes 0–3 hold the first four scales, and bytes 4–7 the first four minimums. The other four of each have their low
+    nibble in bytes 8–11, and their two high bits at the top of the bytes of the first four.
+    """
+    scale_bytes, minimum_bytes, nibbles = np.split(packed, 3, axis=1)
+    scales = np.hstack([scale_bytes & 63, (nibbles & 15) | (scale_bytes >> 6 << 4)])
+    minimums = np.hstack([minimum_bytes & 63, (nibbles >> 4) | (minimum_bytes >> 6 << 4)])
+    return np.stack([scales, minimums], axis=-1).reshape(len(packed), 16)
 
 
 def split_q6_k(blocks: np.ndarray) -> Planes:
-    codes = unpack(blocks[:, :128], 4, 64) | unpack(blocks[:, 128:192], 2, 32) << 4
-    return Planes(codes, 128 * 32 * magnitude(blocks, 208), blocks[:, 192:208], np.tile(blocks[:, 208:], 2))
+    """Nibbles, two more bits of each code, sixteen signed bytes of scale, then their f16 unit."""
+    codes = unpack(blocks[:, :128], bits=4, run=64)
+    codes |= unpack(blocks[:, 128:192], bits=2, run=32) << 4
+    peaks = 128 * 32 * magnitude(blocks, 208)
+    return Planes(codes, peaks, fine=blocks[:, 192:208], coarse=np.tile(blocks[:, 208:], 2))

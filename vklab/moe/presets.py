@@ -11,6 +11,7 @@ _BIASED_SIGMOID: dict[str, Any] = dict(gating="sigmoid", selection_bias=True, sh
 _DEEPSEEK_V4: dict[str, Any] = _BIASED_SIGMOID | dict(gating="sqrt_softplus", activation="swiglu_clamped")
 _LLAMA_4: dict[str, Any] = dict(gating="sigmoid", renormalize=False, weight_on_input=True, shared_experts=1)
 
+# Each begins with experts, top_k, d_model, d_ff and the format.
 PRESETS = {
     spec.name: spec
     for spec in (
@@ -33,6 +34,11 @@ PRESETS = {
 
 
 def preset(name: str, **changes: Any) -> MoESpec:
-    """A model's spec, such as `preset("granite-3b")` or `preset("granite-3b", weights="f16")`."""
+    """A published model's spec, such as `preset("granite-3b")` or `preset("granite-3b", weights="f16")`.
+
+    Args:
+        name: One of the presets in docs/models.md. The error for any other name lists them.
+        **changes: New values for any fields of `MoESpec`.
+    """
     check_choice("name", name, PRESETS)
     return replace(PRESETS[name], **changes)

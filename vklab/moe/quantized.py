@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
 
 BAND = 64  # rows
-_POOLED_FROM = 1 << 24  # weights
+_MIN_POOLED_WEIGHTS = 1 << 24
+_SPREAD_RANGE = (0.5, 1.43)  # of random blocks, relative to the whole. Its mean square is 1.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,8 +23,8 @@ class Quantized:
     """Expert matrices as a GGUF file stores them. Make one with `quantize` or `Quantized.from_ggml`.
 
     Attributes:
-        raw: uint8 [experts, rows, bytes per row].
-        format: Such as "q8_0".
+        raw: The blocks, as uint8 [experts, rows, bytes per row].
+        format: Their format, such as "q8_0".
         shape: (experts, rows, cols), counted in weights.
     """
 
@@ -34,13 +34,20 @@ class Quantized:
 
     @classmethod
     def from_ggml(cls, raw: Any, format: str, shape: Sequence[int]) -> "Quantized":
-        """Wrap ggml blocks, given as bytes or a uint8 array. `shape` is (experts, rows, cols) in weights."""
+        """Wrap blocks in ggml's layout. They are not copied.
+
+        Args:
+            raw: The blocks, row after row, as bytes or a uint8 array of any shape.
+            format: Their format, such as "q4_k" or "iq2_s".
+            shape: (experts, rows, cols), counted in weights. `cols` must be whole blocks.
+        """
         experts, rows, cols = check_shape("shape", shape, format)
         data = np.frombuffer(raw, np.uint8) if isinstance(raw, bytes | bytearray | memoryview) else np.asarray(raw)
         if data.dtype != np.uint8:
             raise TypeError(f"raw must be bytes or a uint8 array, not {data.dtype}")
-        if data.size != (expected := GGML_FORMATS[format].bytes_for(experts * rows * cols)):
-            raise ValueError(f"raw has {data.size} bytes, but {format} of shape {tuple(shape)} takes {expected}")
+        expected_bytes = GGML_FORMATS[format].bytes_for(experts * rows * cols)
+        if data.size != expected_bytes:
+            raise ValueError(f"raw has {data.size} bytes, but {format} of shape {tuple(shape)} takes {expected_bytes}")
         return cls(data.reshape(experts, rows, -1), format, (experts, rows, cols))
 
     def dequantize(self) -> np.ndarray:
@@ -56,29 +63,28 @@ class Pooled(Quantized):
     """Matrices whose bands of rows are copies from a small pool, so only the pool has to be decoded or repacked."""
 
     pool: Quantized  # [bands, BAND, cols]
-    picks: np.ndarray  # [experts, rows / BAND]
-
-    @cached_property
-    def decoded_pool(self) -> np.ndarray:
-        return self.pool.dequantize().astype(np.float64)
+    picks: np.ndarray  # [experts, rows / BAND]: which band of the pool stands at each place
+    decoded_pool: np.ndarray  # float64
 
 
 def decode_expert(weights: Quantized, expert: int) -> np.ndarray:
     """One expert's matrix as float32 [rows, cols]."""
+    _, rows, cols = weights.shape
     if isinstance(weights, Pooled):
-        return weights.decoded_pool[weights.picks[expert]].reshape(weights.shape[1:]).astype(np.float32)
-    format = GGML_FORMATS[weights.format]
-    # The decoder works on 16 rows at a time: longer rows mean fewer, larger calls.
-    rows = weights.shape[1]
-    return format.decode(weights.raw[expert].reshape(rows // math.gcd(rows, 16), -1)).reshape(weights.shape[1:])
+        return weights.decoded_pool[weights.picks[expert]].reshape(rows, cols).astype(np.float32)
+    # The decoder works on 16 rows at a time, so joining rows gives it fewer and larger calls.
+    joined = weights.raw[expert].reshape(rows // math.gcd(rows, 16), -1)
+    return GGML_FORMATS[weights.format].decode(joined).reshape(rows, cols)
 
 
 def multiply_expert(weights: Quantized, expert: int, x: np.ndarray) -> np.ndarray:
     """x [tokens, cols] times one expert's matrix, as float64 [tokens, rows]."""
     x = x.astype(np.float64)
-    if isinstance(weights, Pooled):  # `@` would hold the GIL for a result as small as a band's
-        products = {band: np.dot(x, weights.decoded_pool[band].T) for band in set(weights.picks[expert])}
-        return np.hstack([products[band] for band in weights.picks[expert]])
+    if isinstance(weights, Pooled):
+        bands = weights.picks[expert]
+        # np.dot releases the GIL. `@` would hold it for a result as small as a band's.
+        products = {band: np.dot(x, weights.decoded_pool[band].T) for band in set(bands)}
+        return np.hstack([products[band] for band in bands])
     return x @ decode_expert(weights, expert).astype(np.float64).T
 
 
@@ -89,10 +95,9 @@ def check_shape(name: str, shape: Sequence[int], format: str) -> tuple[int, int,
     experts = check_int(f"the experts of {name}", shape[0], 1, MAX_EXPERTS)
     rows = check_int(f"the rows of {name}", shape[1], 1, MAX_WIDTH)
     cols = check_int(f"the cols of {name}", shape[2], 1, MAX_WIDTH)
-    if cols % GGML_FORMATS[format].block:
-        raise ValueError(
-            f"the cols of {name} must be a multiple of {GGML_FORMATS[format].block} for {format}, not {cols}"
-        )
+    block = GGML_FORMATS[format].block
+    if cols % block:
+        raise ValueError(f"the cols of {name} must be a multiple of {block} for {format}, not {cols}")
     return experts, rows, cols
 
 
@@ -122,18 +127,22 @@ def _range_fault(raw: np.ndarray, format: str) -> str:
 
 
 def quantize(array: ArrayLike, format: str) -> Quantized:
-    """Encode finite weights [experts, rows, cols] in a format such as "f16", "q8_0", "mxfp4" or "q4_k".
+    """Encode weights in one of ggml's formats.
 
-    Q2_K, Q3_K and the IQ formats have no encoder here. Wrap their blocks with `Quantized.from_ggml`.
+    Args:
+        array: Finite numbers [experts, rows, cols]. `cols` must be whole blocks of the format.
+        format: Such as "f16", "q8_0", "mxfp4" or "q4_k"; docs/formats.md has them all. Q2_K, Q3_K and the IQ formats
+            have no encoder here: wrap their blocks with `Quantized.from_ggml`.
     """
     return encode_array("array", check_array("array", array, ("experts", "rows", "cols")), format)
 
 
 def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
+    """`quantize` for an array that its errors call `name`."""
     shape = check_shape(name, values.shape, format)
     encoding = GGML_FORMATS[format]
     if not encoding.can_encode:
-        encodable = ", ".join(name for name, other in FORMATS.items() if other.can_encode)
+        encodable = ", ".join(other for other in FORMATS if FORMATS[other].can_encode)
         raise ValueError(
             f"vklab has no encoder for {format}. Load a layer from a GGUF file, wrap its blocks with "
             f"Quantized.from_ggml, or quantize to one of {encodable}."
@@ -152,6 +161,33 @@ def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
     return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)
 
 
+def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
+    """Weights with mean zero and standard deviation `spread`. They are roughly normal if the format has an encoder.
+
+    Runs of weights are drawn from a small stock, which takes a second where encoding a full-size layer would take
+    minutes. Their scales differ, so that a kernel that reads the wrong one fails.
+    """
+    encoding = GGML_FORMATS[format]
+    run_length = max(encoding.block, math.gcd(shape[2], 32))  # a block, or up to 32 floats
+    run_count = math.prod(shape) // run_length
+    stock_size = min(4 * run_count, (1 << 17) // run_length)
+    if encoding.can_encode:
+        stock = _encoded_runs(rng, encoding, stock_size, run_length, spread)
+    elif encoding.units:
+        stock = arbitrary_blocks(rng, encoding, rng.uniform(*_SPREAD_RANGE, (stock_size // 2, 1)) * spread)
+    else:
+        stock = _nearest_blocks(rng, encoding, stock_size, spread)
+    return Quantized.from_ggml(stock.take(rng.integers(stock_size, size=run_count), axis=0), format, shape)
+
+
+def _encoded_runs(rng: np.random.Generator, format: Format, count: int, length: int, spread: float) -> np.ndarray:
+    """`count` runs of `length` normal weights, each with a spread of its own."""
+    runs = rng.standard_normal((count, length)) * rng.uniform(*_SPREAD_RANGE, (count, 1)) * spread
+    if runs.size > 1024:
+        runs -= runs.mean()  # the stock's mean would add up along every row
+    return format.encode(runs.astype(np.float32).reshape(1, -1)).reshape(count, -1)
+
+
 def arbitrary_blocks(rng: np.random.Generator, format: Format, spreads: np.ndarray) -> np.ndarray:
     """Two valid blocks of random bytes for each of `spreads` [n, 1], with units that give that root mean square.
 
@@ -165,7 +201,8 @@ def arbitrary_blocks(rng: np.random.Generator, format: Format, spreads: np.ndarr
         return result
 
     units = rng.uniform(0.5, 1.5, (len(blocks), len(format.units)))
-    units *= spreads / np.sqrt(np.square(format.decode(with_units(units))).mean(axis=1, keepdims=True))
+    mean_squares = np.square(format.decode(with_units(units))).mean(axis=1, keepdims=True)
+    units *= spreads / np.sqrt(mean_squares)
     return np.vstack([with_units(units), with_units(-units)])
 
 
@@ -174,38 +211,18 @@ def _nearest_blocks(rng: np.random.Generator, format: Format, count: int, spread
     blocks = rng.integers(256, size=(max(32 * count, 1024), format.block_bytes), dtype=np.uint8)
     blocks[:, :4] = blocks[:, :1] & 0x7F  # NVFP4's four unsigned scales would seldom all fit by chance
     with np.errstate(all="ignore"):
-        misfit = np.abs(np.log(np.square(format.decode(blocks)).mean(axis=1) / spread**2))
+        mean_squares = np.square(format.decode(blocks)).mean(axis=1)
+        misfit = np.abs(np.log(mean_squares / spread**2))
     return blocks[np.argsort(misfit)[:count]]
 
 
 def random_pooled(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
     """Like `random_quantized`, but a large stack is `Pooled`. Any two experts still differ in almost every band."""
     experts, rows, cols = shape
-    if rows % BAND or math.prod(shape) < _POOLED_FROM:
+    if rows % BAND or math.prod(shape) < _MIN_POOLED_WEIGHTS:
         return random_quantized(rng, shape, format, spread)
-    pool = random_quantized(rng, (min(61, max(13, (1 << 16) // cols)), BAND, cols), format, spread)
-    picks = rng.integers(pool.shape[0], size=(experts, rows // BAND))
-    pooled = Pooled(pool.raw[picks].reshape(experts, rows, -1), format, shape, pool, picks)
-    _ = pooled.decoded_pool  # now, and not in each of the reference's threads
-    return pooled
-
-
-def random_quantized(rng: np.random.Generator, shape: tuple[int, int, int], format: str, spread: float) -> Quantized:
-    """Weights with mean zero and standard deviation `spread`. They are roughly normal if the format has an encoder.
-
-    Blocks are drawn from a small pool, which takes a second where encoding a full-size layer would take minutes.
-    Their scales differ, so that a kernel that reads the wrong one fails.
-    """
-    encoding = GGML_FORMATS[format]
-    run = max(encoding.block, math.gcd(shape[2], 32))
-    count = math.prod(shape) // run
-    pool_size = min(4 * count, (1 << 17) // run)
-    if encoding.can_encode:
-        pool = rng.standard_normal((pool_size, run)) * rng.uniform(0.5, 1.43, (pool_size, 1)) * spread
-        pool -= pool.mean() if pool.size > 1024 else 0  # a pool's mean would add up along every row
-        blocks = encoding.encode(pool.astype(np.float32).reshape(1, -1)).reshape(pool_size, -1)
-    elif not encoding.units:
-        blocks = _nearest_blocks(rng, encoding, pool_size, spread)
-    else:
-        blocks = arbitrary_blocks(rng, encoding, rng.uniform(0.5, 1.43, (pool_size // 2, 1)) * spread)
-    return Quantized.from_ggml(blocks.take(rng.integers(pool_size, size=count), axis=0), format, shape)
+    bands = min(61, max(13, (1 << 16) // cols))  # about four million weights
+    pool = random_quantized(rng, (bands, BAND, cols), format, spread)
+    picks = rng.integers(bands, size=(experts, rows // BAND))
+    raw = pool.raw[picks].reshape(experts, rows, -1)
+    return Pooled(raw, format, shape, pool, picks, pool.dequantize().astype(np.float64))

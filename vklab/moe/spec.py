@@ -19,20 +19,33 @@ ACTIVATIONS = ("swiglu", "swiglu_oai", "swiglu_clamped", "geglu", "relu2")
 class MoESpec:
     """The routed part of a MoE block. Shared experts are dense: they are counted here, and never computed.
 
-    Attributes:
-        weights: The experts' format. `up_weights` and `down_weights` override it for one tensor.
-        gating: How logits become weights. "topk_softmax" is a softmax over the chosen logits alone.
-        renormalize: Divide the k weights by their sum. `scale` multiplies them afterwards.
+    Args:
+        experts: How many routed experts there are, up to 1,024.
+        top_k: How many of them each token uses.
+        d_model: The width of a token.
+        d_ff: The width inside an expert.
+        weights: The format of the experts' matrices, such as "f16" or "q4_k". Widths must be whole blocks of it.
+        up_weights: Another format for the up matrices.
+        down_weights: Another format for the down matrices.
+        gating: How logits become weights: "softmax", "sigmoid", "sqrt_softplus", or "topk_softmax" for a softmax over
+            the chosen logits alone.
+        renormalize: Divide a token's top_k weights by their sum.
+        scale: Multiplies the weights after that.
         selection_bias: A bias per expert changes the choice, never the weight.
         router_bias: A bias per expert is added to the logits.
-        groups: Experts form this many equal groups, and a token chooses from its `groups_kept` best. A group's
-            score is the sum of its `group_top_k` best, one or two.
-        activation: "swiglu" is silu(gate)·up. "swiglu_clamped" and "swiglu_oai" first cap gate at `glu_limit` and clamp
-            up to ±`glu_limit`; "swiglu_oai" then takes gate·sigmoid(`glu_alpha`·gate)·(up + 1). "geglu" is
-            gelu(gate)·up, in the tanh approximation. "relu2" is relu(up)², for experts with no gate matrix.
+        groups: The experts form this many equal groups.
+        groups_kept: A token chooses its experts from this many groups, its best.
+        activation: "swiglu" is silu(gate)·up, and "swiglu_clamped" the same after `glu_limit`. "swiglu_oai" is
+            gate·sigmoid(`glu_alpha`·gate)·(up + 1), also after `glu_limit`. "geglu" is gelu(gate)·up, in the tanh
+            approximation. "relu2" is relu(up)², for experts with no gate matrix.
+        glu_limit: Caps gate at this value, and clamps up to ± this value. Only two activations use it.
+        glu_alpha: The slope of the sigmoid in "swiglu_oai".
         expert_bias: Gate, up and down each add a bias.
-        expert_scale: A factor per expert multiplies its output.
         weight_on_input: The routing weight multiplies an expert's input, not its output.
+        shared_experts: How many shared experts the model has beside these.
+        group_top_k: A group's score is the sum of this many of its best scores, one or two.
+        expert_scale: A factor per expert multiplies its output.
+        name: The model's name in tables and charts.
     """
 
     experts: int
@@ -61,18 +74,14 @@ class MoESpec:
     name: str = "custom"
 
     def __post_init__(self) -> None:
-        ranges = {
-            "experts": (1, MAX_EXPERTS),
-            "top_k": (1, self.experts),
-            "d_model": (1, MAX_WIDTH),
-            "d_ff": (1, MAX_WIDTH),
-            "groups": (1, MAX_GROUPS),
-            "groups_kept": (1, self.groups),
-            "group_top_k": (1, 2),
-            "shared_experts": (0, MAX_EXPERTS),
-        }
-        for name, (low, high) in ranges.items():
-            object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
+        self._check_count("experts", 1, MAX_EXPERTS)
+        self._check_count("top_k", 1, self.experts)
+        self._check_count("d_model", 1, MAX_WIDTH)
+        self._check_count("d_ff", 1, MAX_WIDTH)
+        self._check_count("groups", 1, MAX_GROUPS)
+        self._check_count("groups_kept", 1, self.groups)
+        self._check_count("group_top_k", 1, 2)
+        self._check_count("shared_experts", 0, MAX_EXPERTS)
         for name in ("renormalize", "selection_bias", "router_bias", "expert_bias", "expert_scale", "weight_on_input"):
             check_bool(name, getattr(self, name))
         check_float("scale", self.scale)
@@ -81,23 +90,30 @@ class MoESpec:
         check_choice("gating", self.gating, GATINGS)
         check_choice("activation", self.activation, ACTIVATIONS)
         self._check_groups()
-        for field, format, width in zip(
-            ("weights", "up_weights", "down_weights"), self.formats, ("d_model", "d_model", "d_ff"), strict=True
-        ):
-            check_choice(field, format, GGML_FORMATS)
-            if getattr(self, width) % GGML_FORMATS[format].block:
-                raise ValueError(
-                    f"{width} must be a multiple of {GGML_FORMATS[format].block} for {format} weights, "
-                    f"not {getattr(self, width)}"
-                )
+        gate, up, down = self.formats
+        self._check_format("weights", gate, "d_model")
+        self._check_format("up_weights", up, "d_model")
+        self._check_format("down_weights", down, "d_ff")
+
+    def _check_count(self, field: str, low: int, high: int) -> None:
+        """Also stores the field as a Python int: a numpy integer could overflow in sizes."""
+        object.__setattr__(self, field, check_int(field, getattr(self, field), low, high))
 
     def _check_groups(self) -> None:
         if self.groups == 1:
             return
         if self.experts % self.groups or self.experts < 2 * self.groups:
             raise ValueError(f"experts must divide into {self.groups} groups of two or more, not {self.experts}")
-        if self.top_k > (reachable := self.experts // self.groups * self.groups_kept):
+        reachable = self.experts // self.groups * self.groups_kept
+        if self.top_k > reachable:
             raise ValueError(f"top_k must be at most the {reachable} experts of the kept groups, not {self.top_k}")
+
+    def _check_format(self, field: str, format: str, width_field: str) -> None:
+        check_choice(field, format, GGML_FORMATS)
+        block = GGML_FORMATS[format].block
+        width = getattr(self, width_field)
+        if width % block:
+            raise ValueError(f"{width_field} must be a multiple of {block} for {format} weights, not {width}")
 
     @property
     def formats(self) -> tuple[str, str, str]:
@@ -112,7 +128,9 @@ class MoESpec:
     def matrix_formats(self) -> dict[str, str]:
         """The matrices that an expert has, with their formats."""
         gate, up, down = self.formats
-        return ({"gate": gate} if self.has_gate else {}) | {"up": up, "down": down}
+        if self.has_gate:
+            return {"gate": gate, "up": up, "down": down}
+        return {"up": up, "down": down}
 
     @property
     def expert_bytes(self) -> int:
