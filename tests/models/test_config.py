@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from vklab import MoESpec, load_spec, preset
 from vklab.cli import main
 from vklab.models import find_spec, load_layer
+from vklab.models.families import BY_ARCHITECTURE, BY_MODEL_TYPE
 
 
 def config(model_type, layers, top_k, d_model, **more):
@@ -261,6 +263,12 @@ def test_as_windows_saves_it(write, encoding):
 def test_refusals(write, name, changes, layer, message):
     with pytest.raises(ValueError, match=message):
         load_spec(write(name, **changes), layer)
+
+
+def test_the_manual_lists_every_family():
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    names = [name.removesuffix("_text") for name in [*BY_MODEL_TYPE, *BY_ARCHITECTURE]]
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 def test_dense_model_is_told_from_an_unknown_one(write):
