@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from vklab.gpu.fragments import PLAIN_ORDER
-from vklab.kernels.names import VARIANTS
+from vklab.kernels import fragments
 
 
 @pytest.fixture
@@ -13,6 +13,5 @@ def direct(device, monkeypatch):
         pytest.skip("the device has no f16 arithmetic")
     if not device.capabilities.fragment_order:
         plugs = (("fragments.glsl", str(Path(__file__).with_name("emulated_fragments.glsl"))),)
-        for name in ("coopmat_direct", "coopmat_stream"):
-            monkeypatch.setattr(type(VARIANTS[name]), "plugs", plugs)
+        monkeypatch.setattr(fragments, "PLUGS", plugs)
     return device.claiming(fragment_order=device.capabilities.fragment_order or PLAIN_ORDER)

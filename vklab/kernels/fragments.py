@@ -1,42 +1,74 @@
-"""Cooperative matrices that the shader fills lane by lane, as only NVIDIA's allow. Fitted on an H100."""
+"""coopmat_direct and coopmat_stream: cooperative matrices that the shader fills lane by lane, as only NVIDIA's allow.
+
+The thresholds in their heuristics were fitted on an H100.
+"""
+
+from dataclasses import dataclass, replace
 
 from vklab.errors import Unsupported
-from vklab.kernels.coopmat import OnMatrixUnits
-from vklab.kernels.halves import half_tile
+from vklab.gpu.shader import Shader
+from vklab.gpu.steps import Dispatch
+from vklab.kernels.coopmat import objection_to_matrices
+from vklab.kernels.gather import require_gather, tile_count
+from vklab.kernels.jobs import ProductJob, Scratch
 from vklab.kernels.layout import ceil_div
+from vklab.kernels.operands import (
+    ROUND_BYTES,
+    half_step,
+    require_invocation_per_strip,
+    require_subnormal_halves,
+    round_tokens,
+)
 from vklab.kernels.product import Launch, Pace, Product, Tunables, require
-from vklab.kernels.variant import Kernel
+from vklab.kernels.variant import Kernel, ProductVariant
 from vklab.moe.formats import FORMATS
 
-
-def _tile(tile_tokens: int, slices: int, row_split: int, k_split: int = 1, stage: int = 1, levels: int = 1) -> Tunables:
-    tile = {"tile_tokens": tile_tokens, "slices": slices, "row_split": row_split, "token_split": 1, "k_split": k_split}
-    return tile | {"depth": 2, "stage": stage, "fill_levels": levels}
-
-
-def _k_split(product: Product, most: int) -> int:
-    return max(split for split in (1, 2, 3, 4, 5, 6, 8) if split <= most and product.steps % split == 0)
+PLUGS = (("fragments.glsl", "include/fragments.glsl"),)  # the tests plug in an emulation
+_LANES = 32
+_FRAGMENT_TOKENS = 8
+_MOST_TOKENS_FOR_ONE_FRAGMENT = 6.5  # for each expert, on average; the busy ones then still fit in one tile
 
 
-class _OnFragments(OnMatrixUnits):
-    """The Python side of shaders/include/fragments.glsl."""
-
-    plugs = (("fragments.glsl", "include/fragments.glsl"),)
-    matrix_logits_from = 3 << 24
-
-    @staticmethod
-    def fragment_constants(product: Product) -> dict[str, int]:
-        order = product.capabilities.fragment_order
-        require(order, "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs")
-        own = product.capabilities.subgroup_size  # at which that layout was probed
-        require(product.lanes.size == own, f"it runs only at the device's own subgroup size, {own}")
-        orders = {"WEIGHT_ORDER": order[:8], "SUM_ORDER": order[8:]}
-        return {name: sum(index << 3 * place for place, index in enumerate(each)) for name, each in orders.items()}
+def _require_fragments(variant: ProductVariant, product: Product) -> None:
+    capabilities = product.capabilities
+    require_gather(variant, product)
+    require(capabilities.matrix_shapes, capabilities.why_no_matrices)
+    require(
+        capabilities.fragment_order, "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs"
+    )
+    require_subnormal_halves(capabilities)
+    probed_size = capabilities.subgroup_size
+    require(product.lanes.size == probed_size, f"it runs only at the device's own subgroup size, {probed_size}")
 
 
-class DirectCoopMat(_OnFragments):
-    name, main_file = "coopmat_direct", "matmul/coopmat_direct.comp"
+def _order_constants(product: Product) -> dict[str, int]:
+    """The probed order of the elements, as include/fragments.glsl takes it: three bits for each."""
+
+    def packed(indices: tuple[int, ...]) -> int:
+        return sum(index << 3 * place for place, index in enumerate(indices))
+
+    order = product.capabilities.fragment_order
+    return {"WEIGHT_ORDER": packed(order[:8]), "SUM_ORDER": packed(order[8:])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectTile:
+    """A workgroup has row_split × token_split × k_split subgroups."""
+
+    tile_tokens: int
+    slices: int = 2  # the strips that one subgroup multiplies, of gate and up together
+    row_split: int = 4  # subgroups that share out the rows
+    token_split: int = 1  # subgroups that share out the tokens
+    k_split: int = 1  # subgroups that share out the columns
+    depth: int = 2  # the steps of weights that a subgroup holds: one in use, and the others being loaded
+    stage: int = 1  # a subgroup's steps between two barriers
+    fill_levels: int = 1  # copies of the main loop, so that a tile that is partly full does less work
+
+
+class DirectCoopMat(ProductVariant):
+    name = "coopmat_direct"
     technique = "Sorted tiles on cooperative matrices, with weights dequantized straight into their registers."
+    main_file = "matmul/coopmat_direct.comp"
     tunables = {
         "tile_tokens": (8, 16, 24, 32, 48, 64, 80, 96, 128),
         "slices": (1, 2, 3, 4),
@@ -47,31 +79,61 @@ class DirectCoopMat(_OnFragments):
         "stage": (1, 2, 3, 4),
         "fill_levels": (1, 2, 3, 4),
     }
-    pace, overhead_us = Pace(25e3, 38e3, 560e3), 10.5
+    operands = "f16"
+    gather = "sorted"
+    pace = Pace(bytes_per_us=25e3, dequantized_weights_per_us=38e3, multiply_adds_per_us=560e3, overhead_us=10.5)
+    matrix_logits_from = 3 << 24
 
-    def defaults(self, product: Product) -> Tunables:
+    def require(self, product: Product) -> None:
+        _require_fragments(self, product)
+
+    def objection(self, product: Product) -> str:
+        return objection_to_matrices(product)
+
+    def defaults(self, product: Product) -> DirectTile:
         """Narrow tiles stream weights at the speed of memory. Wide ones dequantize less often, but are few."""
-        if product.experts == 1 and product.matrices == 1 and product.format == "f16":
-            return self._dense_defaults(product)
-        rows, bits = product.slots / product.experts, FORMATS[product.format].code_bits
-        if rows <= (18 if bits <= 6 else 11):
-            return self._narrow_defaults(product, 8 if rows <= 6.5 else 16 if rows <= 11 else 24)
-        plenty, lone = product.multiply_adds >= 6e7 * product.capabilities.compute_units, product.matrices == 1
-        if bits <= 6 and 28 < rows <= 42:
-            return _tile(48, 2, 4, stage=2, levels=3)
-        if plenty and rows > 42 and FORMATS[product.format].coarse_bytes and product.steps >= 16 and lone:
-            return _tile(128, 2, 4, levels=4)  # two levels of scales make dequantizing dear
-        if plenty and bits <= 6 and rows > 42:
-            return _tile(64, 4, 4, levels=4)
-        if plenty and bits <= 16 and rows >= 96:
-            return _tile(128, 2, 4, levels=4)
-        if rows > 42 and (plenty or bits > 8):
-            return _tile(64, 2, 4, stage=2, levels=2)
-        if rows >= 96 and bits == 8 and not lone:
-            return _tile(48, 4, 4, levels=3)
-        if product.steps <= 8:
-            return _tile(32, 2, 8, stage=2, levels=2)
-        return _tile(32, 2, 4, stage=2 if bits <= 6 else 1, levels=2)
+        is_router = product.experts == 1 and product.matrices == 1 and product.format == "f16"
+        if is_router:
+            return _router_tile(product)
+        most_for_narrow = 18 if product.code_bits <= 6 else 11
+        if product.tokens_per_expert <= most_for_narrow:
+            return _narrow_tile(product)
+        if product.tokens_per_expert <= 42:
+            return _medium_tile(product)
+        return _wide_tile(product)
+
+    def launch(self, product: Product, tile: DirectTile) -> Launch:
+        k_split = tile.k_split
+        require(tile.slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")
+        require(tile.depth % tile.stage == 0, "stage must divide depth")
+        require(product.steps % k_split == 0, f"k_split={k_split} does not divide a row's {product.steps} steps of 64")
+        require(
+            tile.tile_tokens % (_FRAGMENT_TOKENS * tile.token_split * tile.fill_levels) == 0,
+            "tile_tokens must be a multiple of 8 × token_split × fill_levels",
+        )
+        require(tile.slices * tile.tile_tokens // tile.token_split <= 320, "the sums would not fit in registers")
+        workgroup = _LANES * tile.row_split * tile.token_split * k_split
+        own_strips = tile.slices // product.matrices
+        strips = own_strips * tile.row_split
+        require_invocation_per_strip(product, strips, workgroup)
+        has_spare_registers = tile.slices * tile.tile_tokens <= 128 and workgroup <= 128
+        constants = {
+            **_order_constants(product),
+            "WORKGROUP": workgroup,
+            "TILE_TOKENS": tile.tile_tokens,
+            "OWN_STRIPS": own_strips,
+            "ROW_SPLIT": tile.row_split,
+            "TOKEN_SPLIT": tile.token_split,
+            "K_SPLIT": k_split,
+            "DEPTH": tile.depth,
+            "STAGE": tile.stage,
+            "FILL_LEVELS": tile.fill_levels,
+            "PINS_LOADS": has_spare_registers,
+        }
+        shader = Shader(self.main_file, plugs=PLUGS)
+        round_multiple = _FRAGMENT_TOKENS * tile.token_split
+        constants["ROUND_TOKENS"] = round_tokens(product, shader, constants, round_multiple, ROUND_BYTES)
+        return Launch(shader, ceil_div(product.strips, strips) * tile_count(product, tile.tile_tokens), constants)
 
     def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
         """The defaults leave little room. Where `tunables` do not fit with them, the rest come from a plain tile."""
@@ -80,80 +142,153 @@ class DirectCoopMat(_OnFragments):
         except Unsupported:
             if not tunables:
                 raise
-        return super().configure(product, {**_tile(32, 2, 4), **tunables})
+        return super().configure(product, {**vars(DirectTile(tile_tokens=32)), **tunables})
 
-    @staticmethod
-    def _narrow_defaults(product: Product, tile_tokens: int) -> Tunables:
-        """Memory is kept busy only if each compute unit has a dozen subgroups. Few active experts get there along K."""
-        subgroups = product.active_experts * product.strips * product.matrices / 2 / product.capabilities.compute_units
-        least = 2 if tile_tokens == 8 and product.steps >= 16 else 1
-        most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.largest_workgroup // 64)
-        splits = [split for split in (1, 2, 3, 4, 5, 8) if least <= split <= most and product.steps % split == 0] or [1]
-        k_split = next((split for split in splits if subgroups * split >= 12), splits[-1])
-        levels = 3 if tile_tokens == 24 else 1
-        tile = _tile(tile_tokens, 2, 2, k_split) if k_split > 1 else _tile(tile_tokens, 2, 4, stage=2, levels=levels)
-        # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
-        is_long = FORMATS[product.format].code_bits <= 4 and product.steps // k_split >= 32
-        return (
-            {**tile, "depth": 4, "stage": 2}
-            if is_long and tile_tokens * k_split <= (64 if tile_tokens == 8 else 16)
-            else tile
-        )
-
-    @staticmethod
-    def _dense_defaults(product: Product) -> Tunables:
-        """The router's product has few outputs, so it finds its parallelism along K."""
-        per_unit = product.tokens * product.strips / product.capabilities.compute_units
-        if per_unit <= 32:
-            return _tile(16, 1, 1, _k_split(product, 8))
-        if per_unit <= 128:
-            return _tile(16, 1, 2, _k_split(product, 5))
-        if per_unit <= 1024:
-            return _tile(32, 2, 2 if per_unit <= 320 else 4, _k_split(product, 3 if per_unit <= 320 else 2))
-        return _tile(128, 2, 4)
-
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        constants = self.fragment_constants(product)
-        tile_tokens, token_split, k_split = tunables["tile_tokens"], tunables["token_split"], tunables["k_split"]
-        slices, stage, row_split = tunables["slices"], tunables["stage"], tunables["row_split"]
-        require(slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")
-        require(tunables["depth"] % stage == 0, "stage must divide depth")
-        require(product.steps % k_split == 0, f"k_split={k_split} does not divide a row's {product.steps} steps of 64")
-        require(
-            tile_tokens % (8 * token_split * tunables["fill_levels"]) == 0,
-            "tile_tokens must be a multiple of 8 × token_split × fill_levels",
-        )
-        require(slices * tile_tokens // token_split <= 320, "the sums would not fit in registers")
-        own_strips, staging = slices // product.matrices, 2 * stage * k_split * tile_tokens * 9
-        workgroup, strips = 32 * row_split * token_split * k_split, own_strips * row_split
-        constants |= {name.upper(): value for name, value in tunables.items() if name != "slices"}
-        constants |= half_tile(product, workgroup, tunables, strips, staging, 8 * token_split)
-        has_registers = slices * tile_tokens <= 128 and workgroup <= 128  # to spare, for pinned loads
-        constants |= {"OWN_STRIPS": own_strips, "PINS_LOADS": has_registers}
-        return Launch(ceil_div(product.strips, strips), constants)
+    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
+        return [half_step(kernel, job)]
 
 
-class StreamCoopMat(_OnFragments):
-    name, main_file = "coopmat_stream", "matmul/coopmat_stream.comp"
+def _narrow_tile(product: Product) -> DirectTile:
+    """For a few tokens an expert, where reading the weights is all that takes time."""
+    if product.tokens_per_expert <= _MOST_TOKENS_FOR_ONE_FRAGMENT:
+        tile_tokens = 8
+    elif product.tokens_per_expert <= 11:
+        tile_tokens = 16
+    else:
+        tile_tokens = 24
+    k_split = _narrow_k_split(product, tile_tokens)
+    if k_split > 1:
+        tile = DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split)
+    else:
+        tile = DirectTile(tile_tokens=tile_tokens, stage=2, fill_levels=3 if tile_tokens == 24 else 1)
+    # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
+    has_long_way = product.code_bits <= 4 and product.steps // k_split >= 32
+    has_registers = tile_tokens == 8 or (tile_tokens == 16 and k_split == 1)
+    if has_long_way and has_registers:
+        return replace(tile, depth=4, stage=2)
+    return tile
+
+
+def _narrow_k_split(product: Product, tile_tokens: int) -> int:
+    """Memory is kept busy only if each compute unit has a dozen subgroups. Few active experts get there along K."""
+    least = 2 if tile_tokens == 8 and product.steps >= 16 else 1
+    most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.largest_workgroup // 64)
+    splits = [split for split in (1, 2, 3, 4, 5, 8) if least <= split <= most and product.steps % split == 0]
+    unsplit_subgroups = product.active_experts * product.strips * product.matrices / 2
+    subgroups_per_unit = unsplit_subgroups / product.capabilities.compute_units
+    for split in splits:
+        if subgroups_per_unit * split >= 12:
+            return split
+    return max(splits, default=1)
+
+
+def _medium_tile(product: Product) -> DirectTile:
+    """For a few dozen tokens an expert."""
+    if product.code_bits <= 6 and product.tokens_per_expert > 28:
+        # Small codes are dear to dequantize, so a busy expert should still need only one tile.
+        return DirectTile(tile_tokens=48, stage=2, fill_levels=3)
+    return _tile_of_32(product)
+
+
+def _wide_tile(product: Product) -> DirectTile:
+    """For many tokens an expert: the widest tile that still leaves every compute unit enough workgroups."""
+    bits = product.code_bits
+    has_full_tiles = product.tokens_per_expert >= 96
+    has_plenty_of_work = product.multiply_adds >= 6e7 * product.capabilities.compute_units
+    if has_plenty_of_work:
+        has_two_levels_of_scales = FORMATS[product.format].coarse_bytes > 0
+        if has_two_levels_of_scales and product.steps >= 16 and product.matrices == 1:
+            return DirectTile(tile_tokens=128, fill_levels=4)  # dequantizing is at its dearest, so do it least often
+        if bits <= 6:
+            return DirectTile(tile_tokens=64, slices=4, fill_levels=4)  # small cells leave registers for more strips
+        if bits <= 16 and has_full_tiles:
+            return DirectTile(tile_tokens=128, fill_levels=4)
+    if has_plenty_of_work or bits > 8:  # float weights are large, so they are worth reading less often
+        return DirectTile(tile_tokens=64, stage=2, fill_levels=2)
+    if bits == 8 and has_full_tiles and product.matrices == 2:
+        return DirectTile(tile_tokens=48, slices=4, fill_levels=3)
+    return _tile_of_32(product)  # wider tiles would be too few
+
+
+def _tile_of_32(product: Product) -> DirectTile:
+    if product.steps <= 8:  # short rows give a workgroup little to do, so it takes more of them
+        return DirectTile(tile_tokens=32, row_split=8, stage=2, fill_levels=2)
+    return DirectTile(tile_tokens=32, stage=2 if product.code_bits <= 6 else 1, fill_levels=2)
+
+
+def _router_tile(product: Product) -> DirectTile:
+    """The router's product has few outputs. The fewer they are, the more of its parallelism lies along K."""
+
+    def k_split_up_to(most: int) -> int:
+        return max(split for split in (1, 2, 3, 4, 5, 6, 8) if split <= most and product.steps % split == 0)
+
+    strips_per_unit = product.tokens * product.strips / product.capabilities.compute_units
+    if strips_per_unit <= 32:
+        return DirectTile(tile_tokens=16, slices=1, row_split=1, k_split=k_split_up_to(8))
+    if strips_per_unit <= 128:
+        return DirectTile(tile_tokens=16, slices=1, row_split=2, k_split=k_split_up_to(5))
+    if strips_per_unit <= 320:
+        return DirectTile(tile_tokens=32, row_split=2, k_split=k_split_up_to(3))
+    if strips_per_unit <= 1024:
+        return DirectTile(tile_tokens=32, k_split=k_split_up_to(2))
+    return DirectTile(tile_tokens=128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamTile:
+    """A workgroup takes two strips, of gate and up together."""
+
+    tile_tokens: int
+    k_split: int  # its subgroups, which share out the columns
+    in_flight: int  # the steps that a subgroup loads before it uses any
+
+
+class StreamCoopMat(ProductVariant):
+    name = "coopmat_stream"
     technique = "Narrow tiles on cooperative matrices, whose subgroups share out a row and stream it with no barrier."
+    main_file = "matmul/coopmat_stream.comp"
     tunables = {"tile_tokens": (8, 16), "k_split": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16), "in_flight": (1, 2, 3, 4)}
-    pace, overhead_us = Pace(26.5e3, 40e3, 260e3), 8.5
+    operands = "f16"
+    gather = "sorted"
+    pace = Pace(bytes_per_us=26.5e3, dequantized_weights_per_us=40e3, multiply_adds_per_us=260e3, overhead_us=8.5)
+    matrix_logits_from = 3 << 24
 
-    def defaults(self, product: Product) -> Tunables:
+    def require(self, product: Product) -> None:
+        _require_fragments(self, product)
+
+    def objection(self, product: Product) -> str:
+        return objection_to_matrices(product)
+
+    def defaults(self, product: Product) -> StreamTile:
         """Memory is kept busy only if each compute unit has some thirty subgroups. Few experts get there along K."""
-        rows, steps = product.slots / product.experts, product.steps
-        tile_tokens = 8 if rows <= 6.5 else 16
-        tiles = product.active_experts * max(1, rows / tile_tokens)
-        is_sparse = tiles * product.strips * product.matrices / 2 < 8 * product.capabilities.compute_units
-        in_flight = 2 if FORMATS[product.format].code_bits <= 6 and steps % 16 == 0 and steps >= 32 else 1
-        k_split = max(1, min(8 if is_sparse and steps >= 64 else 3 if steps % 6 == 3 else 4, steps // 4))
-        return {"tile_tokens": tile_tokens, "k_split": k_split, "in_flight": in_flight}
+        steps = product.steps
+        tile_tokens = 8 if product.tokens_per_expert <= _MOST_TOKENS_FOR_ONE_FRAGMENT else 16
+        tiles = product.active_experts * max(1, product.tokens_per_expert / tile_tokens)
+        workgroups = tiles * product.strips * product.matrices / 2
+        if workgroups < 8 * product.capabilities.compute_units and steps >= 64:
+            k_split = 8
+        elif steps % 6 == 3:  # an odd number of steps, which three subgroups share evenly
+            k_split = 3
+        else:
+            k_split = 4
+        k_split = max(1, min(k_split, steps // 4))  # each subgroup gets at least four steps
+        # Small cells are small loads, so two are kept in flight along a long row that divides evenly.
+        in_flight = 2 if product.code_bits <= 6 and steps % 16 == 0 and steps >= 32 else 1
+        return StreamTile(tile_tokens=tile_tokens, k_split=k_split, in_flight=in_flight)
 
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        constants = self.fragment_constants(product)
-        tile_tokens, k_split, in_flight = tunables["tile_tokens"], tunables["k_split"], tunables["in_flight"]
-        require(product.steps % in_flight == 0, f"in_flight={in_flight} does not divide a row's {product.steps} steps")
-        require(k_split * in_flight <= product.steps, f"{product.steps} steps are too few for k_split={k_split}")
-        product.require_room(32 * k_split, 160 * k_split * tile_tokens)
-        constants |= {"WORKGROUP": 32 * k_split, "TILE_TOKENS": tile_tokens, "IN_FLIGHT": in_flight, "PINS_LOADS": True}
-        return Launch(product.strips * product.matrices // 2, constants)
+    def launch(self, product: Product, tile: StreamTile) -> Launch:
+        steps = product.steps
+        require(steps % tile.in_flight == 0, f"in_flight={tile.in_flight} does not divide a row's {steps} steps")
+        require(tile.k_split * tile.in_flight <= steps, f"{steps} steps are too few for k_split={tile.k_split}")
+        constants = {
+            **_order_constants(product),
+            "WORKGROUP": _LANES * tile.k_split,
+            "TILE_TOKENS": tile.tile_tokens,
+            "IN_FLIGHT": tile.in_flight,
+            "PINS_LOADS": True,
+        }
+        grid = product.strips * product.matrices // 2 * tile_count(product, tile.tile_tokens)
+        return Launch(Shader(self.main_file, plugs=PLUGS), grid, constants)
+
+    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
+        return [half_step(kernel, job)]

@@ -1,4 +1,4 @@
-"""What a variant is given when it lays out its dispatches: the buffers of its job, and a place to put the steps."""
+"""What a variant is given when it lays out its dispatches: the buffers of its job, and scratch buffers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,10 +22,11 @@ class Scratch:
 
     def __init__(self, device: Device | None = None) -> None:
         self._device = device
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # in bytes
         self.buffers: dict[str, Buffer] = {}
 
     def words(self, name: str, count: int) -> Any:
+        """A buffer of so many 32-bit words, or None without a device."""
         if name not in self.sizes:
             if self._device:
                 self.buffers[name] = self._device.allocate(4 * count)
@@ -34,7 +35,8 @@ class Scratch:
 
     def alias(self, name: str, buffer: Buffer) -> None:
         """From now on, hand out this buffer under that name."""
-        self.sizes[name], self.buffers[name] = buffer.size, buffer
+        self.sizes[name] = buffer.size
+        self.buffers[name] = buffer
 
     def read(self, name: str, tokens: int, dtype: type = np.float32) -> np.ndarray:
         """A buffer's contents, with a row for each token."""
@@ -88,17 +90,21 @@ class RouterJob:
         }
 
     def choices(self) -> dict[str, Any]:
+        """Where every router puts its results."""
         return {"top_k": self.spec.top_k, "Ids": self.ids, "Shares": self.shares}
 
     def gating_glsl(self) -> dict[str, Any]:
         """What include/gating.glsl declares."""
-        groups = {"GROUPS": self.spec.groups, "GROUPS_KEPT": self.spec.groups_kept}
-        groups |= {"GROUP_TOP_K": 1} if self.spec.group_top_k == 1 else {}
-        return (
-            self.scoring()
-            | groups
-            | {"PADDED_EXPERTS": next_power_of_two(self.spec.experts), "SPLIT_LOGITS": self.split}
-        )
+        values = {
+            **self.scoring(),
+            "GROUPS": self.spec.groups,
+            "GROUPS_KEPT": self.spec.groups_kept,
+            "PADDED_EXPERTS": next_power_of_two(self.spec.experts),
+            "SPLIT_LOGITS": self.split,
+        }
+        if self.spec.group_top_k == 1:  # the shader's default is 2
+            values["GROUP_TOP_K"] = 1
+        return values
 
     def top_k_glsl(self) -> dict[str, Any]:
         """What include/top_k.glsl declares, and the buffers for its results."""
@@ -113,9 +119,9 @@ class ProductJob:
         biases: One for each of `matrices`, or none.
         weigh_input: Multiply each slot's input by its routing weight, from `shares`.
         glu: What include/glu.glsl declares.
-        gathered: The buffers that the variant's `gather` has filled.
+        gathered: The buffers that the gather's pre-pass has filled.
         routing: The top-k, for a kernel that does it on the way.
-        residual: For a kernel that adds up the slots: the values that tell it what else to add.
+        summing: For a kernel that adds up the slots: its values for the residual, the scales and empty slots.
     """
 
     stage: str
@@ -129,7 +135,7 @@ class ProductJob:
     glu: Mapping[str, Any] = field(default_factory=dict)
     gathered: Mapping[str, Any] = field(default_factory=dict)
     routing: RouterJob | None = None
-    residual: Mapping[str, Any] = field(default_factory=dict)
+    summing: Mapping[str, Any] = field(default_factory=dict)
 
 
 def glu_glsl(spec: MoESpec) -> dict[str, Any]:

@@ -18,25 +18,28 @@ class Lanes:
 
     @property
     def mode(self) -> str:
-        return "native" if self.size == self.hardware else "clustered" if self.size < self.hardware else "emulated"
+        if self.size == self.hardware:
+            return "native"
+        return "clustered" if self.size < self.hardware else "emulated"
 
     @property
     def define(self) -> tuple[str, int]:
         return "LANES_MODE", MODES.index(self.mode)
 
+    def workgroup(self, wanted: int) -> int:
+        """A workgroup holds at least one whole subgroup."""
+        return max(wanted, self.size, self.hardware)
+
     def constants(self, workgroup: int) -> dict[str, int]:
         """What include/lanes.glsl declares, for a workgroup of at least this size."""
         return {"WORKGROUP": self.workgroup(workgroup), "LANES": self.size, "HARDWARE_LANES": self.hardware}
 
-    def registers(self, limits: Capabilities) -> int:
+    def registers(self, capabilities: Capabilities) -> int:
         """The 32-bit values that a lane can hold before the compiler spills or, on GCN, a SIMD holds one subgroup."""
-        if limits.vendor == "intel":
-            return 128 * limits.min_subgroup_size // self.hardware
-        return 128 if limits.vendor == "amd" and limits.min_subgroup_size == 64 else 256
-
-    def workgroup(self, wanted: int) -> int:
-        """A workgroup holds at least one whole subgroup."""
-        return max(wanted, self.size, self.hardware)
+        if capabilities.vendor == "intel":
+            return 128 * capabilities.min_subgroup_size // self.hardware
+        is_gcn = capabilities.vendor == "amd" and capabilities.min_subgroup_size == 64
+        return 128 if is_gcn else 256
 
 
 def reconvergence(capabilities: Capabilities) -> dict[str, bool]:
@@ -48,33 +51,36 @@ def reconvergence(capabilities: Capabilities) -> dict[str, bool]:
 
 
 def usual_size(capabilities: Capabilities, on_tiles: bool = False) -> int:
-    """On Intel a subgroup has the same registers at any size, so the fewer its lanes, the more each can hold."""
+    """The subgroup size that a kernel gets when none is asked for."""
     if capabilities.vendor != "intel":
         return capabilities.subgroup_size
+    # On Intel a subgroup has the same registers at any size, so the fewer its lanes, the more each can hold.
     sizes = capabilities.native_subgroup_sizes
-    return 16 if 16 in sizes and not on_tiles else sizes[0]
+    return 16 if 16 in sizes and not on_tiles else min(sizes)
 
 
 def check_subgroup_size(subgroup_size: int | None) -> int | None:
     if subgroup_size is None:
         return None
-    size = check_int("subgroup_size", subgroup_size, SUBGROUP_SIZES[0], SUBGROUP_SIZES[-1])
+    size = check_int("subgroup_size", subgroup_size, min(SUBGROUP_SIZES), max(SUBGROUP_SIZES))
     check_choice("subgroup_size", size, SUBGROUP_SIZES)
     return size
 
 
 def choose_lanes(capabilities: Capabilities, subgroup_size: int | None = None, on_tiles: bool = False) -> Lanes:
-    if subgroup_size is None:
-        return Lanes(size := usual_size(capabilities, on_tiles), size, asked=False)
-    size = check_int("subgroup_size", subgroup_size, SUBGROUP_SIZES[0], SUBGROUP_SIZES[-1])
-    check_choice("subgroup_size", size, SUBGROUP_SIZES)
-    sizes = capabilities.native_subgroup_sizes
-    lanes = Lanes(size, min(max(size, sizes[0]), sizes[-1]))
+    """The size that is asked for, on the device's nearest size; or else the usual one."""
+    size = check_subgroup_size(subgroup_size)
+    if size is None:
+        size = usual_size(capabilities, on_tiles)
+        return Lanes(size, size, asked=False)
+    native_sizes = capabilities.native_subgroup_sizes
+    lanes = Lanes(size, hardware=min(max(size, native_sizes[0]), native_sizes[-1]))
     if lanes.mode == "clustered" and not capabilities.subgroup_clustered:
         raise Unsupported(f"subgroups of {size} need clustered operations, which {capabilities.name} lacks")
     return lanes
 
 
 def possible_sizes(capabilities: Capabilities) -> list[int]:
+    """Those that `choose_lanes` takes on this device."""
     narrowest = 0 if capabilities.subgroup_clustered else capabilities.native_subgroup_sizes[0]
     return [size for size in SUBGROUP_SIZES if size >= narrowest]

@@ -11,6 +11,7 @@ from vklab.arguments import check_array, check_bool, check_int, to_float32
 from vklab.gpu.array import DeviceArray
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.gpu.shared_memory import without_disk_cache
 from vklab.kernels import tuning_file
 from vklab.kernels.lanes import check_subgroup_size
 from vklab.kernels.layer_steps import check_plan_fits, scratch_sizes
@@ -18,7 +19,7 @@ from vklab.kernels.names import find
 from vklab.kernels.plan import Plan, Policy, make_plan
 from vklab.kernels.recording import RecordedLayer
 from vklab.kernels.resident import expert_sizes, upload_experts, upload_router
-from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.tuned import previewed_plan, tuned_plan
 from vklab.kernels.variant import ProductVariant, Router
 from vklab.models import load_layer
 from vklab.moe import reference
@@ -307,6 +308,7 @@ def explain(
             device = spec.device
         spec = spec.spec
     policy = Policy.of(variant, router, subgroup_size=subgroup_size)
-    if isinstance(device, Capabilities):
-        return make_plan(spec, tokens, device, policy)
-    return tuned_plan(spec, tokens, open_device(device), policy)
+    with without_disk_cache():
+        if isinstance(device, Capabilities):
+            return make_plan(spec, tokens, device, policy)
+        return previewed_plan(spec, tokens, open_device(device), policy)

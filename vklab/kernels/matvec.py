@@ -1,114 +1,152 @@
 """Mat-vec kernels: each slot reads its expert's weights for itself."""
 
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.jobs import ProductJob, Scratch
 from vklab.kernels.layout import ceil_div, padded
 from vklab.kernels.planes import product_step
-from vklab.kernels.product import Launch, Pace, Product, Tunables, require
+from vklab.kernels.product import Launch, Pace, Product, require
 from vklab.kernels.variant import Kernel, ProductVariant
-from vklab.moe.formats import FORMATS
 
-_PACE = Pace(26e3, 36e3)
+
+@dataclass(frozen=True)
+class MatVecChoices:
+    workgroup: int
 
 
 class Naive(ProductVariant):
-    name, main_file = "naive", "matvec/naive.comp"
+    name = "naive"
     technique = "An invocation for each output walks its row of the repacked weights alone."
-    tunables: Mapping[str, tuple[int, ...]] = {"workgroup": (32, 64, 128, 256)}
+    main_file = "matvec/naive.comp"
+    tunables = {"workgroup": (32, 64, 128, 256)}
 
-    def defaults(self, product: Product) -> Tunables:
-        return {"workgroup": 64}
+    def defaults(self, product: Product) -> MatVecChoices:
+        return MatVecChoices(workgroup=64)
 
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        product.require_room(workgroup := product.lanes.workgroup(tunables["workgroup"]))
-        return Launch(ceil_div(product.slots * padded(product.rows), workgroup), {"WORKGROUP": workgroup})
-
-    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
-        return [product_step(Shader(self.main_file), kernel.launch.grid, kernel, job, {})]
+    def launch(self, product: Product, choices: MatVecChoices) -> Launch:
+        workgroup = product.lanes.workgroup(choices.workgroup)
+        outputs = product.slots * padded(product.rows)
+        return Launch(Shader(self.main_file), ceil_div(outputs, workgroup), {"WORKGROUP": workgroup})
 
 
-class MatVec(Naive):
-    name, main_file = "matvec", "matvec/subgroup.comp"
+class MatVec(ProductVariant):
+    name = "matvec"
     technique = "mul_mat_vec_id: a subgroup shares two rows, with 16-byte loads and one reduction."
-    is_contender = True
+    main_file = "matvec/subgroup.comp"
+    tunables = {"workgroup": (32, 64, 128, 256)}
+    # The overhead is that of the two dispatches which the fused mat-vec saves.
+    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=36e3, overhead_us=4.4)
 
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        constants = product.lanes.constants(tunables["workgroup"])
-        product.require_room(constants["WORKGROUP"])
+    def defaults(self, product: Product) -> MatVecChoices:
+        return MatVecChoices(workgroup=64)
+
+    def launch(self, product: Product, choices: MatVecChoices) -> Launch:
+        constants = product.lanes.constants(choices.workgroup)
         subgroups = constants["WORKGROUP"] // product.lanes.size
-        return Launch(ceil_div(product.slots * padded(product.rows) // 2, subgroups), constants)
-
-    def cost_us(self, products: Sequence[Product]) -> float:
-        """On a GPU, it takes two more dispatches than the fused one."""
-        return 4.4 + sum(_PACE.time_us(product, product.slots) for product in products)
-
-    def benefit(self, product: Product) -> str:
-        return "a mat-vec is quickest to compile" if product.capabilities.on_cpu else "a mat-vec has the least overhead"
+        row_pairs = product.slots * padded(product.rows) // 2
+        return Launch(Shader(self.main_file), ceil_div(row_pairs, subgroups), constants)
 
 
-class FusedMatVec(MatVec):
-    name, main_file = "matvec_fused", "matvec/strip.comp"
+@dataclass(frozen=True, kw_only=True)
+class FusedChoices:
+    workgroup: int
+    row_pairs: int  # how many of a strip's eight pairs of rows a workgroup takes
+    in_flight: int = 1  # the cells that an invocation loads before it uses any
+
+
+class FusedMatVec(ProductVariant):
+    name = "matvec_fused"
     technique = "A mat-vec with all loads in flight at once, that also does the top-k and the weighted sum."
+    main_file = "matvec/strip.comp"
     tunables = {
         "workgroup": (32, 64, 128, 192, 256, 384, 512, 768, 1024),
         "row_pairs": (1, 2, 4, 8),
         "in_flight": (1, 2, 3, 4, 6, 8),
     }
-    sums_slots = True
-
-    @staticmethod
-    def _vectors(product: Product) -> int:
-        return product.tokens if product.sums_slots else product.slots
-
-    def defaults(self, product: Product) -> Tunables:
-        """As many invocations as the device holds at once: their number is what keeps loads in flight."""
-        limits = product.capabilities
-        if limits.on_cpu:
-            return {"workgroup": 32, "row_pairs": 8, "in_flight": 1}
-        per_unit = self._vectors(product) * product.strips * 2 / limits.compute_units
-        # A 4-bit cell is one small load, so two are kept in flight where the row divides evenly among them.
-        steps = product.steps * (product.top_k if product.sums_slots else 1)
-        two = FORMATS[product.format].code_bits <= 4 and steps % 16 == 0
-        if product.sums_slots:
-            wide = per_unit <= (3 if two else 4)
-            choice = 512 if wide else 256, 4 if two or per_unit <= 12 else 8, 1 + (per_unit <= 2 or (two and not wide))
-        elif per_unit <= 6:
-            choice = 256, 4, 1
-        elif two and (per_unit <= 16 or steps >= 64):
-            choice = 256 if per_unit <= 12 or (steps >= 64 and per_unit <= 32) else 128, 8, 2
-        else:
-            choice = 128, 4 if per_unit <= 12 else 8, 1
-        in_flight = choice[2] if product.registers >= 128 else 1
-        return {"workgroup": min(choice[0], product.largest_workgroup), "row_pairs": choice[1], "in_flight": in_flight}
-
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        constants = product.lanes.constants(tunables["workgroup"])
-        workgroup, row_pairs = constants["WORKGROUP"], tunables["row_pairs"]
-        product.require_room(workgroup, 16 * workgroup + 16)
-        require(
-            workgroup % max(4 * row_pairs, product.lanes.workgroup(1)) == 0,
-            f"a workgroup of {workgroup} does not divide into whole subgroups, and into groups of {4 * row_pairs}",
-        )
-        constants |= {"ROW_PAIRS": row_pairs, "IN_FLIGHT": tunables["in_flight"]}
-        # With one small cell in flight, the registers that pinning takes would cost more subgroups than it is worth.
-        has_loads = tunables["in_flight"] > 1 or FORMATS[product.format].code_bits > 4
-        constants["PINS_LOADS"] = has_loads and product.capabilities.sinks_loads
-        return Launch(self._vectors(product) * product.strips * 8 // row_pairs, constants)
+    fuses_routing_and_sum = True
+    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=36e3)
 
     def objection(self, product: Product) -> str:
-        return "on a CPU, its barriers cost more than the dispatches that it saves" * product.capabilities.on_cpu
+        if product.capabilities.on_cpu:
+            return "on a CPU, its barriers cost more than the dispatches that it saves"
+        return ""
 
-    def cost_us(self, products: Sequence[Product]) -> float:
-        return sum(_PACE.time_us(product, product.slots) for product in products)
+    def defaults(self, product: Product) -> FusedChoices:
+        """Start as many invocations as the device holds at once, since their number keeps loads in flight.
 
-    def routing_stage(self, product: Product) -> str:
-        return "gate_up"
+        So the less work a compute unit gets, the larger the workgroups and the fewer their rows. Fitted on an H100.
+        """
+        if product.capabilities.on_cpu:
+            return FusedChoices(workgroup=32, row_pairs=8)
+        choices = _choices_for_sum(product) if product.sums_slots else _choices_for_slots(product)
+        if product.registers < 128:  # a second cell would be spilled
+            choices = replace(choices, in_flight=1)
+        return replace(choices, workgroup=min(choices.workgroup, product.largest_workgroup))
+
+    def launch(self, product: Product, choices: FusedChoices) -> Launch:
+        workgroup = product.lanes.workgroup(choices.workgroup)
+        cells = 4 * choices.row_pairs  # of one step
+        require(
+            workgroup % product.lanes.workgroup(cells) == 0,
+            f"a workgroup of {workgroup} does not divide into whole subgroups, and into groups of {cells}",
+        )
+        # With one small cell in flight, the registers that pinning takes would cost more subgroups than it is worth.
+        has_loads_to_pin = choices.in_flight > 1 or product.code_bits > 4
+        constants = {
+            **product.lanes.constants(workgroup),
+            "ROW_PAIRS": choices.row_pairs,
+            "IN_FLIGHT": choices.in_flight,
+            "PINS_LOADS": has_loads_to_pin and product.capabilities.sinks_loads,
+        }
+        shader = Shader("matvec/strip_sum.comp") if product.sums_slots else Shader(self.main_file, (("ROUTE", True),))
+        return Launch(shader, _output_strips(product) * 8 // choices.row_pairs, constants)
 
     def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
         if kernel.product.sums_slots:
-            return [product_step(Shader("matvec/strip_sum.comp"), kernel.launch.grid, kernel, job, job.residual)]
-        shader = Shader(self.main_file, (("ROUTE", bool(job.routing)),))
-        return [product_step(shader, kernel.launch.grid, kernel, job, job.routing.top_k_glsl() if job.routing else {})]
+            return [product_step(kernel.product, kernel.launch, job, job.summing)]
+        if job.routing:
+            return [product_step(kernel.product, kernel.launch, job, job.routing.top_k_glsl())]
+        on_given_ids = replace(kernel.launch, shader=Shader(self.main_file, (("ROUTE", False),)))
+        return [product_step(kernel.product, on_given_ids, job)]
+
+
+def _output_strips(product: Product) -> int:
+    outputs = product.tokens if product.sums_slots else product.slots
+    return outputs * product.strips
+
+
+def _half_strips_per_unit(product: Product) -> float:
+    return 2 * _output_strips(product) / product.capabilities.compute_units
+
+
+def _wants_two_cells(product: Product, steps: int) -> bool:
+    """A 4-bit cell is one small load, so two are kept in flight where the row divides evenly among them."""
+    return product.code_bits <= 4 and steps % 16 == 0
+
+
+def _choices_for_slots(product: Product) -> FusedChoices:
+    """Gate and up, or a lone mul_mat_id: an output for each slot."""
+    load = _half_strips_per_unit(product)
+    is_long_row = product.steps >= 64
+    if load <= 6:
+        return FusedChoices(workgroup=256, row_pairs=4)
+    if _wants_two_cells(product, product.steps) and (load <= 16 or is_long_row):
+        has_room = load <= (32 if is_long_row else 12)
+        return FusedChoices(workgroup=256 if has_room else 128, row_pairs=8, in_flight=2)
+    return FusedChoices(workgroup=128, row_pairs=4 if load <= 12 else 8)
+
+
+def _choices_for_sum(product: Product) -> FusedChoices:
+    """Down: a token's slots make one long row, so there are fewer outputs and each takes a larger workgroup."""
+    load = _half_strips_per_unit(product)
+    if load <= 2:
+        return FusedChoices(workgroup=512, row_pairs=4, in_flight=2)
+    if _wants_two_cells(product, product.steps * product.top_k):
+        if load <= 3:
+            return FusedChoices(workgroup=512, row_pairs=4)
+        return FusedChoices(workgroup=256, row_pairs=4, in_flight=2)
+    if load <= 4:
+        return FusedChoices(workgroup=512, row_pairs=4)
+    return FusedChoices(workgroup=256, row_pairs=4 if load <= 12 else 8)

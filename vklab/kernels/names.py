@@ -5,7 +5,7 @@ from typing import Any
 
 from vklab.arguments import check_choice
 from vklab.errors import Unsupported
-from vklab.kernels import coopmat, fragments, halves, int8, matvec, router, standalone, tiled
+from vklab.kernels import coopmat, fragments, int8, matvec, router, standalone, tiled
 from vklab.kernels.variant import BaseVariant, ProductVariant, Router
 
 _VARIANTS: list[ProductVariant] = [
@@ -13,36 +13,41 @@ _VARIANTS: list[ProductVariant] = [
     matvec.Naive(),
     matvec.MatVec(),
     matvec.FusedMatVec(),
-    *map(tiled.Tiled, tiled.Tiled.TECHNIQUES),
+    tiled.Tiled("serial"),
+    tiled.Tiled("ballot"),
+    tiled.Tiled("counted"),
+    tiled.Tiled("sorted"),
     coopmat.CoopMat(),
     fragments.DirectCoopMat(),
     fragments.StreamCoopMat(),
-    halves.TiledF16(),
+    tiled.TiledF16(),
     int8.TiledInt8(),
     int8.CoopMatInt8(),
 ]
-_ROUTERS: list[Router] = [router.Fused(), router.Chain(), router.Plain()]
-VARIANTS = MappingProxyType({variant.name: variant for variant in _VARIANTS})
+_ROUTERS: list[Router] = [router.FusedRouter(), router.ChainRouter(), router.PlainRouter()]
+VARIANTS = MappingProxyType({each.name: each for each in _VARIANTS})
 ROUTERS = MappingProxyType({each.name: each for each in _ROUTERS})
-RESERVED = (*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor")
+RESERVED = (*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor")  # charts and stored results use the last four
 USER_SHADERS: dict[str, BaseVariant] = {}  # those that `add_shader` or a `%%shader` cell gave a name
 
 
 def named(op: str | None = None) -> dict[str, Any]:
     """vklab's own and then the user's, for one op or for both."""
-    return {name: each for name, each in {**VARIANTS, **ROUTERS, **USER_SHADERS}.items() if op in (None, each.op)}
+    every = {**VARIANTS, **ROUTERS, **USER_SHADERS}
+    return {name: variant for name, variant in every.items() if op in (None, variant.op)}
 
 
 def find(argument: str, given: Any, op: str | None = None, in_process: bool = False) -> Any:
-    """The variant that an argument stands for. None stays None.
+    """The variant that a caller's `argument` stands for. None stays None.
 
-    A shader that the workbench knows by name is promised a child process, so `in_process` refuses it.
+    A shader that the workbench named may hang the driver, so it runs only in a child process: `in_process` refuses it.
     """
     if given is None:
         return None
     if isinstance(given, BaseVariant) and op in (None, given.op):
         return check_own_name(given)
-    check_choice(argument, given, known := named(op))
+    known = named(op)
+    check_choice(argument, given, known)
     if in_process and given in USER_SHADERS:
         raise Unsupported(
             f"{given} runs only in a child process: use it in measure, sweep, compare, tune or the playground."
@@ -51,6 +56,7 @@ def find(argument: str, given: Any, op: str | None = None, in_process: bool = Fa
 
 
 def check_own_name(variant: BaseVariant) -> BaseVariant:
-    if variant.digest and variant.name in RESERVED:
+    """A user's shader may not pass for one of vklab's."""
+    if variant.name in RESERVED and variant.digest:
         raise ValueError(f"the name {variant.name!r} is one of vklab's own; choose another")
     return variant

@@ -3,11 +3,12 @@
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vklab.arguments import check_bool, check_choice, check_int
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
+from vklab.kernels.gather import TOKENS_PER_EXPERT_ON_CPU, sort_can_route
 from vklab.kernels.lanes import Lanes, choose_lanes
 from vklab.kernels.names import ROUTERS, VARIANTS, find
 from vklab.kernels.product import Product, Tunables, require
@@ -20,6 +21,8 @@ STAGES = ("logits", "gate_up", "down", "mul_mat_id")  # those that have tunables
 _ROUTED_BY = {"gate_up": "The gate and up kernel does it on the way.", "gather": "The sort does it on the way."}
 _ESTIMATE = "this choice rests on an H100's times; vklab.tune(spec, tokens, quick=True) times the contenders on yours"
 
+StagedProducts = Sequence[tuple[str, Product]]  # what one variant would multiply, each with its stage
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -30,18 +33,21 @@ class Policy:
     subgroup_size: int | None = None
     fuse_glu: bool = True
     tunables: Mapping[str, Tunables] = field(default_factory=dict)  # by stage
-    reason: str = "asked for by name"
+    reason: str = "asked for by name"  # why `variant` is given, for `explain`
 
     @classmethod
     def of(cls, variant: Any = None, router: Any = None, *, in_process: bool = False, **rest: Any) -> "Policy":
-        """From arguments, which may be names."""
-        found = find("variant", variant, "mul_mat_id", in_process), find("router", router, "topk_moe", in_process)
-        return cls(*found, **rest)
+        """From a caller's arguments, which may be names."""
+        variant = find("variant", variant, "mul_mat_id", in_process)
+        router = find("router", router, "topk_moe", in_process)
+        return cls(variant, router, **rest)
 
     def using(self, variant: BaseVariant | None) -> "Policy":
         """With this router or this variant of mul_mat_id, whichever it is."""
-        changes: dict[str, Any] = {"router" if isinstance(variant, Router) else "variant": variant}
-        return replace(self, **changes)
+        if isinstance(variant, Router):
+            return replace(self, router=variant)
+        assert variant is None or isinstance(variant, ProductVariant)
+        return replace(self, variant=variant)
 
     @property
     def user_shaders(self) -> list[BaseVariant]:
@@ -84,8 +90,8 @@ class Plan:
 
     @property
     def needs_clamped_ids(self) -> bool:
-        """The caller's ids may hold −1, and the variant cannot skip it. It gets expert 0, which the sum leaves out."""
-        return self.routed_by == "caller" and not self.down.variant.skips_slots
+        """A caller's ids may hold −1. A standalone kernel gets expert 0 there, and the sum leaves the result out."""
+        return self.routed_by == "caller" and self.down.variant.is_standalone
 
     @property
     def lanes(self) -> Lanes:
@@ -94,26 +100,31 @@ class Plan:
     @property
     def kernels(self) -> dict[str, Kernel]:
         """The tunable kernels, by stage."""
-        return ({"logits": self.logits} if self.logits else {}) | {"gate_up": self.gate_up[0], "down": self.down}
+        kernels = {"logits": self.logits, "gate_up": self.gate_up[0], "down": self.down}
+        return {stage: kernel for stage, kernel in kernels.items() if kernel}
 
     def lines(self) -> list[tuple[str, str]]:
-        spec, lanes = self.spec, self.lanes
+        """The label and text of each line that is shown."""
+        spec = self.spec
         shape = f"{spec.experts} experts, top {spec.top_k}, {spec.d_model} × {spec.d_ff}"
-        caveat = ": right answers, but no evidence about such hardware" if lanes.mode == "emulated" else ""
-        glu = "fused with gate and up" if self.fuses_glu else "a dispatch of its own"
+        formats = "/".join(dict.fromkeys(spec.formats))
+        subgroup = f"{self.lanes.size}, {self.lanes.mode}"
+        if self.lanes.mode == "emulated":
+            subgroup += ": right answers, but no evidence about such hardware"
         lines = [
-            ("layer", f"{spec.name}: {shape}, {'/'.join(dict.fromkeys(spec.formats))}; tokens: {self.tokens}"),
+            ("layer", f"{spec.name}: {shape}, {formats}; tokens: {self.tokens}"),
             ("device", self.down.product.capabilities.label),
-            ("subgroup", f"{lanes.size}, {lanes.mode}{caveat}"),
+            ("subgroup", subgroup),
             ("logits", f"{self.logits.variant.name}, on high and low f16 parts" if self.logits else "f32 dot products"),
             ("router", f"{self.router}. {_ROUTED_BY.get(self.routed_by, self.routing.technique)}"),
             ("experts", f"{self.variant}. {self.down.variant.technique}"),
             ("because", self.reason),
-            *[("estimate", _ESTIMATE)] * self.estimated,
-            ("GLU", glu),
-            *[(f"{stage} tile", describe_tunables(kernel.tunables)) for stage, kernel in self.kernels.items()],
-            *[(f"not {name}", reason) for name, reason in self.rejected.items()],
         ]
+        if self.estimated:
+            lines.append(("estimate", _ESTIMATE))
+        lines.append(("GLU", "fused with gate and up" if self.fuses_glu else "a dispatch of its own"))
+        lines += [(f"{stage} tile", describe_tunables(kernel.tunables)) for stage, kernel in self.kernels.items()]
+        lines += [(f"not {name}", reason) for name, reason in self.rejected.items()]
         if spec.shared_experts:
             lines.append(("left out", f"the model's shared experts ({spec.shared_experts}), which are dense"))
         return lines
@@ -122,85 +133,16 @@ class Plan:
         return "\n".join(f"{label:<20}{text}" for label, text in self.lines())
 
     def _repr_html_(self) -> str:
-        cell = '<{0} style="text-align:left">{1}</{0}>'.format
-        rows = (
-            f"<tr>{cell('th', html.escape(label))}{cell('td', html.escape(text))}</tr>" for label, text in self.lines()
-        )
+        style = 'style="text-align:left"'
+        rows = [
+            f"<tr><th {style}>{html.escape(label)}</th><td {style}>{html.escape(text)}</td></tr>"
+            for label, text in self.lines()
+        ]
         return f'<table class="tex2jax_ignore">{"".join(rows)}</table>'
 
 
 def describe_tunables(tunables: Tunables) -> str:
     return " ".join(f"{name}={value}" for name, value in tunables.items())
-
-
-def contenders() -> list[ProductVariant]:
-    return [variant for variant in VARIANTS.values() if variant.is_contender]
-
-
-def choose_kernels(
-    work: Mapping[ProductVariant, Sequence[tuple[str, Product]]], policy: Policy
-) -> tuple[list[Kernel], str, dict[str, str]]:
-    """A kernel for each product, the reason for their variant, and the reason against each other variant.
-
-    `work` gives each of `candidates(policy)` the products that it would do, with their stages.
-    """
-    for stage in policy.tunables:
-        check_choice("a stage of tunables", stage, STAGES)
-    able: dict[ProductVariant, list[Kernel]] = {}
-    against: dict[str, str] = {}
-    for variant, products in work.items():
-        try:
-            for name, value in (item for stage, _ in products for item in policy.tunables.get(stage, {}).items()):
-                require(value in variant.tunables.get(name, ()), f"it does not take the tunable {name}={value}")
-            able[variant] = [variant.configure(product, policy.tunables.get(stage)) for stage, product in products]
-        except Unsupported as error:
-            if policy.variant:
-                raise Unsupported(
-                    f"{variant.name} cannot run on {products[0][1].capabilities.name}: {error}"
-                ) from error
-            against[variant.name] = str(error)
-    if policy.variant:
-        return able[policy.variant], policy.reason, {}
-
-    ranks = {}
-    for variant in able:
-        shapes = [product for _, product in work[variant]]
-        if not variant.is_contender:
-            against[variant.name] = "it runs only when asked for"
-        elif variant.operands != "f32" and any(product.format == "f32" for product in shapes):
-            against[variant.name] = "f32 weights keep f32 operands unless this is asked for by name"
-        else:
-            if objection := next(filter(None, map(variant.objection, shapes)), ""):
-                against[variant.name] = objection
-            ranks[variant] = bool(objection), variant.cost_us(shapes)
-    if not ranks:
-        raise Unsupported("no variant can run: " + "; ".join(f"{v.name}: {against[v.name]}" for v in contenders()))
-    chosen = min(ranks, key=lambda variant: ranks[variant])
-    slower = f"{chosen.name} is expected to be faster"
-    rejected = {variant.name: against.get(variant.name, slower) for variant in work if variant is not chosen}
-    first = able[chosen][0].product
-    return (
-        able[chosen],
-        f"an active expert gets about {first.sharing:.1f} tokens, and {chosen.benefit(first)}",
-        rejected,
-    )
-
-
-def candidates(policy: Policy) -> list[ProductVariant]:
-    return [policy.variant] if policy.variant else list(VARIANTS.values())
-
-
-def choose_router(policy: Policy, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> Router:
-    router = policy.router or next(iter(ROUTERS.values()))
-    router.require(spec, capabilities, lanes)
-    return router
-
-
-def gate_product(
-    spec: MoESpec, tokens: int, capabilities: Capabilities, subgroup_size: int | None = None, shared_input: bool = True
-) -> Product:
-    shape = spec.experts, spec.d_ff, spec.d_model, tokens, spec.top_k, spec.top_k if shared_input else 1
-    return Product(capabilities, choose_lanes(capabilities, subgroup_size), spec.weights, *shape)
 
 
 def check_spec(spec: Any) -> MoESpec:
@@ -211,31 +153,196 @@ def check_spec(spec: Any) -> MoESpec:
 
 def make_plan(spec: MoESpec, tokens: int, capabilities: Capabilities, policy: Policy, given_repeats: int = 0) -> Plan:
     """With `given_repeats`, the caller gives the ids, and a token names one expert at most that often."""
-    *first_formats, down_format = check_spec(spec).matrix_formats.values()
+    check_spec(spec)
     tokens = check_int("tokens", tokens, 1, MAX_TOKENS)
+    check_bool("fuse_glu", policy.fuse_glu)
     gate = replace(gate_product(spec, tokens, capabilities, policy.subgroup_size), repeats=given_repeats or 1)
-    down = replace(gate, format=down_format, rows=spec.d_model, cols=spec.d_ff, slots_per_input=1)
     router = choose_router(policy, spec, capabilities, gate.lanes)
-    may_fuse = check_bool("fuse_glu", policy.fuse_glu) and len(set(first_formats)) == 1
+    work = {variant: _layer_products(spec, gate, variant, policy.fuse_glu) for variant in candidates(policy)}
+    choice = choose_kernels(work, policy)
+    *gate_up, down = choice.kernels
+    if "logits" in policy.tunables and not down.variant.stores_halves:
+        raise ValueError(f"with {down.variant.name}, the logits have no tunables")
+    is_measured = capabilities.on_cpu or "H100" in capabilities.name
+    return Plan(
+        spec,
+        tokens,
+        routing=router,
+        routed_by="caller" if given_repeats else _routing_stage(spec, router, gate_up[0]),
+        logits=None if given_repeats else _logits_kernel(spec, router, down, policy),
+        gate_up=tuple(gate_up),
+        down=down,
+        reason=choice.reason,
+        rejected=choice.rejected,
+        estimated=not policy.variant and not is_measured,
+    )
 
-    def products(variant: ProductVariant) -> list[tuple[str, Product]]:
-        first = [replace(gate, format=format) for format in first_formats]
-        if may_fuse and variant.fuses_glu:
-            first = [replace(first[0], matrices=len(first), activates=True)]
-        return [*(("gate_up", each) for each in first), ("down", replace(down, sums_slots=variant.sums_slots))]
 
-    (*gate_up, last), reason, rejected = choose_kernels({each: products(each) for each in candidates(policy)}, policy)
-    variant, logits = last.variant, None
-    if "logits" in policy.tunables and not variant.stores_halves:
-        raise ValueError(f"with {variant.name}, the logits have no tunables")
-    large = not capabilities.on_cpu and tokens * spec.experts * spec.d_model >= variant.matrix_logits_from
-    if ("logits" in policy.tunables or large) and router.reads_split_logits and not given_repeats:
-        # Token and router row are each split into a high and a low f16 part, so that the choice is that of f32.
-        split = Product(capabilities, last.product.lanes, "f16", 1, 2 * spec.experts, spec.d_model, 2 * tokens, 1)
-        logits = variant.configure(split, policy.tunables.get("logits"))
-    opening = gate_up[0].product
-    folds = router.folds and opening.activates and team_for(spec, capabilities, opening.lanes) == opening.lanes
-    folded = variant.routing_stage(opening) if folds else "top_k"
-    routed_by = "caller" if given_repeats else folded
-    estimated = not (policy.variant or capabilities.on_cpu or "H100" in capabilities.name)
-    return Plan(spec, tokens, router, routed_by, logits, tuple(gate_up), last, reason, rejected, estimated)
+def gate_product(
+    spec: MoESpec, tokens: int, capabilities: Capabilities, subgroup_size: int | None = None, shared_input: bool = True
+) -> Product:
+    return Product(
+        capabilities,
+        choose_lanes(capabilities, subgroup_size),
+        spec.weights,
+        experts=spec.experts,
+        rows=spec.d_ff,
+        cols=spec.d_model,
+        tokens=tokens,
+        top_k=spec.top_k,
+        slots_per_input=spec.top_k if shared_input else 1,
+    )
+
+
+def _layer_products(spec: MoESpec, gate: Product, variant: ProductVariant, fuse_glu: bool) -> StagedProducts:
+    """Gate and up, together where they can be, and then down."""
+    *formats, down_format = spec.matrix_formats.values()
+    if fuse_glu and len(set(formats)) == 1 and not variant.is_standalone:
+        gate_up = [replace(gate, format=formats[0], matrices=len(formats), activates=True)]
+    else:
+        gate_up = [replace(gate, format=format) for format in formats]
+    down = replace(
+        gate,
+        format=down_format,
+        rows=spec.d_model,
+        cols=spec.d_ff,
+        slots_per_input=1,
+        sums_slots=variant.fuses_routing_and_sum,
+    )
+    return [*(("gate_up", product) for product in gate_up), ("down", down)]
+
+
+def choose_router(policy: Policy, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> Router:
+    router = policy.router or ROUTERS["fused"]
+    router.require(spec, capabilities, lanes)
+    return router
+
+
+def _routing_stage(spec: MoESpec, router: Router, gate_up: Kernel) -> str:
+    """The stage that does the top-k. Where another kernel can do it on its way, that saves a dispatch."""
+    product = gate_up.product
+    fits_one_subgroup = team_for(spec, product.capabilities, product.lanes) == product.lanes
+    if router.can_fold and not router.edit and product.activates and fits_one_subgroup:
+        if gate_up.variant.fuses_routing_and_sum:
+            return "gate_up"
+        if gate_up.variant.gather == "sorted" and sort_can_route(product):
+            return "gather"
+    return "top_k"
+
+
+def _logits_kernel(spec: MoESpec, router: Router, down: Kernel, policy: Policy) -> Kernel | None:
+    """The experts' variant also computes the logits if they are many, or if it is given tunables for them."""
+    capabilities = down.product.capabilities
+    tokens = down.product.tokens
+    threshold = down.variant.matrix_logits_from
+    is_large = threshold is not None and not capabilities.on_cpu and tokens * spec.experts * spec.d_model >= threshold
+    if not router.reads_split_logits or not (is_large or "logits" in policy.tunables):
+        return None
+    # Token and router row are each split into a high and a low f16 part, so that the choice is that of f32.
+    lanes = down.product.lanes
+    product = Product(
+        capabilities, lanes, "f16", experts=1, rows=2 * spec.experts, cols=spec.d_model, tokens=2 * tokens, top_k=1
+    )
+    _require_tunables(down.variant, [("logits", product)], policy)
+    return down.variant.configure(product, policy.tunables.get("logits"))
+
+
+class KernelChoice(NamedTuple):
+    kernels: list[Kernel]  # one for each product, all of one variant
+    reason: str
+    rejected: dict[str, str]  # each other variant → why not
+
+
+def contenders() -> list[ProductVariant]:
+    """The variants that the plan may pick unasked."""
+    return [variant for variant in VARIANTS.values() if variant.pace]
+
+
+def candidates(policy: Policy) -> list[ProductVariant]:
+    return [policy.variant] if policy.variant else list(VARIANTS.values())
+
+
+def choose_kernels(work: Mapping[ProductVariant, StagedProducts], policy: Policy) -> KernelChoice:
+    """`work` gives each of `candidates(policy)` the products that it would do."""
+    for stage in policy.tunables:
+        check_choice("a stage of tunables", stage, STAGES)
+    if not policy.variant:
+        return _choose_fastest(work, policy)
+    staged = work[policy.variant]
+    try:
+        _require_tunables(policy.variant, staged, policy)
+        return KernelChoice(_configure(policy.variant, staged, policy), policy.reason, {})
+    except Unsupported as error:
+        _, product = staged[0]
+        raise Unsupported(f"{policy.variant.name} cannot run on {product.capabilities.name}: {error}") from error
+
+
+def _choose_fastest(work: Mapping[ProductVariant, StagedProducts], policy: Policy) -> KernelChoice:
+    """Only the best is configured, and the next if that fails, since configuring a variant may compile its shader."""
+    against: dict[str, str] = {}
+    ranks: dict[ProductVariant, tuple[bool, float]] = {}
+    for variant, staged in work.items():
+        products = [product for _, product in staged]
+        try:
+            _require_tunables(variant, staged, policy)
+            _require_contender(variant, products)
+        except Unsupported as error:
+            against[variant.name] = str(error)
+            continue
+        objections = [objection for objection in map(variant.objection, products) if objection]
+        if objections:
+            against[variant.name] = objections[0]
+        ranks[variant] = bool(objections), _expected_us(variant, products)
+
+    for variant in sorted(ranks, key=lambda each: ranks[each]):
+        try:
+            kernels = _configure(variant, work[variant], policy)
+        except Unsupported as error:
+            against[variant.name] = str(error)
+            continue
+        slower = f"{variant.name} is expected to be faster"
+        rejected = {other.name: against.get(other.name, slower) for other in work if other is not variant}
+        return KernelChoice(kernels, _reason_for(kernels[0]), rejected)
+    raise Unsupported("no variant can run: " + "; ".join(f"{each.name}: {against[each.name]}" for each in contenders()))
+
+
+def _require_tunables(variant: ProductVariant, staged: StagedProducts, policy: Policy) -> None:
+    for stage, _ in staged:
+        for name, value in policy.tunables.get(stage, {}).items():
+            require(value in variant.tunables.get(name, ()), f"it does not take the tunable {name}={value}")
+
+
+def _require_contender(variant: ProductVariant, products: Sequence[Product]) -> None:
+    for product in products:
+        variant.require(product)
+    require(variant.pace, "it runs only when asked for")
+    if variant.operands != "f32":
+        has_f32_weights = any(product.format == "f32" for product in products)
+        require(not has_f32_weights, "f32 weights keep f32 operands unless this is asked for by name")
+
+
+def _configure(variant: ProductVariant, staged: StagedProducts, policy: Policy) -> list[Kernel]:
+    return [variant.configure(product, policy.tunables.get(stage)) for stage, product in staged]
+
+
+def _expected_us(variant: ProductVariant, products: Sequence[Product]) -> float:
+    """A mat-vec reads a matrix for each slot, and tiles read one for each active expert."""
+    pace = variant.pace
+    assert pace
+    if not variant.gather:
+        return pace.overhead_us + sum(pace.time_us(product, product.slots) for product in products)
+    if products[0].capabilities.on_cpu:
+        return 0  # there, tiles beat a mat-vec at every batch size
+    return pace.overhead_us + sum(pace.time_us(product, product.active_experts) for product in products)
+
+
+def _reason_for(kernel: Kernel) -> str:
+    tokens = kernel.product.tokens_per_active_expert
+    on_cpu = kernel.product.capabilities.on_cpu
+    if not kernel.variant.gather:
+        benefit = "a mat-vec is quickest to compile" if on_cpu else "a mat-vec has the least overhead"
+    elif on_cpu and tokens < TOKENS_PER_EXPERT_ON_CPU:
+        benefit = "a CPU is faster on tiles even so"
+    else:
+        benefit = "a tile reads its weights once for all"
+    return f"an active expert gets about {tokens:.1f} tokens, and {benefit}"

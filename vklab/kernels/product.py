@@ -1,12 +1,13 @@
-"""One mul_mat_id on one device, as the variants see it when they choose a grid or refuse."""
+"""One mul_mat_id on one device: its shape, how a kernel is launched on it, and how long that may take."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
+from vklab.gpu.shader import Shader
 from vklab.kernels.lanes import Lanes
 from vklab.kernels.layout import STEP, STRIP, ceil_div, padded
 from vklab.moe.formats import FORMATS
@@ -24,6 +25,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def require_loops(capabilities: Capabilities, turns: int, what: str) -> None:
+    """Old versions of lavapipe silently end an invocation's loops after so many turns."""
     limit = capabilities.max_loop_turns
     require(turns < limit, f"{what} may loop {turns:,} times, and this driver stops at {limit:,}; update Mesa")
 
@@ -63,24 +65,37 @@ class Product:
 
     @property
     def multiply_adds(self) -> int:
+        """For one of its `matrices`."""
         return self.slots * self.rows * self.cols
 
     @property
     def steps(self) -> int:
+        """The length of a row, in steps of 64 columns."""
         return padded(self.cols) // STEP
 
     @property
     def strips(self) -> int:
+        """The height of a matrix, in strips of 16 rows."""
         return padded(self.rows) // STRIP
+
+    @property
+    def code_bits(self) -> int:
+        """The bits of one weight, without its scales."""
+        return FORMATS[self.format].code_bits
+
+    @property
+    def tokens_per_expert(self) -> float:
+        """On average over all experts, those that get none included."""
+        return self.slots / self.experts
 
     @property
     def active_experts(self) -> float:
         """How many experts get any token, on average, under uniform routing."""
-        return self.experts * (1 - (1 - min(1, self.top_k / self.experts)) ** self.tokens)
+        chance = min(1, self.top_k / self.experts)  # that one token takes a given expert
+        return self.experts * (1 - (1 - chance) ** self.tokens)
 
     @property
-    def sharing(self) -> float:
-        """The tokens that an active expert gets, on average."""
+    def tokens_per_active_expert(self) -> float:
         return self.slots / self.active_experts
 
     @property
@@ -92,43 +107,36 @@ class Product:
         return self.lanes.registers(self.capabilities)
 
     def tiles_per_expert(self, tile_tokens: int) -> int:
+        """The tiles that an expert needs if every token takes it."""
         return ceil_div(self.tokens * self.repeats, tile_tokens)
-
-    def require_room(self, workgroup: int, shared_bytes: int = 0) -> None:
-        """Also counts the shared memory with which include/lanes.glsl emulates a wide subgroup."""
-        limits = self.capabilities
-        shared_bytes += 56 * workgroup // self.lanes.hardware if self.lanes.mode == "emulated" else 0
-        require(
-            workgroup <= self.largest_workgroup,
-            f"{workgroup} invocations are over the limit of {self.largest_workgroup}",
-        )
-        require(
-            shared_bytes <= limits.shared_bytes,
-            f"{shared_bytes} bytes of shared memory are over the limit of {limits.shared_bytes}",
-        )
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel's grid and constants. For a kernel on tiles of tokens, the grid is that of one tile."""
+    """A kernel's shader, its count of workgroups and its specialization constants. `WORKGROUP` is one of those."""
 
+    shader: Shader
     grid: Any
-    constants: Mapping[str, Any] = field(default_factory=dict)
+    constants: Mapping[str, Any]
+    id_reads: int = 0  # how often the workgroups read an id to find their tokens; it counts towards the time limit
 
 
-class Pace(NamedTuple):
-    """A rough model of a kernel's time: what one compute unit does in a µs. Fitted on an H100."""
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """A rough model of a kernel's time, fitted on an H100. The rates are those of one compute unit."""
 
-    bytes: float
-    weights: float  # dequantized
-    multiply_adds: float = math.inf
+    bytes_per_us: float
+    dequantized_weights_per_us: float
+    multiply_adds_per_us: float = math.inf
+    overhead_us: float = 0  # for a layer: what the dispatches around the products take
 
     def time_us(self, product: Product, passes: float) -> float:
-        """`passes` counts how often an expert's matrix is read."""
-        weights, format = passes * product.matrices * product.rows * product.cols, FORMATS[product.format]
-        alone_us = max(
-            weights * format.block_bytes / format.block / self.bytes,
-            weights / self.weights,
-            product.matrices * product.multiply_adds / self.multiply_adds,
+        """The time at the rate that limits it. `passes` counts how often an expert's matrix is read."""
+        format = FORMATS[product.format]
+        weights = passes * product.matrices * product.rows * product.cols
+        on_one_unit_us = max(
+            weights * format.block_bytes / format.block / self.bytes_per_us,
+            weights / self.dequantized_weights_per_us,
+            product.matrices * product.multiply_adds / self.multiply_adds_per_us,
         )
-        return alone_us / product.capabilities.compute_units
+        return on_one_unit_us / product.capabilities.compute_units

@@ -1,7 +1,6 @@
-"""A variant is a value: one way to do an op, with its shaders, steps, defaults, cost and needs."""
+"""A variant is a value: one way to do an op, with its shader, its launch choices and what it needs."""
 
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -12,9 +11,10 @@ from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.shader import Edit
 from vklab.gpu.steps import Dispatch
-from vklab.kernels.jobs import Activations, ProductJob, RouterJob, Scratch
-from vklab.kernels.lanes import Lanes
-from vklab.kernels.product import Launch, Product, Tunables
+from vklab.kernels.jobs import ProductJob, RouterJob, Scratch
+from vklab.kernels.lanes import Lanes, choose_lanes
+from vklab.kernels.planes import product_step, require_room
+from vklab.kernels.product import Launch, Pace, Product, Tunables
 from vklab.moe.spec import MoESpec
 
 TIME_LIMIT_S = 20.0
@@ -28,10 +28,11 @@ class BaseVariant:
     """What routers and variants of mul_mat_id share. Nothing changes one once it is made.
 
     Attributes:
-        main_file: The shader that holds its technique.
-        tunables: The values that each tunable may take.
-        digest: Identifies a user's GLSL. It is empty for vklab's own.
-        edit: A user's file in place of one of those of the variant named `original`.
+        op: "topk_moe" or "mul_mat_id".
+        technique: One sentence for `explain` and the playground.
+        main_file: The shader that holds the technique, relative to shaders/.
+        tunables: The values that each tunable may take. Stored tunings use these names.
+        edit: A user's file, in place of one of those of the variant named `original`.
         time_limit_s: For each compilation, creation of pipelines and submission of a user's GLSL.
     """
 
@@ -40,33 +41,45 @@ class BaseVariant:
     technique: str
     main_file: str
     tunables: Mapping[str, tuple[Any, ...]] = {}
-    digest = original = ""
     edit: Edit | None = None
+    original = ""
     time_limit_s = TIME_LIMIT_S
 
+    @property
+    def digest(self) -> str:
+        """Identifies a user's GLSL in stored results and tunings. It is empty for vklab's own."""
+        if not self.edit:
+            return ""
+        return digest_of(self.original, self.edit.file, *dict(self.edit.source.files).values())
+
     def __repr__(self) -> str:
-        return f"<{self.op} variant {' '.join([self.name, self.digest]).strip()}>"
+        label = f"{self.name} {self.digest}".strip()
+        return f"<{self.op} variant {label}>"
 
     def edited(self, name: str, edit: Edit, time_limit_s: float = TIME_LIMIT_S) -> Self:
+        """A variant like this one, with a user's file in place of one of its own."""
         twin = copy(self)
-        twin.name, twin.original, twin.edit, twin.time_limit_s = name, self.name, edit, time_limit_s
+        twin.name = name
+        twin.original = self.name
+        twin.edit = edit
+        twin.time_limit_s = time_limit_s
         twin.technique = f"Your own: {self.name}, with another {edit.file}."
-        twin.digest = digest_of(self.name, edit.file, *dict(edit.source.files).values())
         return twin
 
     def with_edit(self, steps: Sequence[Dispatch]) -> list[Dispatch]:
-        """Its steps, with the user's file where they use it. That file need not declare all that ours does."""
-        return [
-            replace(
-                step, shader=replace(step.shader, edit=self.edit), values={}, offered={**step.offered, **step.values}
-            )
-            if self.edit and self.edit.file in step.shader.files()
-            else step
-            for step in steps
-        ]
+        """The steps, with the user's file wherever they use the one that it replaces."""
+        result = []
+        for step in steps:
+            if self.edit and self.edit.file in step.shader.files():
+                # Values are only offered, since the user's file need not declare all that ours does.
+                offered = {**step.offered, **step.values}
+                result.append(replace(step, shader=replace(step.shader, edit=self.edit), values={}, offered=offered))
+            else:
+                result.append(step)
+        return result
 
     def require_edit_in(self, steps: Sequence[Dispatch]) -> None:
-        """Our shader never runs under a user's name."""
+        """Raise `UnusedEdit` if no step uses the edited file, since the built-in shader would be timed."""
         if self.edit and not any(step.shader.edit is self.edit for step in steps):
             raise UnusedEdit(
                 f"{self.name} replaces {self.edit.file}, which has no part in this op, shape and weight format"
@@ -76,7 +89,7 @@ class BaseVariant:
         for name, value in tunables.items():
             check_choice(f"a tunable of {self.name}", name, self.tunables)
             if type(self.tunables[name][0]) is int:
-                check_int(name, value, -(1 << 31), 1 << 32)
+                check_int(name, value, -(1 << 31), 1 << 32)  # 64.0 would pass the next check
             check_choice(name, value, self.tunables[name])
 
 
@@ -85,15 +98,16 @@ def digest_of(*parts: object) -> str:
 
 
 class Router(BaseVariant):
-    """One way to do topk_moe."""
+    """One way to do topk_moe.
+
+    Attributes:
+        can_fold: Another kernel can do the same top-k on its way, which saves a dispatch.
+        reads_split_logits: It takes logits in the high and low parts that the matrix units leave.
+    """
 
     op = "topk_moe"
+    can_fold = False
     reads_split_logits = True
-
-    @property
-    def folds(self) -> bool:
-        """Whether another kernel may do its work on the way, to save a dispatch."""
-        return False
 
     def require(self, spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> None:
         """Raise `Unsupported` if it cannot route this layer."""
@@ -103,71 +117,69 @@ class Router(BaseVariant):
 
 
 class ProductVariant(BaseVariant):
-    """One way to do mul_mat_id.
+    """One way to do mul_mat_id. A subclass gives `defaults` and `launch`; docs/architecture.md has the recipe.
 
     Attributes:
-        operands: The type that weights and activations are multiplied in. Whole sums have 32 bits.
+        operands: What it multiplies: "f32", "f16" or "int8". operands.py converts the input. Sums have 32 bits.
         layout: How it wants the weights: "planes" (see layout.py), "gguf" or "f32".
-        binds_weights: They are a storage block, whose size is limited, and not reached by address.
-        stores_halves: In a layer, its results are f16 with units, as include/halves.glsl describes.
-        gather: How its tiles find their tokens: "serial", "ballot", "counted" or "sorted". Empty for a mat-vec.
-        fuses_glu: It can multiply by gate and up together, and write their GLU.
-        sums_slots: In a layer, its down kernel also adds up each token's slots.
-        skips_slots: It leaves out a slot whose id is −1.
-        on_matrix_units: It multiplies cooperative matrices.
-        is_contender: The plan may pick it unasked.
+        gather: How its tiles find their tokens (see gather.py). Empty for a mat-vec.
+        is_standalone: It only multiplies f32 rows by weights in a storage block; see standalone.py.
+        fuses_routing_and_sum: In a layer, its gate and up kernel also does the top-k, and its down kernel the sum.
+        pace: Its expected speed. The plan picks a variant unasked only if it has one.
         matrix_logits_from: From this many multiply-adds in the router, it also computes the logits.
     """
 
     op = "mul_mat_id"
-    operands, layout, gather = "f32", "planes", ""
-    fuses_glu = skips_slots = True
-    binds_weights = stores_halves = sums_slots = on_matrix_units = is_contender = False
-    matrix_logits_from = math.inf
+    operands = "f32"
+    layout = "planes"
+    gather = ""
+    is_standalone = False
+    fuses_routing_and_sum = False
+    pace: Pace | None = None
+    matrix_logits_from: int | None = None
 
-    def defaults(self, product: Product) -> Tunables:
-        """The tunables that it starts from. `vklab tune` may find better."""
-        raise NotImplementedError
+    @property
+    def stores_halves(self) -> bool:
+        """Whether its results in a layer are f16 with units, as include/halves.glsl describes."""
+        return self.operands == "f16" and not self.is_standalone
 
-    def launch(self, product: Product, tunables: Tunables) -> Launch:
-        """Its grid and constants. What cannot work raises `Unsupported` here, before anything is compiled."""
-        raise NotImplementedError
+    @property
+    def binds_weights(self) -> bool:  # TEMPORARY
+        return self.is_standalone
 
-    def configure(self, product: Product, tunables: Tunables | None = None) -> "Kernel":
-        """`tunables` override the defaults."""
-        chosen = {**self.defaults(product), **(tunables or {})}
-        return Kernel(self, product, chosen, self.launch(product, chosen))
+    @property
+    def on_matrix_units(self) -> bool:  # TEMPORARY
+        return self.name.startswith("coopmat")
+
+    def require(self, product: Product) -> None:
+        """Raise `Unsupported` if it cannot do this product on this device, whatever its tunables."""
 
     def objection(self, product: Product) -> str:
-        """Why the plan should pick it for this product only if nothing else can run. Empty if there is no reason."""
+        """Why the plan should pick it only if nothing else can run. Empty if there is no reason."""
         return ""
 
-    def cost_us(self, products: Sequence[Product]) -> float:
-        """A contender's expected time for a layer's products, for the plan to compare with the others'."""
+    def defaults(self, product: Product) -> Any:
+        """Its heuristic: the launch choices, as a dataclass with a field for each tunable."""
         raise NotImplementedError
 
-    def benefit(self, product: Product) -> str:
-        """Why a contender wins, to end the sentence "an active expert gets about 3 tokens, and …"."""
+    def launch(self, product: Product, choices: Any, /) -> Launch:
+        """The shader, grid and constants for these choices. Raises `Unsupported` if they cannot work together."""
         raise NotImplementedError
-
-    def routing_stage(self, product: Product) -> str:
-        """The stage that does the top-k, if the router folds: "gate_up", "gather", or "top_k" for none of its own."""
-        return "top_k"
-
-    def operand(
-        self, name: str, product: Product, floats: Any, scratch: Scratch, split: bool = False
-    ) -> tuple[list[Dispatch], Activations]:
-        """The steps that bring f32 input into the type that it multiplies, and their result."""
-        return [], Activations(floats)
-
-    def gather_steps(
-        self, kernel: "Kernel", ids: Any, scratch: Scratch, peaks: Any = None, routing: RouterJob | None = None
-    ) -> tuple[list[Dispatch], dict[str, Any]]:
-        """The pre-pass that its tiles need, and the buffers that this fills. It may also clear `peaks`, or route."""
-        return [], {}
 
     def steps(self, kernel: "Kernel", job: ProductJob, scratch: Scratch) -> list[Dispatch]:
-        raise NotImplementedError
+        return [product_step(kernel.product, kernel.launch, job)]
+
+    def configure(self, product: Product, tunables: Tunables | None = None) -> "Kernel":
+        """Make it ready for a product, or raise `Unsupported`. `tunables` override the defaults."""
+        if self.gather and not product.lanes.asked:
+            product = replace(product, lanes=choose_lanes(product.capabilities, on_tiles=True))
+        self.require(product)
+        defaults = self.defaults(product)
+        chosen = {**vars(defaults), **(tunables or {})}
+        launch = self.launch(product, type(defaults)(**chosen))
+        if not self.is_standalone:  # a user's shader is compiled only under its time limit
+            require_room(product, launch)
+        return Kernel(self, product, chosen, launch)
 
 
 @dataclass(frozen=True)
