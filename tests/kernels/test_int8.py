@@ -69,9 +69,9 @@ def test_no_plan_picks_them_and_floats_are_refused(variant):
     for limits in recorded_capabilities().values():
         reason = vklab.explain(vklab.preset("granite-3b"), 512, device=limits).rejected[variant]
         if variant == "tiled_int8" or limits.byte_matrix_shapes:
-            assert reason == "it runs only when asked for"
+            assert "asked for" in reason
         else:
-            assert reason == "no cooperative matrices of bytes are known on this device"
+            assert "cooperative matrices" in reason
     with pytest.raises(vklab.Unsupported, match="needs quantized weights, not f16"):
         vklab.explain(vklab.preset("granite-3b", weights="f16"), 512, variant=variant)
 

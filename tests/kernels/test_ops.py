@@ -122,3 +122,11 @@ def test_a_batch_past_the_limits_is_refused_unread(device):
 def test_rounding_does_not_add_up_along_a_row_of_equal_values(device, variant, cols):
     w = vklab.quantize(np.full((1, 16, cols), 0.1), "f32")
     check_product(Trial(device, variant), w, np.ones((2, cols), np.float32), [[0], [0]])
+
+
+def test_an_mxfp4_scale_past_the_kernels_range_is_refused(device):
+    blocks = np.full((1, 17), 0x11, np.uint8)
+    blocks[0, 0] = 241
+    w = vklab.Quantized.from_ggml(blocks, "mxfp4", (1, 1, 32))
+    with pytest.raises(ValueError, match="240"):
+        vklab.mul_mat_id(w, np.ones((1, 32)), [[0]], device=device)

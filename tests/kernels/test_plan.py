@@ -135,3 +135,20 @@ def test_few_active_experts_are_spread_along_k_and_one_token_for_each_stays_on_t
     mixtral = vklab.explain(preset("mixtral-8x7b"), 2, device=HOPPER)
     assert (mixtral.variant, mixtral.down.tunables["k_split"]) == ("coopmat_stream", 8)
     assert vklab.explain(preset("llama-4-scout"), 2, device=HOPPER).variant == "matvec_fused"
+
+
+@pytest.mark.parametrize("variant", ["tiled_f16", "coopmat", "coopmat_direct", "coopmat_stream"])
+def test_f16_operands_need_a_device_that_keeps_subnormal_halves(variant):
+    keeping = replace(HOPPER, half_arithmetic=True)
+    flushing = replace(keeping, subnormal_halves=False)
+    assert vklab.explain(preset("granite-3b"), 512, variant=variant, device=keeping).variant == variant
+    with pytest.raises(vklab.Unsupported, match="subnormal"):
+        vklab.explain(preset("granite-3b"), 512, variant=variant, device=flushing)
+    plan = vklab.explain(preset("granite-3b"), 512, device=flushing)
+    assert plan.tolerance == 1e-5 and "subnormal" in plan.rejected[variant]
+
+
+@pytest.mark.parametrize("variant", ["coopmat", "coopmat_direct", "coopmat_stream", "coopmat_int8"])
+def test_a_device_whose_matrices_are_switched_off_says_why(variant):
+    device = replace(RDNA2, why_no_matrices="glslc is too old")
+    assert vklab.explain(preset("granite-3b"), 512, device=device).rejected[variant] == "glslc is too old"
