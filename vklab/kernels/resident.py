@@ -20,7 +20,7 @@ LAYOUTS = ("gguf", "f32", "planes")
 
 @dataclass(frozen=True)
 class DeviceRouter:
-    """With every field None it serves to lay out steps that will not be run. So does `DeviceExperts`."""
+    """With every field None, it serves to lay out steps that will not be run."""
 
     floats: Buffer | None = None
     halves: Buffer | None = None  # each row as a high and a low f16 row, for the matrix units
@@ -30,6 +30,8 @@ class DeviceRouter:
 
 @dataclass(frozen=True)
 class DeviceExperts:
+    """A field is None where the layer has no such array, or if the steps will not be run."""
+
     gate: Buffer | None = None
     up: Buffer | None = None
     down: Buffer | None = None
@@ -43,7 +45,8 @@ def matrix_bytes(layout: str, format: str, experts: int, rows: int, cols: int) -
     if layout == "planes":
         require_format(format)
         return device_bytes(format, experts, rows, cols)
-    return 4 * ceil_div(GGML_FORMATS["f32" if layout == "f32" else format].bytes_for(experts * rows * cols), 4)
+    stored_format = GGML_FORMATS["f32" if layout == "f32" else format]
+    return 4 * ceil_div(stored_format.bytes_for(experts * rows * cols), 4)
 
 
 def expert_sizes(spec: MoESpec, layout: str = "planes") -> dict[str, int]:
@@ -56,9 +59,12 @@ def expert_sizes(spec: MoESpec, layout: str = "planes") -> dict[str, int]:
 
 
 def upload_matrices(device: Device, weights: Quantized, layout: str) -> Buffer:
-    if layout == "gguf":  # in whole words, so that a shader may read it as uint
-        return device.upload(np.pad(weights.raw.reshape(-1), (0, -weights.raw.size % 4)))
-    return device.upload(repack(weights) if layout == "planes" else weights.dequantize())
+    if layout == "planes":
+        return device.upload(repack(weights))
+    if layout == "f32":
+        return device.upload(weights.dequantize())
+    padding_bytes = -weights.raw.size % 4  # to whole words, so that a shader may read it as uint
+    return device.upload(np.pad(weights.raw.reshape(-1), (0, padding_bytes)))
 
 
 def upload_optional(device: Device, array: np.ndarray | None) -> Buffer | None:
@@ -66,24 +72,35 @@ def upload_optional(device: Device, array: np.ndarray | None) -> Buffer | None:
 
 
 def upload_router(device: Device, weights: LayerWeights, router: np.ndarray) -> DeviceRouter:
-    gain = float(gain_for(np.abs(router).max(), 2.0**14))
-    high = (router * gain).astype(np.float16)
-    rows = np.stack([high, (router * gain - high).astype(np.float16)], axis=1)
-    split = Quantized.from_ggml(rows.view(np.uint8), "f16", (1, 2 * len(router), router.shape[1]))
+    """The matrix `router`, with the biases of `weights`."""
     return DeviceRouter(
-        device.upload(pad_last(router)),
-        device.upload(repack(split, gain)),
-        upload_optional(device, weights.router_bias),
-        upload_optional(device, weights.selection_bias),
+        floats=device.upload(pad_last(router)),
+        halves=device.upload(_split_into_halves(router)),
+        bias=upload_optional(device, weights.router_bias),
+        selection_bias=upload_optional(device, weights.selection_bias),
     )
 
 
+def _split_into_halves(router: np.ndarray) -> np.ndarray:
+    """A repacked f16 matrix with two rows for each expert: its weights rounded, and what the rounding left over."""
+    experts, d_model = router.shape
+    gain = float(gain_for(np.abs(router).max(), 2.0**14))
+    high = (router * gain).astype(np.float16)
+    low = (router * gain - high).astype(np.float16)
+    rows = np.stack([high, low], axis=1)
+    return repack(Quantized.from_ggml(rows.view(np.uint8), "f16", (1, 2 * experts, d_model)), gain)
+
+
 def upload_experts(device: Device, weights: LayerWeights, layout: str) -> DeviceExperts:
-    matrices = [
-        upload_matrices(device, each, layout) if each else None for each in (weights.gate, weights.up, weights.down)
-    ]
-    arrays = weights.gate_bias, weights.up_bias, weights.down_bias, weights.expert_scale
-    return DeviceExperts(*matrices, *(upload_optional(device, each) for each in arrays))
+    return DeviceExperts(
+        gate=upload_matrices(device, weights.gate, layout) if weights.gate else None,
+        up=upload_matrices(device, weights.up, layout),
+        down=upload_matrices(device, weights.down, layout),
+        gate_bias=upload_optional(device, weights.gate_bias),
+        up_bias=upload_optional(device, weights.up_bias),
+        down_bias=upload_optional(device, weights.down_bias),
+        scale=upload_optional(device, weights.expert_scale),
+    )
 
 
 def duplicate(device: Device, buffer: Buffer) -> Buffer:

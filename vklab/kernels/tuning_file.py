@@ -17,12 +17,14 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.shader import shader_hash
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import STAGES
+from vklab.kernels.product import next_power_of_two
 from vklab.kernels.variant import ProductVariant
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.paths import data_folders
 
 FORMAT_VERSION = 1
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)  # what reading a damaged file may raise
+
 _write_count = 0
 
 
@@ -31,26 +33,32 @@ def write_count() -> int:
     return _write_count
 
 
-def _identity(capabilities: Capabilities) -> str:
-    return hashlib.sha256(f"{capabilities.name}\n{capabilities.driver}".encode()).hexdigest()[:12]
-
-
 def tuning_path(capabilities: Capabilities) -> Path:
     """One file for each device, driver and state of the shaders, since times hold only for those."""
-    return data_folders()[0] / "tuning" / f"{_identity(capabilities)}-{shader_hash()}.json"
+    return data_folders()[0] / "tuning" / f"{_device_hash(capabilities)}-{shader_hash()}.json"
 
 
 def tuning_files(capabilities: Capabilities) -> list[Path]:
     """All that were made on this device, with any state of the shaders."""
-    return [path for folder in data_folders() for path in folder.glob(f"tuning/{_identity(capabilities)}-*.json")]
+    pattern = f"tuning/{_device_hash(capabilities)}-*.json"
+    return [path for folder in data_folders() for path in folder.glob(pattern)]
+
+
+def _device_hash(capabilities: Capabilities) -> str:
+    return hashlib.sha256(f"{capabilities.name}\n{capabilities.driver}".encode()).hexdigest()[:12]
 
 
 def shape_key(spec: MoESpec, tokens: int, variant: ProductVariant | None) -> str:
     """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
+    if variant is None:
+        asked = "any"
+    elif variant.digest:
+        asked = f"{variant.name}+{variant.digest}"
+    else:
+        asked = variant.name
     shape = f"experts={spec.experts} top_k={spec.top_k} d_model={spec.d_model} d_ff={spec.d_ff}"
-    batches = f"tokens<={1 << (tokens - 1).bit_length()}"
-    asked = "+".join(filter(None, [variant.name, variant.digest])) if variant else "any"
-    return f"{shape} weights={'/'.join(spec.matrix_formats.values())} {batches} variant={asked}"
+    formats = "/".join(spec.matrix_formats.values())
+    return f"{shape} weights={formats} tokens<={next_power_of_two(tokens)} variant={asked}"
 
 
 def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
@@ -59,25 +67,44 @@ def read_tuning(capabilities: Capabilities) -> dict[str, Any]:
     if not os.path.exists(path):
         return {}
     try:
-        return _checked(path.read_bytes())
+        return _checked_shapes(path.read_bytes())
     except DAMAGE as error:
         raise ValueError(f"The tuning file {path} cannot be used: {error}. Mend it, or move it away.") from None
 
 
 def earlier_tunings(capabilities: Capabilities) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """The files that were made on this device with other shaders, newest first, each with its "shapes"."""
+    """The files that were made on this device with other shaders, newest first, each with its unchecked "shapes"."""
     paths = set(tuning_files(capabilities)) - {tuning_path(capabilities)}
     for path in sorted(paths, key=os.path.getmtime, reverse=True):
         with suppress(*DAMAGE):
-            yield path, dict(_parse(path.read_bytes()))
+            yield path, dict(_shapes(path.read_bytes()))
 
 
 @lru_cache(maxsize=16)
-def _parse(data: bytes) -> dict[str, Any]:
+def _shapes(data: bytes) -> dict[str, Any]:
     stored = json.loads(data)
     if stored["format_version"] != FORMAT_VERSION:
         raise ValueError(f"it has format version {stored['format_version']}, and this vklab reads {FORMAT_VERSION}")
     return stored["shapes"]
+
+
+@lru_cache(maxsize=4)
+def _checked_shapes(data: bytes) -> dict[str, Any]:
+    shapes = _shapes(data)
+    for key, entry in shapes.items():
+        _, _, asked = key.rpartition("variant=")
+        if asked == "any" or asked in VARIANTS:  # a user's shader is not at hand to check against
+            _check_entry(entry)
+    return shapes
+
+
+def _check_entry(entry: dict[str, Any]) -> None:
+    for trial in entry["trials"]:
+        _check_candidate(trial["candidate"])
+        check_choice("a trial's status", trial["status"], ("ok", "wrong", "failed", "unsupported"))
+    if "winner" in entry:
+        _check_candidate(entry["winner"])
+        check_int("a winner's tokens", entry["winner"]["tokens"], 1, MAX_TOKENS)
 
 
 def _check_candidate(candidate: dict[str, Any]) -> None:
@@ -87,33 +114,25 @@ def _check_candidate(candidate: dict[str, Any]) -> None:
         VARIANTS[candidate["variant"]].check_tunables(tunables)
 
 
-@lru_cache(maxsize=4)
-def _checked(data: bytes) -> dict[str, Any]:
-    for key, entry in _parse(data).items():
-        if key.rpartition("variant=")[2] not in ("any", *VARIANTS):
-            continue  # a user's shader, which is not at hand
-        for trial in entry["trials"]:
-            _check_candidate(trial["candidate"])
-            check_choice("a trial's status", trial["status"], ("ok", "wrong", "failed", "unsupported"))
-        if "winner" in entry:
-            _check_candidate(entry["winner"])
-            check_int("a winner's tokens", entry["winner"]["tokens"], 1, MAX_TOKENS)
-    return _parse(data)
-
-
 def writable_tuning_path(capabilities: Capabilities) -> Path:
+    path = tuning_path(capabilities)
     try:
-        (path := tuning_path(capabilities)).parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         return check_writable(path)
     except OSError as error:
         raise type(error)(f"The tuning cannot be stored; set XDG_DATA_HOME to a folder of yours ({error})") from None
 
 
 def write_tuning(capabilities: Capabilities, key: str, entry: dict[str, Any]) -> None:
-    path = writable_tuning_path(capabilities)
-    header = {"device": capabilities.name, "driver": capabilities.driver, "shader_hash": shader_hash()}
-    with FileLock(path.with_suffix(".lock")):  # another notebook may be tuning another shape
-        stored = {"format_version": FORMAT_VERSION, **header, "shapes": read_tuning(capabilities) | {key: entry}}
-        replace_file(path, json.dumps(stored, indent=1))
     global _write_count
+    path = writable_tuning_path(capabilities)
+    with FileLock(path.with_suffix(".lock")):  # another notebook may be tuning another shape
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "device": capabilities.name,
+            "driver": capabilities.driver,
+            "shader_hash": shader_hash(),
+            "shapes": read_tuning(capabilities) | {key: entry},
+        }
+        replace_file(path, json.dumps(stored, indent=1))
     _write_count += 1
