@@ -1,18 +1,21 @@
-"""Tables of results, and their columns."""
+"""Tables of results, and their columns. docs/measuring.md says what each means."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import pandas as pd
 
 from vklab.gpu.shader import shader_hash
+from vklab.moe.spec import MoESpec
+from vklab.results.row import Row
 
 STAGE_COLUMNS = tuple(
     f"{stage}_us" for stage in ("logits", "to_f16", "top_k", "gather", "gate_up", "glu", "down", "sum", "mul_mat_id")
 )
-# docs/measuring.md says what each means.
+# In order, with their types. A notebook shows only the first ten and the last ten. An "int64" column becomes an "Int64"
+# one where it has gaps.
 COLUMNS: dict[str, Any] = {
-    # A notebook shows only the first and the last ten.
     **dict.fromkeys(["model", "weights"], "string"),
     **dict.fromkeys(["experts", "top_k", "tokens"], "int64"),
     **dict.fromkeys(["engine", "variant", "status"], "string"),
@@ -28,31 +31,54 @@ COLUMNS: dict[str, Any] = {
     **dict.fromkeys(["subgroup_mode", "tunables", "method", "device", "driver", "shader_hash", "build"], "string"),
     **dict.fromkeys(["device_kind", "timed_clock", "timed_cache"], "string"),
 }
-# The first release had these only in words: column → the column with those, and what each phrase means.
-_IN_WORDS = {
-    "device_kind": ("device", {"on the CPU": "cpu"}),
-    "timed_clock": ("method", {"device timestamps": "device", "wall time": "wall"}),
-    "timed_cache": ("method", {"cold cache": "cold", "warm cache": "warm"}),
-}
 ESSENTIAL = ("model", "tokens", "time_us", "status")
+# The settings that get a column only where they are swept or differ from these defaults.
+FURTHER_SETTINGS: dict[str, Any] = {
+    **{
+        each.name: "" if each.default is None else each.default
+        for each in fields(MoESpec)
+        if each.name not in (*COLUMNS, "name")
+    },
+    "seed": 0,
+    "shared_input": True,
+    "trace": "",
+}
+# Some stored files lack these columns, and say the same in words: column, value, the column with the words, the words.
+_IN_WORDS = (
+    ("device_kind", "cpu", "device", "on the CPU"),
+    ("timed_clock", "device", "method", "device timestamps"),
+    ("timed_clock", "wall", "method", "wall time"),
+    ("timed_cache", "cold", "method", "cold cache"),
+    ("timed_cache", "warm", "method", "warm cache"),
+)
 
 
-def to_table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
+def to_table(rows: Iterable[Row | Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
     """Every column is there, in order and typed. Text that does not apply is empty; further columns follow."""
-    table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows))
-    table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table.columns])))
+    if isinstance(rows, pd.DataFrame):
+        given = rows
+    else:
+        given = pd.DataFrame([row.columns() if isinstance(row, Row) else row for row in rows])
+    table = given.reindex(columns=list(dict.fromkeys([*COLUMNS, *given.columns])))
     for name, dtype in COLUMNS.items():
         try:
-            column: pd.Series = table[name].astype("Int64" if dtype == "int64" else dtype)
+            table[name] = _with_type(table[name], dtype)
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"column {name!r} must hold {dtype} values: {error}") from None
-        if dtype == "string":
-            column = column.fillna("").astype(str)
-        table[name] = column.astype("int64") if dtype == "int64" and not column.hasnans else column
-    for name, (source, meanings) in _IN_WORDS.items():
-        for phrase, value in meanings.items() if (lacking := table[name] == "").any() else ():
-            table.loc[lacking & table[source].str.contains(phrase, regex=False), name] = value
+    for name, value, source, words in _IN_WORDS:
+        is_empty = table[name] == ""
+        if is_empty.any():
+            table.loc[is_empty & table[source].str.contains(words, regex=False), name] = value
     return table
+
+
+def _with_type(column: pd.Series, dtype: Any) -> pd.Series:
+    if dtype == "string":
+        return column.astype("string").fillna("").astype(str)
+    if dtype == "int64":
+        integers = column.astype("Int64")  # unlike "int64", this refuses a fraction
+        return integers if integers.hasnans else integers.astype("int64")
+    return column.astype(dtype)
 
 
 def check_table(name: str, table: Any) -> pd.DataFrame:
@@ -61,20 +87,24 @@ def check_table(name: str, table: Any) -> pd.DataFrame:
         table = pd.DataFrame([table.to_dict()])
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"{name} must be a DataFrame of results, as from vklab.sweep, not {type(table).__name__}")
-    table = table.reset_index([level for level in table.index.names if level and level not in table.columns])
+    columns_in_the_index = [level for level in table.index.names if level and level not in table.columns]
+    table = table.reset_index(columns_in_the_index)
     if not table.columns.is_unique or not all(isinstance(column, str) for column in table.columns):
         raise ValueError(f"the columns of {name} must have distinct strings as names")
-    if missing := [column for column in ESSENTIAL if column not in table.columns]:
+    missing = [column for column in ESSENTIAL if column not in table.columns]
+    if missing:
         raise ValueError(f"{name} is not a table of results, as from vklab.sweep: it lacks {', '.join(missing)}")
     return to_table(table.drop(columns="format_version", errors="ignore"))
 
 
 def ggml_backends(table: pd.DataFrame) -> pd.Series:
-    """Each row's backend, as its `build` names it, or "" for another engine. The first release had only Vulkan."""
+    """Each row's backend, or "" for another engine. Stored rows say it only in `build`, and not always for Vulkan."""
     named = table["build"].str.extract(r", (\w+) on ", expand=False)
     return named.fillna("vulkan").where(table["engine"] == "ggml", "")
 
 
 def recorded_label(device: str, shaders: object) -> str:
     """What to call a device's recording, given the `shader_hash` that it was made with."""
-    return f"recorded on {device}" + ", with earlier shaders" * (str(shaders) != shader_hash())
+    if str(shaders) == shader_hash():
+        return f"recorded on {device}"
+    return f"recorded on {device}, with earlier shaders"
