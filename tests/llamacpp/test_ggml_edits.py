@@ -1,6 +1,7 @@
 """The capture layer and edited shaders, on a small checkout of our own. vklab's `dispatch` stands in for ggml."""
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -12,9 +13,10 @@ import vklab
 from vklab.bench.child import Child
 from vklab.gpu.shader import glslc
 from vklab.llamacpp import spirv
-from vklab.llamacpp.capture import Capture, build_layer
+from vklab.llamacpp.capture import Capture
 from vklab.llamacpp.checkout import Checkout, find_shaders
 from vklab.llamacpp.tools import find_tool
+from vklab.llamacpp.vulkan_layer import build_layer
 
 SCALE = """#version 450
 #include "factor.glsl"
@@ -90,8 +92,19 @@ def swapped(shaders, capture, module, unedited=False, commit="unknown"):
 
 
 def test_the_layer_compiles_without_a_warning_and_again_if_it_is_damaged():
-    build_layer("-Wall", "-Wextra", "-Werror").write_bytes(b"damaged")
-    assert build_layer("-Wall", "-Wextra", "-Werror").read_bytes().startswith(b"\x7fELF")
+    strict = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
+    build_layer("capture", *strict).write_bytes(b"damaged")
+    assert build_layer("capture", *strict).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("valid_bits", "ticks"),
+    [(64, [1000, 1500]), (36, [2**36 - 100, 400]), (36, [5 << 36 | 1000, 2 << 36 | 1500])],
+    ids=["plain", "the counter wraps", "the invalid bits differ"],
+)
+def test_a_time_counts_only_the_valid_bits_of_its_timestamps(capture, valid_bits, ticks):
+    (capture.folder / "log").write_text(f"begin\nend\nticks 2000000 {valid_bits} {ticks[0]} {ticks[1]}\n")
+    assert capture.read().times_us == [1.0]  # 500 ticks of 2 ns
 
 
 class Host:
@@ -102,9 +115,7 @@ class Host:
 
     def scale(self, glsl, size):
         values = self.device.array(np.arange(4.0))
-        recording = self.capture.record(
-            lambda: self.device.dispatch(glsl, (3, 1), Values=values, count=4, SIZE=size), True
-        )
+        recording = self.capture.record(lambda: self.device.dispatch(glsl, (3, 1), Values=values, count=4, SIZE=size))
         return np.asarray(values).tolist(), recording
 
 
@@ -119,6 +130,8 @@ def test_the_layer_sees_a_dispatch_and_swaps_its_module(tmp_path):
         ((pipeline, grid, barrier),) = recording.dispatches
         assert (doubled, tripled, grid, barrier) == ([0, 2, 4, 6], [0, 3, 6, 9], (3, 1, 1), True)
         assert pipeline.constants == {0: 2} and len(recording.times_us) == 1 and recording.times_us[0] >= 0
+        logged_bits = re.search(r"^ticks \d+ (\d+)", (tmp_path / "log").read_text(), re.MULTILINE)[1]
+        assert int(logged_bits) == vklab.open_device().capabilities.timestamp_bits
         assert spirv.workgroup(pipeline.code.read_bytes(), pipeline.constants) == (2, 2, 1)
         Capture(tmp_path).swap(pipeline.code.stem, replacement)
         values, recording = host.call("scale", glsl.replace("FACTOR", "2"), 4)  # another size makes a new pipeline

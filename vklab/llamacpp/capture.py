@@ -1,153 +1,145 @@
-"""The Vulkan layer in capture.c: building it, switching it on for a process, and reading what it saw."""
+"""The Python side of the capture layer. capture.c describes the folder and the log through which the two talk."""
 
 import ctypes
-import json
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from vklab.errors import Unsupported
-from vklab.llamacpp.tools import build_once
-
-_NAME = "VK_LAYER_VKLAB_capture"
-_SOURCE = Path(__file__).with_suffix(".c")
-_FLAGS = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
+from vklab.llamacpp.vulkan_layer import build_layer, install_layer
 
 
 @dataclass
-class Pipeline:
-    """`code` is the file of SPIR-V that the driver got. The handles are valid in the captured process only."""
+class SeenPipeline:
+    """A pipeline that the captured process has created. Its handles are valid in that process only."""
 
     handle: int
     device: int
-    code: Path
+    code: Path  # the file of SPIR-V that the driver got
     subgroup_size: int  # 0 if it is left to the driver
-    constants: dict[int, int]
+    constants: dict[int, int]  # specialization constants by id
     name: str = ""
 
     @property
+    def module(self) -> str:
+        """The hash of the SPIR-V that the program gave, which a swap does not change."""
+        return self.code.stem
+
+    @property
     def key(self) -> str:
-        """The same in every process, and with or without a swap."""
-        return f"{self.code.stem} {self.subgroup_size} {self.constants}"
+        """Identifies the pipeline in any process, with or without a swap."""
+        return f"{self.module} {self.subgroup_size} {self.constants}"
 
 
-class Dispatch(NamedTuple):
-    pipeline: Pipeline
+class SeenDispatch(NamedTuple):
+    pipeline: SeenPipeline
     grid: tuple[int, ...]
-    barrier: bool  # since the dispatch before
+    barrier: bool  # whether there was one since the dispatch before
 
 
 @dataclass
-class Recording:
-    """`times_us` has the GPU's time for each dispatch, or for each command buffer if `dispatches` is empty."""
+class SeenWork:
+    """`times_us` has the GPU's time for each dispatch or, if no dispatches were recorded, for each command buffer."""
 
-    dispatches: list[Dispatch] = field(default_factory=list)
+    dispatches: list[SeenDispatch] = field(default_factory=list)
     times_us: list[float] = field(default_factory=list)
 
 
-def build_layer(*flags: str) -> Path:
-    if os.name == "nt":
-        raise Unsupported("The Vulkan layer that looks inside ggml cannot be built on Windows.")
-    binding = find_spec("vulkan")
-    assert binding and binding.origin
-    headers = ["-isystem", str(Path(binding.origin).parent)]
-    return build_once("cc", _SOURCE, [*_FLAGS, *headers, *flags], "libvklab_capture.so")
-
-
-def _extended(env: Mapping[str, str], name: str, entry: str) -> dict[str, str]:
-    entries = dict.fromkeys([*env.get(name, "").split(os.pathsep), entry])
-    return {name: os.pathsep.join(filter(None, entries))}
-
-
-def with_layer(env: Mapping[str, str], name: str) -> dict[str, str]:
-    """The variable that adds a layer to those that `env` enables."""
-    return _extended(env, "VK_INSTANCE_LAYERS", name)
-
-
 class Capture:
-    """One process's capture, which is kept in the empty `folder`."""
+    """One process's capture, which is kept in the empty `folder`.
+
+    Attributes:
+        pipelines: By handle, as of the latest `read`.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._library = folder, build_layer()
-        self.pipelines: dict[int, Pipeline] = {}
-        self._modules: dict[str, Path] = {}
-        self._bytes_read, self._tick_us = 0, 0.0
+        self.folder = folder
+        self.pipelines: dict[int, SeenPipeline] = {}
+        self._library = build_layer("capture")
+        self._module_files: dict[int, Path] = {}
+        self._bytes_read = 0
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
-        """What to add to `env`, before the process creates its Vulkan instance."""
-        functions = {"vkGetInstanceProcAddr": "vklab_instance_function", "vkGetDeviceProcAddr": "vklab_device_function"}
-        layer = {"name": _NAME, "type": "GLOBAL", "library_path": str(self._library), "functions": functions}
-        layer |= {"api_version": "1.4.0", "implementation_version": "1", "description": "vklab's capture"}
-        (self.folder / "layer.json").write_text(json.dumps({"file_format_version": "1.1.0", "layer": layer}))
-        search = "VK_LAYER_PATH" if env.get("VK_LAYER_PATH") else "VK_ADD_LAYER_PATH"  # the first hides the second
-        return {"VKLAB_CAPTURE": str(self.folder)} | _extended(env, search, str(self.folder)) | with_layer(env, _NAME)
+        """What to add to `env` before the process creates its Vulkan instance."""
+        return {"VKLAB_CAPTURE": str(self.folder)} | install_layer("capture", self._library, self.folder, env)
 
     def swap(self, module: str, spirv: bytes) -> None:
         """From now on, the driver gets `spirv` when the process creates the module with this hash."""
         (self.folder / f"{module}.swap").write_bytes(spirv)
 
-    def record(self, work: Callable[[], None], each_dispatch: bool) -> Recording:
-        """In the captured process. `work` must record its commands, submit them and wait for them."""
+    def record(self, work: Callable[[], None], *, each_dispatch: bool = True, timed: bool = True) -> SeenWork:
+        """Watch `work`, which must record its commands, submit them and wait. Call this in the captured process.
+
+        Args:
+            each_dispatch: Otherwise only whole command buffers are timed, which lets their dispatches overlap.
+            timed: Must be False on a device that runs nothing, since no timestamp would ever arrive.
+        """
         layer = ctypes.CDLL(str(self._library))
         self.read()
-        layer.vklab_record(each_dispatch)
+        layer.vklab_start(each_dispatch)
         try:
             work()
         finally:
-            layer.vklab_stop()
-        if not (recording := self.read()).times_us:
-            raise Unsupported("The capture layer got no timestamps. With very many dispatches, use fewer layers.")
-        return recording
+            layer.vklab_stop(timed)
+        seen = self.read()
+        if timed and not seen.times_us:
+            raise Unsupported(
+                "The capture layer got no timestamps. Either the device's queue has none, "
+                "or there are too many dispatches and fewer layers would help."
+            )
+        return seen
 
-    def record_untimed(self, work: Callable[[], None]) -> list[Dispatch]:
-        """For a device on which nothing runs, so that no timestamp would ever arrive."""
-        layer = ctypes.CDLL(str(self._library))
-        self.read()
-        layer.vklab_record(True)
-        try:
-            work()
-        finally:
-            layer.vklab_record(False)  # forgets the stamps
-            layer.vklab_stop()
-        return self.read().dispatches
-
-    def read(self) -> Recording:
+    def read(self) -> SeenWork:
         """Take in what has been logged since the last call."""
-        if not (log := self.folder / "log").exists():
+        seen = SeenWork()
+        bound_pipeline = 0
+        after_barrier = False
+        timestamp_kinds = []
+        for kind, *words in map(str.split, self._new_lines()):
+            match kind:
+                case "module":
+                    self._module_files[int(words[0])] = self.folder / words[1]
+                case "pipeline":
+                    self._add_pipeline(*map(int, words))
+                case "name":
+                    self.pipelines[int(words[0])].name = " ".join(words[1:])
+                case "bind":
+                    bound_pipeline = int(words[0])
+                case "barrier":
+                    after_barrier = True
+                case "dispatch":
+                    grid = tuple(map(int, words))
+                    seen.dispatches.append(SeenDispatch(self.pipelines[bound_pipeline], grid, after_barrier))
+                    after_barrier = False
+                case "begin" | "end":
+                    timestamp_kinds.append(kind)
+                case "ticks":
+                    seen.times_us = _durations_us(timestamp_kinds, *map(int, words))
+        return seen
+
+    def _new_lines(self) -> list[str]:
+        log = self.folder / "log"
+        if not log.exists():
             raise Unsupported(
                 f"The Vulkan loader did not load the layer {self._library}. VK_LOADER_DEBUG=layer says why."
             )
         with log.open("rb") as file:
             file.seek(self._bytes_read)
-            text = file.read()
-        self._bytes_read += len(text)
-        recording, bound, barrier = Recording(), 0, False
-        stamps: list[str] = []
-        for kind, *words in map(str.split, text.decode().splitlines()):
-            if kind == "module":
-                self._modules[words[0]] = self.folder / words[1]
-            elif kind == "pipeline":
-                handle, device, _, subgroup_size, *pairs = map(int, words)
-                constants = dict(zip(pairs[::2], pairs[1::2], strict=True))
-                self.pipelines[handle] = Pipeline(handle, device, self._modules[words[2]], subgroup_size, constants)
-            elif kind == "name":
-                self.pipelines[int(words[0])].name = " ".join(words[1:])
-            elif kind == "bind":
-                bound = int(words[0])
-            elif kind == "barrier":
-                barrier = True
-            elif kind == "dispatch":
-                recording.dispatches.append(Dispatch(self.pipelines[bound], tuple(map(int, words)), barrier))
-                barrier = False
-            elif kind == "ticks":
-                ticks = list(map(int, words))
-                ends = [index for index in range(len(ticks)) if stamps[index] == "end"]
-                recording.times_us = [(ticks[index] - ticks[index - 1]) * self._tick_us for index in ends]
-            elif kind == "tick_fs":
-                self._tick_us = int(words[0]) / 1e9
-            else:
-                stamps.append(kind)
-        return recording
+            data = file.read()
+        self._bytes_read += len(data)
+        return data.decode().splitlines()
+
+    def _add_pipeline(self, handle: int, device: int, module: int, subgroup_size: int, *ids_and_values: int) -> None:
+        constants = dict(zip(ids_and_values[::2], ids_and_values[1::2], strict=True))
+        self.pipelines[handle] = SeenPipeline(handle, device, self._module_files[module], subgroup_size, constants)
+
+
+def _durations_us(kinds: Sequence[str], tick_fs: int, valid_bits: int, *ticks: int) -> list[float]:
+    """The time from the timestamp before each "end" to that "end". The counter wraps around after `valid_bits`."""
+    durations_us = []
+    for index, kind in enumerate(kinds):
+        if kind == "end":
+            elapsed_ticks = (ticks[index] - ticks[index - 1]) % 2**valid_bits
+            durations_us.append(elapsed_ticks * tick_fs / 1e9)
+    return durations_us

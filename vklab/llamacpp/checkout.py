@@ -211,7 +211,9 @@ class Checkout:
 def _list_variants(source: Path) -> bytes:
     """As JSON. The checkout's own generator is run with a stand-in for glslc, which writes down its arguments."""
     features = sorted(set(re.findall(r"GGML_VULKAN_\w+_GLSLC_SUPPORT", source.read_text(errors="replace"))))
-    generator = build_once("c++", source, ["-std=c++17", "-pthread", "-w", *(f"-D{each}" for each in features)], "gen")
+    generator = build_once(
+        "c++", [source], ["-std=c++17", "-pthread", "-w", *(f"-D{each}" for each in features)], "gen"
+    )
     with tempfile.TemporaryDirectory(dir=generator.parent) as folder:
         logger = Path(folder, "glslc")
         logger.write_text(

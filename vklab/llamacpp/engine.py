@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vklab.arguments import check_choice
+from vklab.bench.child import Child
 from vklab.bench.engine import ChildRunner, Engine
 from vklab.bench.measure import find_engine
 from vklab.bench.peer import TIME_LIMIT_S, Peer
@@ -22,10 +23,11 @@ from vklab.errors import Unsupported
 from vklab.files import FilePath, check_path
 from vklab.gpu.adapters import VALIDATION_LAYER
 from vklab.gpu.device import Device
-from vklab.llamacpp.capture import build_layer, with_layer
 from vklab.llamacpp.checkout import digest, find_shaders, read_sources
-from vklab.llamacpp.library import BACKENDS, find_libraries
+from vklab.llamacpp.library import BACKENDS, Library, find_libraries
 from vklab.llamacpp.runner import GgmlRunner
+from vklab.llamacpp.tools import find_tool
+from vklab.llamacpp.vulkan_layer import build_layer, enable_layer
 from vklab.llamacpp.watched import Compiler, WatchedRunner
 
 _SHIM_BYTES = 15 << 28  # of their 4 GiB, past which ggml crashes
@@ -78,6 +80,24 @@ class Ggml(Peer):
             )
         backend, shaders = env.pop("backend", "vulkan"), env.pop("shaders", None)
         return cls(None if folder == "ggml" else folder, backend, env, shaders)
+
+    @classmethod
+    def accepts(cls, given: Any) -> bool:
+        if isinstance(given, str):
+            return bool(re.search(r",\s*\w+=", given)) or check_path("engine", given).is_dir()
+        return isinstance(given, os.PathLike)
+
+    @classmethod
+    def tools(cls) -> dict[str, Callable[[], str]]:
+        return {
+            "ggml": _installed_version,
+            "capture layer": lambda: f"{build_layer('capture').name}, built by {find_tool('cc')}",
+            "edits of ggml": lambda: f"with {find_tool('c++')} and {find_tool('git')}",
+        }
+
+    @property
+    def has_edits(self) -> bool:
+        return self.shaders is not None
 
     def __repr__(self) -> str:
         given = {"folder": self.folder, "env": self.env, "shaders": self.shaders}
@@ -132,7 +152,7 @@ class Ggml(Peer):
             start = partial(WatchedRunner, method=method, **options)
             env |= {"VKLAB_MACHINE_CODE": "1"} if method.machine_code else {}
         if self.backend == "vulkan" and device.validate:
-            env |= _VALIDATION | with_layer(os.environ | env, VALIDATION_LAYER)
+            env |= _VALIDATION | enable_layer(VALIDATION_LAYER, os.environ | env)
         copies = partial(method.copies, capabilities=device.capabilities)
         settings = [*[os.fspath(self.folder or "")] * bool(self.folder), *self.variables()]
         introduction = settings, device.name, self.backend == "vulkan" and _VISIBLE not in self.env
@@ -183,6 +203,12 @@ def find_ggml(given: Any) -> Ggml:
     if not isinstance(engine := find_engine(given), Ggml):
         raise ValueError(f"a build of ggml is needed here, not {engine.name}")
     return engine
+
+
+def _installed_version() -> str:
+    libraries = find_libraries()
+    with Child(Library, libraries) as child:  # a foreign build may crash as it loads
+        return f"{child.call('describe', timeout_s=60)} in {libraries[0].parent}"
 
 
 def _check_environment(env: Any) -> dict[str, str]:

@@ -28,7 +28,7 @@ from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.pipeline import machine_code_of, resources, statistics_of
 from vklab.llamacpp import spirv
-from vklab.llamacpp.capture import Capture, Dispatch, Pipeline
+from vklab.llamacpp.capture import Capture, SeenDispatch, SeenPipeline
 from vklab.llamacpp.checkout import Checkout, digest
 from vklab.llamacpp.runner import Chain, GgmlRunner
 from vklab.llamacpp.stages import split_layers, stages_of
@@ -52,7 +52,7 @@ class _Scout(_Captured):
     def __init__(self, libraries: Sequence[Path], merges: bool) -> None:
         super().__init__(libraries, lambda size: 1)
         self.merges = merges
-        self._seen: dict[str, Pipeline] = {}
+        self._seen: dict[str, SeenPipeline] = {}
 
     def pipelines(self) -> dict[str, tuple[str, str, str]]:
         """Of the prepared point, in every layout. For each key: the name, the module's hash, and its code in hex."""
@@ -66,7 +66,7 @@ class _Scout(_Captured):
         return next(iter(chains))
 
     def _note(self, work: Callable[[], None]) -> None:
-        self._seen |= {each.pipeline.key: each.pipeline for each in self._capture.record(work, True).dispatches}
+        self._seen |= {each.pipeline.key: each.pipeline for each in self._capture.record(work).dispatches}
 
 
 class WatchedRunner(_Captured):
@@ -94,7 +94,7 @@ class WatchedRunner(_Captured):
             return super().prepare(point)
         self._checkout.swap(self._scouted())
         super().prepare(point)
-        ran = {each.pipeline.key: each.pipeline for each in self._capture.record(self._submit, True).dispatches}
+        ran = {each.pipeline.key: each.pipeline for each in self._capture.record(self._submit).dispatches}
         if not ran.keys() <= self._names.keys():
             raise DeviceError(
                 "ggml chose other pipelines than in its trial run, so the edits may be missing from them."
@@ -109,7 +109,7 @@ class WatchedRunner(_Captured):
 
     def gpu_us(self) -> float:
         """The sum over ggml's command buffers, which leaves out the time that the GPU waited for the next one."""
-        return sum(self._capture.record(self._submit, False).times_us) / self._layers
+        return sum(self._capture.record(self._submit, each_dispatch=False).times_us) / self._layers
 
     def stages(self) -> dict[str, float]:
         dispatches, stages, times_us = self._typical_layer()
@@ -126,12 +126,12 @@ class WatchedRunner(_Captured):
             for dispatch, stage, time_us in zip(*self._typical_layer(), strict=True)
         ]
 
-    def _name(self, pipeline: Pipeline) -> str:
+    def _name(self, pipeline: SeenPipeline) -> str:
         return self._names.get(pipeline.key) or pipeline.code.stem
 
-    def _typical_layer(self) -> tuple[list[Dispatch], list[str], list[float]]:
+    def _typical_layer(self) -> tuple[list[SeenDispatch], list[str], list[float]]:
         """The most common sequence of dispatches among the layers, with its stages and median times."""
-        runs = [self._capture.record(self._submit, True) for _ in range(1 if self._capabilities.on_cpu else 3)]
+        runs = [self._capture.record(self._submit) for _ in range(1 if self._capabilities.on_cpu else 3)]
         dispatches, op = runs[0].dispatches, self._point.op
         if any(each.pipeline.key not in self._names for each in dispatches):
             self._scouted()
@@ -178,13 +178,13 @@ class Compiler(_Captured):
         weights = blank_weights(spec)
         self.load_layer(weights, [weights.router], 1)
         variant = self.prepare_layer(np.zeros((tokens, spec.d_model), np.float32))
-        dispatches = self._capture.record_untimed(self._submit)
+        dispatches = self._capture.record(self._submit, timed=False).dispatches
         names = [each.pipeline.name for each in dispatches]
         rows = list(map(_row, dispatches, stages_of(names, "layer"), names))
         return {"variant": variant, "build": f"{self.describe()}; {self._driver}", "profile": rows}
 
 
-def _row(dispatch: Dispatch, stage: str, name: str) -> dict[str, Any]:
+def _row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
     pipeline, code = dispatch.pipeline, dispatch.pipeline.code.read_bytes()
     keeps_code = "VKLAB_MACHINE_CODE" in os.environ
     return {
@@ -207,5 +207,5 @@ def _graph_code() -> str:
     return digest([Path(__file__).with_name(name).read_bytes() for name in ("layer.py", "library.py", "runner.py")])
 
 
-def _resources(pipeline: Pipeline) -> dict[str, int | None]:
+def _resources(pipeline: SeenPipeline) -> dict[str, int | None]:
     return resources(statistics_of(pipeline.device, pipeline.handle))
