@@ -1,17 +1,29 @@
-"""A GGUF file with a model's shape and random weights, which llama-bench runs though it could never write text."""
+"""Stand-ins: GGUF files with a model's shape and random weights. llama-bench runs them, though they write no text."""
 
+import math
+import os
 import shutil
+import subprocess
+import sys
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+import filelock
 import gguf
 import numpy as np
 
 from vklab.errors import Unsupported
 from vklab.moe.formats import GGML_FORMATS
-from vklab.moe.quantized import Quantized, random_quantized
+from vklab.moe.quantized import random_quantized
 from vklab.moe.spec import MoESpec
-from vklab.moe.weights import random_router, random_weights
+from vklab.moe.weights import random_router
+from vklab.paths import cache_folder
 
 
 class Body(NamedTuple):
@@ -24,7 +36,8 @@ class Body(NamedTuple):
     vocabulary: int
 
 
-# The other presets' kinds of attention are not written here. A substitute would distort the MoE layers' share of time.
+# The other presets have kinds of attention that are not written here. A substitute would distort the share of the time
+# that the MoE layers take.
 BODIES = {
     "granite-1b": Body(24, 16, 8, 64, 49_155),
     "granite-3b": Body(32, 24, 8, 64, 49_155),
@@ -36,132 +49,288 @@ BODIES = {
     "mixtral-8x7b": Body(32, 32, 8, 128, 32_000),
     "olmoe-1b-7b": Body(16, 16, 16, 128, 50_304),
 }
-_KEY_HEADS, _VALUE_HEADS, _STATE = 16, 32, 128  # of the linear attention in three of every four layers of qwen35moe
-_GPT_OSS = {"gating": "topk_softmax", "router_bias": True, "expert_bias": True, "activation": "swiglu_oai"}
+
+# The linear attention that qwen35moe has in three of every four layers.
+_KEY_HEADS = 16
+_VALUE_HEADS = 32
+_STATE_SIZE = 128
+_CONVOLUTION_SIZE = 4
+
+_DISTINCT_ROWS = 8191  # a larger matrix repeats them; a prime, so that no two experts come out alike
+_OUTPUT_GAIN = 1 / 16  # what is added to the residual stays small, so that each token keeps a routing of its own
+
+# Waits until its stdin closes, which also happens when the parent is killed, and then removes a folder.
+_REMOVER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+
+
+@contextmanager
+def open_stand_in(spec: MoESpec) -> Iterator[Path]:
+    """A stand-in that is removed afterwards. It lies in vklab's cache, since /tmp may be in memory."""
+    with _temporary_folder() as folder:
+        path = folder / "model.gguf"
+        write_stand_in(spec, path)
+        yield path
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """A stand-in takes up to 61 GB, so its folder is removed however this process ends.
+
+    A process in a session of its own removes it after a hang-up or a kill. If that dies too, as in a power cut, the
+    next stand-in finds the folder unlocked and removes it.
+    """
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_folders()
+    folder = cache_folder() / f"stand-in-{uuid.uuid4().hex}"
+    command = [sys.executable, "-I", "-S", "-c", _REMOVER, folder]
+    with _locked(folder), subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover:
+        try:
+            folder.mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            remover.kill()
+
+
+def _remove_abandoned_folders() -> None:
+    for folder in {path.with_suffix("") for path in cache_folder().glob("stand-in-*")}:
+        with suppress(filelock.Timeout), _locked(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Raises filelock.Timeout at once if the folder is in use."""
+    lock_file = folder.with_suffix(".lock")
+    lock = filelock.FileLock(lock_file)
+    lock.acquire(blocking=False)
+    try:
+        yield
+    finally:
+        lock.release()
+        lock_file.unlink(missing_ok=True)
 
 
 def body_of(spec: MoESpec) -> Body:
     """A spec of the user's own gets a small body."""
-    return BODIES.get(spec.name, Body(2, spec.d_model // 32, spec.d_model // 32, 32, 256))
+    heads = spec.d_model // 32
+    return BODIES.get(spec.name, Body(layers=2, heads=heads, kv_heads=heads, head_size=32, vocabulary=256))
+
+
+def write_stand_in(spec: MoESpec, path: Path) -> None:
+    layout = _Layout(spec)
+    tensors = layout.tensors()
+    needed_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    free_bytes = shutil.disk_usage(path.parent).free
+    if needed_bytes > free_bytes:
+        raise Unsupported(
+            f"A stand-in for {spec.name} needs {needed_bytes / 2**30:.1f} GiB, "
+            f"but {path.parent} has {free_bytes / 2**30:.1f} GiB free."
+        )
+
+    writer = gguf.GGUFWriter(path, layout.architecture)
+    layout.add_settings(writer)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, _RandomMatrix):
+            ggml_type = GGML_FORMATS[tensor.format].ggml_type
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=ggml_type)
+        else:
+            writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+    with path.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        writer.write_padding(file, file.tell())
+        for tensor in tensors.values():
+            pattern = tensor.distinct_rows if isinstance(tensor, _RandomMatrix) else tensor
+            _write_repeated(file, pattern, tensor.nbytes)
+            writer.write_padding(file, tensor.nbytes)
+
+
+def _write_repeated(file: BinaryIO, pattern: np.ndarray, size_bytes: int) -> None:
+    data = pattern.reshape(-1).view(np.uint8)
+    for start in range(0, size_bytes, data.size):
+        file.write(data[: size_bytes - start].data)
+
+
+@dataclass
+class _RandomMatrix:
+    """One matrix, or one for each expert. Only its distinct rows are ever in memory."""
+
+    shape: tuple[int, ...]
+    format: str
+    gain: float  # about the size of its outputs, for inputs of size 1
+    seed: int
+
+    @property
+    def nbytes(self) -> int:
+        return GGML_FORMATS[self.format].bytes_for(math.prod(self.shape))
+
+    @cached_property
+    def distinct_rows(self) -> np.ndarray:
+        rows = min(math.prod(self.shape[:-1]), _DISTINCT_ROWS)
+        cols = self.shape[-1]
+        rng = np.random.default_rng(self.seed)
+        return random_quantized(rng, (1, rows, cols), self.format, self.gain / math.sqrt(cols)).raw
+
+
+_Tensors = dict[str, _RandomMatrix | np.ndarray]
+
+
+class _Layout:
+    """The settings and tensors that llama.cpp expects of a model with this MoE layer."""
+
+    def __init__(self, spec: MoESpec) -> None:
+        self.spec = spec
+        self.body = body_of(spec)
+        self.architecture = _architecture(spec)
+
+    def add_settings(self, writer: gguf.GGUFWriter) -> None:
+        spec, body = self.spec, self.body
+        writer.add_name(f"{spec.name} stand-in")
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(body.vocabulary)
+        writer.add_context_length(32_768)
+        writer.add_block_count(body.layers)
+        writer.add_embedding_length(spec.d_model)
+        writer.add_head_count(body.heads)
+        writer.add_head_count_kv(body.kv_heads)
+        writer.add_key_length(body.head_size)
+        writer.add_value_length(body.head_size)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_expert_count(spec.experts)
+        writer.add_expert_used_count(spec.top_k)
+        writer.add_feed_forward_length(spec.d_ff)
+        writer.add_expert_feed_forward_length(spec.d_ff)
+        if self.architecture == "gpt-oss":
+            writer.add_sliding_window(128)
+        if self.architecture == "qwen35moe":
+            writer.add_rope_dimension_count(64)
+            writer.add_rope_dimension_sections([11, 11, 10, 0])
+            writer.add_ssm_state_size(_STATE_SIZE)
+            writer.add_ssm_group_count(_KEY_HEADS)
+            writer.add_ssm_time_step_rank(_VALUE_HEADS)
+            writer.add_ssm_conv_kernel(_CONVOLUTION_SIZE)
+            writer.add_ssm_inner_size(_STATE_SIZE * _VALUE_HEADS)
+
+    def tensors(self) -> _Tensors:
+        """By their names in the file. All layers have the same numbers, except in their routers."""
+        d_model = self.spec.d_model
+        tensors: _Tensors = {"output_norm.weight": _ones(d_model)}
+        tensors |= self._dense("token_embd", self.body.vocabulary, d_model, gain=math.sqrt(d_model))
+        tensors |= self._dense("output", self.body.vocabulary, d_model)
+
+        experts = self._experts()
+        attention = self._attention()
+        linear_attention = self._linear_attention()
+        rng = np.random.default_rng(0)
+        for index in range(self.body.layers):
+            is_linear = self.architecture == "qwen35moe" and index % 4 != 3
+            block = (linear_attention if is_linear else attention) | experts
+            block["attn_norm.weight"] = _ones(d_model)
+            block["ffn_gate_inp.weight"] = random_router(rng, self.spec)
+            tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
+        return tensors
+
+    def _experts(self) -> _Tensors:
+        """A MoE block without its router's matrix."""
+        experts, d_model, d_ff = self.spec.experts, self.spec.d_model, self.spec.d_ff
+        gate_format, up_format, down_format = self.spec.formats
+        norm = "post_attention_norm" if self.architecture in ("gpt-oss", "qwen35moe") else "ffn_norm"
+        tensors: _Tensors = {f"{norm}.weight": _ones(d_model)}
+        tensors |= _matrix("ffn_gate_exps", (experts, d_ff, d_model), gate_format)
+        tensors |= _matrix("ffn_up_exps", (experts, d_ff, d_model), up_format)
+        tensors |= _matrix("ffn_down_exps", (experts, d_model, d_ff), down_format, _OUTPUT_GAIN)
+        if self.architecture == "gpt-oss":
+            tensors["ffn_gate_inp.bias"] = _zeros(experts)
+            tensors["ffn_gate_exps.bias"] = _zeros(experts, d_ff)
+            tensors["ffn_up_exps.bias"] = _zeros(experts, d_ff)
+            tensors["ffn_down_exps.bias"] = _zeros(experts, d_model)
+        if self.architecture == "qwen35moe":
+            tensors |= self._dense("ffn_gate_shexp", d_ff, d_model)
+            tensors |= self._dense("ffn_up_shexp", d_ff, d_model)
+            tensors |= self._dense("ffn_down_shexp", d_model, d_ff, _OUTPUT_GAIN)
+            tensors["ffn_gate_inp_shexp.weight"] = _zeros(d_model)
+        return tensors
+
+    def _attention(self) -> _Tensors:
+        d_model, body = self.spec.d_model, self.body
+        query_size = body.heads * body.head_size
+        key_size = body.kv_heads * body.head_size
+        query_rows = 2 * query_size if self.architecture == "qwen35moe" else query_size  # that one also holds a gate
+        tensors = self._dense("attn_q", query_rows, d_model)
+        tensors |= self._dense("attn_k", key_size, d_model)
+        tensors |= self._dense("attn_v", key_size, d_model)
+        tensors |= self._dense("attn_output", d_model, query_size, _OUTPUT_GAIN)
+        if self.architecture in ("qwen3moe", "qwen35moe", "olmoe"):
+            norm_size = d_model if self.architecture == "olmoe" else body.head_size
+            tensors["attn_q_norm.weight"] = _ones(norm_size)
+            tensors["attn_k_norm.weight"] = _ones(norm_size)
+        if self.architecture == "gpt-oss":
+            tensors["attn_q.bias"] = _zeros(query_size)
+            tensors["attn_k.bias"] = _zeros(key_size)
+            tensors["attn_v.bias"] = _zeros(key_size)
+            tensors["attn_output.bias"] = _zeros(d_model)
+            tensors["attn_sinks.weight"] = _ones(body.heads)
+        return tensors
+
+    def _linear_attention(self) -> _Tensors:
+        d_model = self.spec.d_model
+        value_size = _STATE_SIZE * _VALUE_HEADS
+        qkv_size = 2 * _STATE_SIZE * _KEY_HEADS + value_size
+        tensors = self._dense("attn_qkv", qkv_size, d_model)
+        tensors |= self._dense("attn_gate", value_size, d_model)
+        tensors |= self._dense("ssm_alpha", _VALUE_HEADS, d_model)
+        tensors |= self._dense("ssm_beta", _VALUE_HEADS, d_model)
+        tensors |= self._dense("ssm_out", d_model, value_size, _OUTPUT_GAIN)
+        tensors["ssm_conv1d.weight"] = _ones(qkv_size, _CONVOLUTION_SIZE) / _CONVOLUTION_SIZE
+        tensors["ssm_norm.weight"] = _ones(_STATE_SIZE)
+        tensors["ssm_a"] = -_ones(_VALUE_HEADS)
+        tensors["ssm_dt.bias"] = _ones(_VALUE_HEADS)
+        return tensors
+
+    def _dense(self, name: str, rows: int, cols: int, gain: float = 1.0) -> _Tensors:
+        """In the experts' format. Q8_0 stands beside MXFP4, as in gpt-oss's own files, and where no block fits."""
+        format = self.spec.weights
+        if format == "mxfp4" or cols % GGML_FORMATS[format].block:
+            format = "q8_0"
+        return _matrix(name, (rows, cols), format, gain)
 
 
 def _architecture(spec: MoESpec) -> str:
     """The architecture of llama.cpp that computes this very layer."""
-    shape = {name: getattr(spec, name) for name in ("experts", "top_k", "d_model", "d_ff", "name")}
-    shape |= {name: getattr(spec, name) for name in ("weights", "up_weights", "down_weights")}
     plain = "qwen3moe" if spec.name == "qwen3-30b" else "llama"
-    routings: dict[str, dict[str, Any]] = {plain: {}, "olmoe": {"renormalize": False}, "gpt-oss": _GPT_OSS}
-    routings |= {"qwen35moe": {"shared_experts": 1}} if spec.name in BODIES else {}
-    for name, fields in routings.items():
+    arithmetic: dict[str, dict[str, Any]] = {
+        plain: {},
+        "olmoe": {"renormalize": False},
+        "gpt-oss": {"gating": "topk_softmax", "router_bias": True, "expert_bias": True, "activation": "swiglu_oai"},
+    }
+    if spec.name in BODIES:
+        arithmetic["qwen35moe"] = {"shared_experts": 1}
+
+    free_fields = ("experts", "top_k", "d_model", "d_ff", "weights", "up_weights", "down_weights", "name")
+    shape = {name: getattr(spec, name) for name in free_fields}
+    for architecture, fields in arithmetic.items():
         if spec == MoESpec(**shape, **fields) and spec.d_model % 32 == 0:
-            return name
+            return architecture
     raise Unsupported(
         f"There is no stand-in for {spec.name}: give a GGUF file. There is one for {', '.join(BODIES)}, "
         "and for any spec that routes as they do and whose d_model is a multiple of 32."
     )
 
 
-def _tensors(spec: MoESpec, architecture: str, body: Body) -> dict[str, Quantized | np.ndarray]:
-    """The layers share their arrays, except for the routers."""
-    rng, d_model = np.random.default_rng(0), spec.d_model
-    queries, keys = body.heads * body.head_size, body.kv_heads * body.head_size
-    dense = "q8_0" if spec.weights == "mxfp4" else spec.weights  # as in gpt-oss's own files
-
-    def matrix(rows: int, cols: int, gain: float = 1.0) -> Quantized:
-        format = "q8_0" if cols % GGML_FORMATS[dense].block else dense
-        return random_quantized(rng, (1, rows, cols), format, gain * cols**-0.5)
-
-    def ones(size: int) -> np.ndarray:
-        return np.ones(size, np.float32)
-
-    weights = random_weights(spec)
-    is_hybrid = architecture == "qwen35moe"
-    attention: dict[str, Any] = {
-        "attn_q.weight": matrix(queries * (1 + is_hybrid), d_model),  # there, with a gate
-        "attn_k.weight": matrix(keys, d_model),
-        "attn_v.weight": matrix(keys, d_model),
-        "attn_output.weight": matrix(d_model, queries, 1 / 16),  # small, so that each token keeps its own routing
-    }
-    second_norm = "post_attention_norm" if architecture in ("gpt-oss", "qwen35moe") else "ffn_norm"
-    layer: dict[str, Any] = {"attn_norm.weight": ones(d_model), f"{second_norm}.weight": ones(d_model)}
-    linear: dict[str, Any] = {}
-    layer |= {f"ffn_{name}_exps.weight": getattr(weights, name) for name in ("gate", "up", "down")}
-    if architecture in ("qwen3moe", "qwen35moe", "olmoe"):
-        size = d_model if architecture == "olmoe" else body.head_size
-        attention |= {"attn_q_norm.weight": ones(size), "attn_k_norm.weight": ones(size)}
-    if is_hybrid:
-        values, mixed = _STATE * _VALUE_HEADS, _STATE * (2 * _KEY_HEADS + _VALUE_HEADS)
-        rows = {"attn_qkv": mixed, "attn_gate": values, "ssm_alpha": _VALUE_HEADS, "ssm_beta": _VALUE_HEADS}
-        linear = {f"{name}.weight": matrix(count, d_model) for name, count in rows.items()}
-        linear |= {"ssm_conv1d.weight": ones(4 * mixed).reshape(mixed, 4) / 4, "ssm_norm.weight": ones(_STATE)}
-        linear |= {"ssm_a": -ones(_VALUE_HEADS), "ssm_dt.bias": ones(_VALUE_HEADS)}
-        linear["ssm_out.weight"] = matrix(d_model, values, 1 / 16)
-        layer |= {f"ffn_{name}_shexp.weight": matrix(spec.d_ff, d_model) for name in ("gate", "up")}
-        layer["ffn_down_shexp.weight"] = matrix(d_model, spec.d_ff, 1 / 16)
-        layer["ffn_gate_inp_shexp.weight"] = 0 * ones(d_model)
-    if architecture == "gpt-oss":
-        sizes = {
-            "attn_q": queries,
-            "attn_k": keys,
-            "attn_v": keys,
-            "attn_output": d_model,
-            "ffn_gate_inp": spec.experts,
-        }
-        layer |= {f"{name}.bias": 0 * ones(size) for name, size in sizes.items()}
-        layer |= {f"ffn_{name}_exps.bias": getattr(weights, f"{name}_bias") for name in ("gate", "up", "down")}
-        layer["attn_sinks.weight"] = ones(body.heads)
-    tensors: dict[str, Quantized | np.ndarray] = {
-        "token_embd.weight": matrix(body.vocabulary, d_model, d_model**0.5),
-        "output_norm.weight": ones(d_model),
-        "output.weight": matrix(body.vocabulary, d_model),
-    }
-    for index in range(body.layers):
-        own = (linear if is_hybrid and index % 4 < 3 else attention) | {"ffn_gate_inp.weight": random_router(rng, spec)}
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (layer | own).items()}
-    return tensors
+def _matrix(name: str, shape: tuple[int, ...], format: str, gain: float = 1.0) -> _Tensors:
+    return {f"{name}.weight": _RandomMatrix(shape, format, gain, seed=zlib.crc32(name.encode()))}
 
 
-def write_stand_in(spec: MoESpec, path: Path) -> None:
-    architecture, body = _architecture(spec), body_of(spec)
-    needed, free = 1.3 * body.layers * spec.experts * spec.expert_bytes, shutil.disk_usage(path.parent).free
-    if needed > free:
-        raise Unsupported(
-            f"A stand-in for {spec.name} needs about {needed / 2**30:.0f} GiB, but {path.parent} has "
-            f"{free / 2**30:.0f} GiB free."
-        )
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_name(f"{spec.name} stand-in")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(body.vocabulary)
-    writer.add_context_length(32_768)
-    writer.add_block_count(body.layers)
-    writer.add_embedding_length(spec.d_model)
-    writer.add_head_count(body.heads)
-    writer.add_head_count_kv(body.kv_heads)
-    writer.add_key_length(body.head_size)
-    writer.add_value_length(body.head_size)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_expert_count(spec.experts)
-    writer.add_expert_used_count(spec.top_k)
-    writer.add_feed_forward_length(spec.d_ff)
-    writer.add_expert_feed_forward_length(spec.d_ff)
-    if architecture == "gpt-oss":
-        writer.add_sliding_window(128)
-    if architecture == "qwen35moe":
-        writer.add_rope_dimension_count(64)
-        writer.add_rope_dimension_sections([11, 11, 10, 0])
-        sizes = {"state_size": _STATE, "group_count": _KEY_HEADS, "time_step_rank": _VALUE_HEADS, "conv_kernel": 4}
-        for key, size in (sizes | {"inner_size": _STATE * _VALUE_HEADS}).items():
-            writer.add_uint32(f"{architecture}.ssm.{key}", size)
-    for name, tensor in _tensors(spec, architecture, body).items():
-        if isinstance(tensor, Quantized):
-            raw = tensor.raw if "_exps" in name else tensor.raw[0]
-            writer.add_tensor(name, raw, raw_dtype=GGML_FORMATS[tensor.format].ggml_type)
-        else:
-            writer.add_tensor(name, tensor)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+def _ones(*shape: int) -> np.ndarray:
+    return np.ones(shape, np.float32)
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    return np.zeros(shape, np.float32)
