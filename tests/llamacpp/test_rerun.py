@@ -82,6 +82,22 @@ def test_ggml_runs_the_formats_that_vklab_lacks(device):
     assert list(table.status) == ["ok", "ok", "ok", "unsupported"] and "knows no q9_z" in table.reason[3]
 
 
+@pytest.mark.parametrize(
+    "f16_case",
+    [
+        CASE.format("f16", 0, 32, 64, 7).replace("type_b=f32", "type_b=f16"),
+        "MUL_MAT_ID(name=down,type=f32,ne=[32,2,3,1],op_params=[],"
+        "sources=f16[64,32,4,1],f16[64,2,3,1],i32[2,3,1,1]): 10 runs - 7.00 us/run",
+    ],
+    ids=["type_b", "exported from a model"],
+)
+def test_a_row_with_f16_inputs_does_not_get_the_time_of_f32_ones(device, f16_case):
+    rows = vklab.read_bench("\n".join([CASE.format("f16", 0, 32, 64, 5), f16_case]))
+    table = vklab.rerun(rows, variant="naive", device=device)
+    assert list(table.status) == ["ok", "unsupported"] and "input is f16" in table.reason[1]
+    assert list(table.time_us.isna()) == [False, True]
+
+
 def test_one_row_of_a_filtered_table(device):
     table = vklab.rerun(vklab.read_bench(PASTED).iloc[1], device=device)
     assert (list(table.weights), list(table.pasted_time_us)) == (["iq1_s"], [20])
