@@ -14,7 +14,7 @@ from vklab.bench.child import Child
 from vklab.gpu.shader import glslc
 from vklab.llamacpp import spirv
 from vklab.llamacpp.capture import Capture
-from vklab.llamacpp.checkout import Checkout, find_shaders
+from vklab.llamacpp.checkout import Checkout, ShaderModule, find_shaders
 from vklab.llamacpp.tools import find_tool
 from vklab.llamacpp.vulkan_layer import build_layer
 
@@ -87,7 +87,7 @@ def edit(path, old, new):
 
 def swapped(shaders, capture, module, unedited=False, commit="unknown"):
     checkout = Checkout(shaders, commit, time.time() - 100, capture, unedited)
-    checkout.swap({"hash": ("scale_f32_small", module)})
+    checkout.swap({"hash": ShaderModule("scale_f32_small", module)})
     return checkout.review({"hash": "scale_f32_small"}), (capture.folder / "hash.swap").read_bytes()
 
 

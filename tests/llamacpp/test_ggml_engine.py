@@ -14,8 +14,7 @@ from vklab import Ggml
 from vklab.bench.timing import HOST_BOUND, with_gpu_time
 from vklab.cli import main
 from vklab.gpu.pipeline import resources
-from vklab.llamacpp.library import find_libraries
-from vklab.llamacpp.stages import split_layers, stages_of
+from vklab.llamacpp.watched import split_layers, stages_of
 from vklab.ui import timeline
 
 SPEC = vklab.MoESpec(16, 4, 64, 32, "q8_0")
@@ -84,7 +83,7 @@ def test_a_row_that_the_host_bounds_is_flagged():
 def test_layers_and_stages_follow_from_the_pipelines_names():
     layer = "contig_cpy_f32_f16 matmul_f32_l split_k_reduce add_f32 topk_moe_f32_5 count_experts quantize_q8_1_x4"
     layer = f"{layer} matmul_id_q8_0 add_id_f32 swiglu_f32 matmul_id_q8_0 add_id_f32 mul_f32 multi_add_f32_4".split()
-    assert split_layers(layer + layer[:-1] + layer, "layer", 3) == [range(14), range(14, 27), range(27, 41)]
+    assert split_layers(layer + layer[:-1] + layer, "layer", 3) == [slice(0, 14), slice(14, 27), slice(27, 41)]
     stages = "to_f16 logits logits top_k top_k gather to_f16 gate_up gate_up glu down down sum sum"
     assert " ".join(stages_of(layer, "layer")) == stages
 
@@ -124,7 +123,7 @@ def test_the_dlls_of_a_release_a_build_and_conda_are_found(tmp_path, place):
 
 
 def test_the_command_lines_form_gives_the_same_engine():
-    folder = find_libraries()[0].parent
+    folder = Ggml().libraries()[0].parent
     assert Ggml.parse(f"{folder}, backend=cpu,A=b,c,D=") == Ggml(folder, "cpu", {"A": "b,c", "D": ""})
     assert len({Ggml.parse("ggml,A=1"), Ggml(env={"A": 1}), Ggml()}) == 2
     with pytest.raises(ValueError, match="'shader' in"):

@@ -16,7 +16,7 @@ from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.llamacpp import Ggml
-from vklab.llamacpp.library import find_libraries
+from vklab.llamacpp.runner import RunnerSetup
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
@@ -76,7 +76,7 @@ def assert_right(weights, x, y, ids):
 @pytest.fixture(scope="module")
 def libraries():
     try:
-        return find_libraries()
+        return Ggml().libraries()
     except Unsupported as error:
         pytest.skip(str(error))
 
@@ -200,16 +200,17 @@ class Spy(ggml_engine.GgmlRunner):
 
         def record(graph, spec, router, gate_up, down, x, residual):
             y, ids = add_layer(graph, spec, router, gate_up, down, x, residual)
-            layers.append((graph, down.matrices, y))
+            layers.append((down.matrices, y))
             return y, ids
 
         ggml_engine.add_layer = record
         self.load_layer(weights, routers, 3)
         self.prepare_layer(x, True, ["separate"])
         self.run()
-        graphs, downs, ys = zip(*layers)
+        downs, ys = zip(*layers)
         get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
-        return graphs[-1].read(ys[-1], np.float32)[0, 0], [downs.index(down) for down in downs], set(map(get_data, ys))
+        last = self._backend.read(ys[-1], np.float32)[0, 0]
+        return last, [downs.index(down) for down in downs], set(map(get_data, ys))
 """
 
 
@@ -219,7 +220,7 @@ def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(librar
     from ggml_spy import Spy
 
     weights, routers, x = problem(PLAIN, 3, layers=32)
-    with Child(Spy, libraries, None, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
+    with Child(Spy, RunnerSetup(libraries), env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
         last, copies, addresses = child.call("look_inside", libraries[0], weights, routers, x)
     expected = x
     for router in routers:
@@ -255,7 +256,7 @@ def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
-    copies = {shutil.copy(library, tmp_path) for library in {*libraries, *find_libraries(backend="cpu")}}
+    copies = {shutil.copy(library, tmp_path) for library in {*libraries, *Ggml(backend="cpu").libraries()}}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
     with closing(start_engine("ggml", device_name, tmp_path)) as peer:
         peer.ask("describe")

@@ -2,17 +2,16 @@
 
 import json
 import sys
-from collections import Counter
-from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 
 import vklab
+from vklab.bench.measure import Bench, Result
 from vklab.cli import main
-from vklab.llamacpp import stand_in
-from vklab.llamacpp.estimate import amdahl, estimate
-from vklab.llamacpp.library import find_libraries
-from vklab.llamacpp.llama_bench import open_model
+from vklab.llamacpp.estimate import estimate
+from vklab.llamacpp.model_file import open_model
 from vklab.results.intervals import welch_estimate
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
@@ -76,56 +75,45 @@ def test_what_cannot_be_compared_is_refused(sides, options, message):
         vklab.compare(*sides, **options)
 
 
-@pytest.fixture
-def small_models(monkeypatch):
-    monkeypatch.setattr(
-        stand_in, "BODIES", dict.fromkeys(["qwen3-30b", "qwen3.6-35b"], stand_in.Body(4, 2, 2, 256, 99))
-    )
-    shape = {"experts": 8, "d_model": 256, "d_ff": 256}
-    names = ("granite-3b", "gpt-oss-20b", "olmoe-1b-7b", "qwen3-30b", "qwen3.6-35b")
-    return [replace(vklab.preset(name), **shape) for name in names]
-
-
-def test_a_stand_in_reads_back_as_its_spec_and_is_removed(small_models):
-    for spec in small_models:
-        with open_model(spec) as written, open_model(written.path) as read:
-            assert (
-                read.layers == Counter({replace(spec, name="model"): stand_in.body_of(spec).layers})
-                and "stand-in" in written.name
-            )
-        assert not written.path.parent.exists()
-
-
-def test_amdahls_law():
-    assert amdahl(0.5, 2, 300) == {
-        "moe_share": 0.5,
-        "estimated_speedup": 4 / 3,
-        "estimated_tokens_per_s": 400,
-        "note": "",
-    }
-    assert amdahl(1.2, 2, 300)["estimated_tokens_per_s"] is None
+def write_model(path, architecture, blocks, hash_routed=0, predicting=0):
+    """The MoE tensors of a model with 4 experts. The first blocks may be hash-routed, and the last ones for MTP."""
+    writer = gguf.GGUFWriter(path, architecture)
+    sizes = {"block_count": blocks, "expert_count": 4, "expert_used_count": 2, "nextn_predict_layers": predicting}
+    for key, value in (sizes | {"embedding_length": 64, "expert_feed_forward_length": 32}).items():
+        writer.add_uint32(f"{architecture}.{key}", value)
+    writer.add_float32(f"{architecture}.swiglu_clamp_exp", 10.0)
+    for index in range(blocks):
+        writer.add_tensor(f"blk.{index}.ffn_gate_inp.weight", np.zeros((4, 64), np.float32))
+        for name, shape in {"gate": (4, 32, 64), "up": (4, 32, 64), "down": (4, 64, 32)}.items():
+            writer.add_tensor(f"blk.{index}.ffn_{name}_exps.weight", np.zeros(shape, np.float16))
+        if index < hash_routed:
+            writer.add_tensor(f"blk.{index}.ffn_gate_tid2eid.weight", np.zeros((9, 2), np.int32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 @pytest.fixture
 def scripted(tmp_path):
-    """The real libraries, with a llama-bench that logs its $SPEED and reports that many tokens/s."""
-    for library in find_libraries(backend="cpu"):
+    """The real libraries, with a llama-bench that logs its $SPEED and reports 30 times that many tokens/s."""
+    for library in {*vklab.Ggml().libraries(), *vklab.Ggml(backend="cpu").libraries()}:
         (tmp_path / library.name).symlink_to(library)
-    row = {
-        "build_commit": "abc",
-        "cpu_info": "Z80",
-        "model_type": "m",
-        "n_batch": 8,
-        "n_ubatch": 8,
-        "n_prompt": 0,
-        "n_gen": 2,
-    }
     (program := tmp_path / "llama-bench").write_text(f"""#!{sys.executable} -S
 import json, os
 open({str(tmp_path / "log")!r}, "a").write(os.environ["SPEED"])
-print(json.dumps([{json.dumps(row)} | {{"avg_ts": 30 * int(os.environ["SPEED"])}}]))""")
+speed = {{"avg_ts": 30 * int(os.environ["SPEED"])}}
+print(json.dumps([test | speed for test in json.loads(os.environ["TESTS"])]))""")
     program.chmod(0o755)
-    return lambda speed: vklab.Ggml(tmp_path, "cpu", {"SPEED": speed})
+
+    def build(speed, tests=({},), backend="cpu"):
+        usual = {"build_commit": "abc", "cpu_info": "Z80", "gpu_info": "", "model_type": "m", "n_gpu_layers": 99}
+        usual |= {"n_batch": 8, "n_ubatch": 8, "n_prompt": 0, "n_gen": 2, "n_cpu_moe": 0}
+        usual |= {"tensor_buft_overrides": "none", "devices": "Vulkan0"}
+        return vklab.Ggml(tmp_path, backend, {"SPEED": speed, "TESTS": json.dumps([usual | each for each in tests])})
+
+    return build
 
 
 @pytest.mark.slow
@@ -140,12 +128,77 @@ def test_the_sides_take_turns_and_only_a_right_one_has_a_speed(scripted, tmp_pat
     assert list(wrong["verdict"]) == ["wrong"] and wrong[["speedup", "after_tokens_per_s"]].isna().all(axis=None)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "hash_routed", "is_exact"),
+    [("unheard-of", 0, [False, False]), ("deepseek4", 1, [False, True]), ("llama", 0, [True, True])],
+)
+def test_the_header_gives_the_shape_of_every_block_that_runs(tmp_path, architecture, hash_routed, is_exact):
+    with open_model(write_model(tmp_path / "m.gguf", architecture, 3, hash_routed, predicting=1)) as model:
+        assert [block.is_exact for block in model.moe_blocks] == is_exact
+        for spec in (block.spec for block in model.moe_blocks):
+            assert (spec.experts, spec.top_k, spec.d_model, spec.d_ff) == (4, 2, 64, 32)
+            assert spec.formats == ("f16", "f16", "f16")
+
+
 @pytest.mark.slow
-def test_llama_bench_runs_every_kind_of_stand_in(small_models):
-    for spec in small_models:
-        rows = estimate(spec, 2, engine="ggml,backend=cpu", llama_bench=BRIEF)
-        assert list(rows["test"]) == ["pp4", "tg2"] and (rows[["tokens_per_s", "moe_us"]] > 0).all(axis=None)
-        assert list(rows["step_us"] * rows["tokens_per_s"]) == pytest.approx([4e6, 1e6])
+def test_an_unknown_family_is_checked_at_its_shapes(scripted, tmp_path, monkeypatch):
+    model = write_model(tmp_path / "m.gguf", "unheard-of", 2)
+    assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["faster"]
+    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["wrong"]
+
+
+def test_a_model_whose_layers_cannot_be_checked_gets_no_verdict(scripted, tmp_path):
+    (model := tmp_path / "odd.gguf").write_bytes(b"not a header that vklab can read")
+    (row,) = vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table.itertuples()
+    assert row.verdict == "unchecked" and np.isnan(row.speedup) and "odd.gguf" in row.reason
+
+
+@pytest.fixture
+def layers_of_5_ms(monkeypatch):
+    def measure(bench, points):
+        return [Result({"status": "ok", "time_us": 5000.0, "device": "d", "build": "b"}) for _ in points]
+
+    monkeypatch.setattr(Bench, "measure", measure)
+
+
+def test_the_estimate_follows_amdahls_law(scripted, layers_of_5_ms, tmp_path):
+    model = write_model(tmp_path / "m.gguf", "llama", 4)
+    (row,) = estimate(model, 2, engine=scripted("1")).itertuples()  # 20 ms of a step of 33.3 ms
+    assert (row.moe_share, row.estimated_speedup, row.estimated_tokens_per_s) == pytest.approx((0.6, 1 / 0.7, 30 / 0.7))
+    (row,) = estimate(model, 2, engine=scripted("2")).itertuples()
+    assert np.isnan(row.estimated_tokens_per_s) and "longer than the whole step" in row.note
+
+
+@pytest.mark.parametrize(
+    ("test", "layers"),
+    [
+        ({}, 4),
+        ({"n_gpu_layers": -1}, 4),
+        ({"n_prompt": 8, "n_gen": 0}, 3),  # the last block sees one token of a prompt
+        ({"n_cpu_moe": 3}, 1),
+        ({"n_cpu_moe": 99}, 0),
+        ({"n_gpu_layers": 3}, 1),  # the output, the block for MTP, and one more
+        ({"n_gpu_layers": 0}, 0),
+        ({"devices": "none"}, 0),
+        ({"tensor_buft_overrides": r"blk\.(0|2)\.ffn_down_exps=CPU"}, 2),
+        ({"tensor_buft_overrides": r"blk\.1\.=Vulkan0;exps=CPU"}, 1),
+    ],
+    ids=str,
+)
+def test_the_estimate_counts_only_layers_that_run_on_the_device(scripted, layers_of_5_ms, tmp_path, test, layers):
+    model = write_model(tmp_path / "m.gguf", "llama", 5, predicting=1)
+    (row,) = estimate(model, 2, engine=scripted("1", [test], "vulkan")).itertuples()
+    assert row.moe_us == 5000 * layers
+    assert (row.estimated_speedup == 1) == (layers == 0)
+    assert ("on the CPU" in row.note) == (layers < 3)
+
+
+def test_no_estimate_is_made_of_layers_that_vklab_cannot_run_or_place(scripted, tmp_path):
+    with pytest.raises(vklab.Unsupported, match=r"layer 0 of m\.gguf"):
+        estimate(write_model(tmp_path / "m.gguf", "deepseek4", 2, hash_routed=1), engine=scripted("1"))
+    with pytest.raises(ValueError, match="-fitt"):
+        estimate(SPEC, engine=scripted("1", [{"fit_target": 1024}]))
 
 
 @pytest.mark.slow
@@ -155,3 +208,5 @@ def test_the_commands_run_llama_bench_on_vulkan(capsys):
     printed = capsys.readouterr().out
     assert vklab.open_device().capabilities.label in printed and "stand-in | pp4 |" in printed and "Note" not in printed
     assert main(["estimate", *options]) in (0, 1) and "This is an estimate" in capsys.readouterr().out
+    assert main(["estimate", *options[:-1], f"{BRIEF} -ncmoe 9"]) == 0
+    assert "2 of 2 MoE layers have experts on the CPU" in capsys.readouterr().out

@@ -9,7 +9,8 @@ from vklab.cli.cases import model_of
 from vklab.cli.options import GGML, add_command, add_llama_bench, add_shape
 from vklab.llamacpp.estimate import estimate
 
-_COLUMNS = {
+# For each column that is printed, its title and its format.
+_SHOWN_COLUMNS = {
     "tokens_per_s": ("measured t/s", "{:,.1f}"),
     "moe_share": ("MoE share", "{:.0%}"),
     "layer_speedup": ("layer speed-up", "{:.2f}×"),
@@ -29,16 +30,30 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = {"engine": arguments.engine, "llama_bench": arguments.llama_bench or (), "device": arguments.device}
-    table = estimate(model_of(arguments), arguments.speedup, **options)
-    shown = {
-        title: ["" if pd.isna(each) else form.format(each) for each in table[name]]
-        for name, (title, form) in _COLUMNS.items()
-    }
-    print(*table.iloc[0][["model", "device", "build"]], "", sep="\n")
-    print(table[["test"]].assign(**shown).to_string(index=False))
-    for row in table[table["note"] != ""].itertuples():
-        print(f"No estimate for {row.test}: {row.note}.")
-    whose = "" if arguments.speedup else " The layer's speed-up is that of vklab's kernels."
-    print(f"\nThis is an estimate: the layers were timed alone, with random weights and uniform routing.{whose}")
-    return int(table["estimated_speedup"].isna().all())
+    table = estimate(
+        model_of(arguments),
+        arguments.speedup,
+        engine=arguments.engine,
+        llama_bench=arguments.llama_bench or (),
+        device=arguments.device,
+    )
+    for name in ("model", "device", "build"):
+        print(table[name].iloc[0])
+    print(f"\n{_formatted(table).to_string(index=False)}")
+    for row in table.itertuples():
+        if pd.isna(row.estimated_speedup):
+            print(f"No estimate for {row.test}: {row.note}.")
+        elif row.note:
+            print(f"{row.test}: {row.note}.")
+
+    print("\nThis is an estimate: the layers were timed alone, with random weights and uniform routing.")
+    if arguments.speedup is None:
+        print("The layer's speed-up is that of vklab's kernels.")
+    return 1 if table["estimated_speedup"].isna().all() else 0
+
+
+def _formatted(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table[["test"]].copy()
+    for name, (title, form) in _SHOWN_COLUMNS.items():
+        shown[title] = ["" if pd.isna(value) else form.format(value) for value in table[name]]
+    return shown

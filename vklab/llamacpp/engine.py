@@ -1,91 +1,82 @@
-"""A build of ggml with its backend and environment, and how to start it on the device that vklab uses."""
+"""A build of ggml as an engine: all that the rest of vklab asks of llama.cpp goes through `Ggml`."""
 
 import hashlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from vklab.arguments import check_choice
+import pandas as pd
+
 from vklab.bench.child import Child
-from vklab.bench.engine import ChildRunner, Engine
+from vklab.bench.engine import ChildRunner, Engine, Runner
 from vklab.bench.measure import find_engine
+from vklab.bench.ops import OPS
 from vklab.bench.peer import TIME_LIMIT_S, Peer
-from vklab.bench.point import OPS, Point
+from vklab.bench.point import Point
 from vklab.bench.sizes import Method
 from vklab.bench.targets import Target
 from vklab.errors import Unsupported
 from vklab.files import FilePath, check_path
 from vklab.gpu.adapters import VALIDATION_LAYER
 from vklab.gpu.device import Device
-from vklab.llamacpp.checkout import digest, find_shaders, read_sources
-from vklab.llamacpp.library import BACKENDS, Library, find_libraries
-from vklab.llamacpp.runner import GgmlRunner
+from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild, find_libraries
+from vklab.llamacpp.checkout import digest, read_sources
+from vklab.llamacpp.library import Library
+from vklab.llamacpp.runner import GgmlRunner, RunnerSetup
 from vklab.llamacpp.tools import find_tool
 from vklab.llamacpp.vulkan_layer import build_layer, enable_layer
-from vklab.llamacpp.watched import Compiler, WatchedRunner
+from vklab.llamacpp.watched import TargetCompiler, WatchedRunner
+from vklab.llamacpp.whole_models import compare_models
+from vklab.moe.spec import MoESpec
 
-_SHIM_BYTES = 15 << 28  # of their 4 GiB, past which ggml crashes
-_VISIBLE = "GGML_VK_VISIBLE_DEVICES"
+_SHIM_BYTES = 3840 << 20  # Mesa's shims hold 4 GiB, and ggml crashes when they are full
+_BEFORE_SETTING = re.compile(r",\s*(?=\w+=)")  # the comma in "ggml,backend=cpu"
 _VALIDATION = {"VK_LAYER_VALIDATE_SYNC": "1", "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "1", "VKLAB_VALIDATE": "1"}
 
 
 @dataclass(frozen=True, repr=False)
-class Ggml(Peer):
+class Ggml(GgmlBuild, Peer):
     """llama.cpp's ggml, as `engine=` or as a side of `compare`. It runs in a child process.
 
-    Attributes:
+    Args:
         folder: A build with shared libraries. By default $VKLAB_GGML_DIR, else this environment's, else the system's.
         backend: "vulkan", "cuda", "hip" or "cpu".
         env: Environment variables for its process, such as `{"GGML_VK_DISABLE_FUSION": "1"}`.
         shaders: A git checkout of llama.cpp or ggml. Its edited shaders run in place of the build's own.
+        unedited: With `shaders`, compile the shaders that the edits touch, but without the edits. `compare` sets this
+            for the other side, so that both sides have the same compiler.
+        time_limit_s: How long each call into its process may take, compiling included, before it is stopped.
     """
 
-    folder: Any = None
-    backend: str = "vulkan"
-    env: Any = field(default=None, hash=False)
-    shaders: Any = None
-    _: KW_ONLY
-    unedited: bool = False  # compile the shaders that the edits touch, but without the edits
-    time_limit_s: float = TIME_LIMIT_S
+    time_limit_s: float = field(default=TIME_LIMIT_S, kw_only=True)
     name = "ggml"
-    ops = OPS
-
-    def __post_init__(self) -> None:
-        check_choice("backend", self.backend, BACKENDS)
-        object.__setattr__(self, "env", _check_environment(self.env))
-        if self.folder is not None:
-            object.__setattr__(self, "folder", check_path("folder", self.folder).absolute())
-            self.libraries()  # a wrong folder is a mistake to report now, not a result
-        if self.shaders is not None:
-            object.__setattr__(self, "shaders", find_shaders(check_path("shaders", self.shaders)))
-            if self.backend != "vulkan":
-                raise ValueError(f'shaders is for the backend "vulkan", not {self.backend!r}')
-
-    @classmethod
-    def parse(cls, text: FilePath) -> "Ggml":
-        """From the command line: "ggml" or a folder, then any of ",backend=…", ",shaders=…" and ",NAME=VALUE"."""
-        if not isinstance(text, str) or (text != "ggml" and check_path("folder", text).is_dir()):
-            return cls(text)
-        folder, *settings = re.split(r",\s*(?=\w+=)", text)
-        env = dict(setting.split("=", 1) for setting in settings)
-        if unknown := [name for name in env if name not in ("backend", "shaders") and not name.isupper()]:
-            raise ValueError(
-                f"{unknown[0]!r} in {text!r} is not backend, shaders or an environment variable in capitals"
-            )
-        backend, shaders = env.pop("backend", "vulkan"), env.pop("shaders", None)
-        return cls(None if folder == "ggml" else folder, backend, env, shaders)
+    ops = tuple(OPS)
 
     @classmethod
     def accepts(cls, given: Any) -> bool:
+        """A folder, or text with settings."""
         if isinstance(given, str):
-            return bool(re.search(r",\s*\w+=", given)) or check_path("engine", given).is_dir()
+            return bool(_BEFORE_SETTING.search(given)) or check_path("engine", given).is_dir()
         return isinstance(given, os.PathLike)
+
+    @classmethod
+    def parse(cls, given: FilePath) -> Self:
+        """From the command line: "ggml" or a folder, then any of ",backend=…", ",shaders=…" and ",NAME=VALUE"."""
+        if not isinstance(given, str) or (given != "ggml" and check_path("folder", given).is_dir()):
+            return cls(given)
+        folder, *settings = _BEFORE_SETTING.split(given)
+        env = dict(setting.split("=", 1) for setting in settings)
+        backend = env.pop("backend", "vulkan")
+        shaders = env.pop("shaders", None)
+        for name in env:
+            if not name.isupper():
+                raise ValueError(f"{name!r} in {given!r} is not backend, shaders or a variable's name in capitals")
+        return cls(None if folder == "ggml" else folder, backend, env, shaders)
 
     @classmethod
     def tools(cls) -> dict[str, Callable[[], str]]:
@@ -95,112 +86,115 @@ class Ggml(Peer):
             "edits of ggml": lambda: f"with {find_tool('c++')} and {find_tool('git')}",
         }
 
-    @property
-    def has_edits(self) -> bool:
-        return self.shaders is not None
-
     def __repr__(self) -> str:
-        given = {"folder": self.folder, "env": self.env, "shaders": self.shaders}
-        given |= {"backend": self.backend * (self.backend != "vulkan")}
-        shown = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items() if value}
-        return f"Ggml({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        arguments = []
+        if self.folder:
+            arguments.append(f"folder={os.fspath(self.folder)!r}")
+        if self.env:
+            arguments.append(f"env={self.env!r}")
+        if self.shaders:
+            arguments.append(f"shaders={os.fspath(self.shaders)!r}")
+        if self.backend != "vulkan":
+            arguments.append(f"backend={self.backend!r}")
+        return f"Ggml({', '.join(arguments)})"
 
     @property
     def label(self) -> str:
-        words = [os.fspath(self.folder or "ggml"), self.backend * (self.backend != "vulkan")]
+        words = [os.fspath(self.folder or "ggml")]
+        if self.backend != "vulkan":
+            words.append(self.backend)
         words += [f"{name}={value}" for name, value in self.env.items()]
-        return ", ".join(filter(None, [*words, self.shaders and ("unedited" if self.unedited else "edited")]))
+        if self.shaders:
+            words.append("unedited" if self.unedited else "edited")
+        return ", ".join(words)
+
+    @property
+    def has_edits(self) -> bool:
+        return self.shaders is not None
 
     @property
     def clock(self) -> str:
         """Edited shaders are timed on the GPU, since the host's time would only add noise."""
         return "device" if self.shaders else "wall"
 
-    def libraries(self) -> list[Path]:
-        return find_libraries(self.folder, self.backend)
-
-    def variables(self) -> list[str]:
-        """As NAME=VALUE, all that may change what ggml does: its own variables in this process, and `env`."""
-        own = {name: value for name, value in sorted(os.environ.items()) if name.startswith(("GGML_", "LLAMA_"))}
-        own.pop(_VISIBLE, None)
-        return [f"{name}={value}" for name, value in (own | self.env).items()]
-
-    def environment(self, device: Device) -> dict[str, str]:
-        """What to add for its process. ggml counts Vulkan's devices as vklab does, and takes lavapipe only if told."""
-        return {_VISIBLE: str(device.index), "GGML_NO_BACKTRACE": "1"} | self.env
+    def identity(self, device: Device) -> Any:
+        libraries = []
+        with suppress(Unsupported):  # the rows report a missing build
+            libraries = sorted(self.libraries())
+        hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in libraries]
+        edits = digest(read_sources(self.shaders)) if self.shaders else None
+        return hashes, self.variables(), edits
 
     def opposite(self, other: Engine) -> Engine:
-        """If `other` is the same build, it gets the unedited shaders, compiled by the same glslc."""
-        if isinstance(other, Ggml) and self.shaders and not other.shaders and other.backend == "vulkan":
-            with suppress(Unsupported):  # the rows say so
+        """If `other` is the same build without edits, it gets the unedited shaders, compiled by the same glslc."""
+        if self.shaders and isinstance(other, Ggml) and not other.shaders and other.backend == "vulkan":
+            with suppress(Unsupported):  # the rows report a missing build
                 if all(map(os.path.samefile, self.libraries(), other.libraries())):
                     return replace(other, shaders=self.shaders, unedited=True)
         return other
 
     def check(self, point: Point, device: Device, method: Method) -> None:
-        """Unlike other peers, the Vulkan backend has a GPU clock and a profile, through the capture layer."""
-        super().check(
-            point, device, replace(method, clock="wall", profile=False) if self.backend == "vulkan" else method
+        if self.backend == "vulkan":  # unlike other peers, it has a GPU clock and a profile, through the capture layer
+            method = replace(method, clock="wall", profile=False)
+        super().check(point, device, method)
+
+    def open(self, device: Device, method: Method) -> Runner:
+        on_vulkan = self.backend == "vulkan"
+        self.refuse_unread_switches()
+        folder = [os.fspath(self.folder)] if self.folder else []
+        setup = RunnerSetup(
+            self.libraries(),
+            self.backend,
+            copies=partial(method.copies, capabilities=device.capabilities),
+            merges=not self.shaders,  # so that the edit is the only difference between two sides
+            settings=[*folder, *self.variables()],
+            own_device=device.name,
+            must_match=on_vulkan and VISIBLE_DEVICES not in self.env,
         )
 
-    def open(self, device: Device, method: Method) -> ChildRunner:
-        libraries, env = self.libraries(), self.environment(device)
-        _refuse_unread(self.env, libraries[1])
-        start: Any = partial(GgmlRunner, backend=self.backend)
-        if self.backend == "vulkan" and self._can_watch(needed=bool(self.shaders) or method.clock == "device"):
-            options = {"capabilities": device.capabilities, "shaders": self.shaders, "unedited": self.unedited}
-            start = partial(WatchedRunner, method=method, **options)
-            env |= {"VKLAB_MACHINE_CODE": "1"} if method.machine_code else {}
-        if self.backend == "vulkan" and device.validate:
+        env = self.environment(device)
+        if on_vulkan and device.validate:
             env |= _VALIDATION | enable_layer(VALIDATION_LAYER, os.environ | env)
-        copies = partial(method.copies, capabilities=device.capabilities)
-        settings = [*[os.fspath(self.folder or "")] * bool(self.folder), *self.variables()]
-        introduction = settings, device.name, self.backend == "vulkan" and _VISIBLE not in self.env
-        runner = ChildRunner(
-            lambda: start(libraries, copies).introduce(*introduction), env=env, call_limit_s=self.time_limit_s
-        )
+        start: Callable[[], Runner] = partial(GgmlRunner, setup)
+        if on_vulkan and _has_capture_layer(is_needed=self.has_edits or method.clock == "device"):
+            start = partial(WatchedRunner, setup, self, method, device.capabilities)
+            if method.machine_code:
+                env["VKLAB_MACHINE_CODE"] = "1"
+
+        runner = ChildRunner(start, env=env, call_limit_s=self.time_limit_s)
         runner.child.echo = not device.validate
-        runner.child.start()
+        runner.child.start()  # a backend is slow to start, and other engines can start meanwhile
         return runner
 
     def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
         if self.backend != "vulkan":
-            yield from super().compile_for(target, points)
+            raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
         if self.shaders:
             raise Unsupported("A target takes no edited shaders. Build ggml with them, and name that build.")
-        for spec, tokens in ((point.spec, point.tokens) for point in points):
-            scratch = 16 * tokens * spec.top_k * (spec.d_model + spec.d_ff)  # generously, with its conversions
-            if (size := spec.experts * spec.expert_bytes + scratch) > _SHIM_BYTES:
-                raise Unsupported(
-                    f"ggml would allocate about {size:,} bytes, and Mesa's shims hold {_SHIM_BYTES:,}. "
-                    "Use fewer experts or tokens."
-                )
-        _refuse_unread(self.env, (libraries := self.libraries())[1])
-        build_layer()  # the child cannot start a compiler
-        with target.child(Compiler, libraries, env={"GGML_NO_BACKTRACE": "1"} | self.env) as child:
-            yield from [child.call("compile", each.spec, each.tokens, timeout_s=self.time_limit_s) for each in points]
+        for point in points:
+            _check_fits_shim(point.spec, point.tokens)
+        self.refuse_unread_switches()
+        build_layer("capture")  # the child cannot start a compiler
+        with target.child(TargetCompiler, self.libraries(), env={"GGML_NO_BACKTRACE": "1"} | self.env) as child:
+            compiled = [child.call("compile", each.spec, each.tokens, timeout_s=self.time_limit_s) for each in points]
+        yield from compiled
 
-    @staticmethod
-    def _can_watch(needed: bool) -> bool:
-        try:
-            build_layer()
-        except Unsupported as error:
-            if needed:
-                raise
-            warnings.warn(f"ggml's rows will have no GPU time and no stages. {error}", stacklevel=1)
-            return False
-        return True
-
-    def identity(self, device: Device) -> Any:
-        files = []
-        with suppress(Unsupported):  # its rows say so
-            files = sorted(self.libraries())
-        edits = self.shaders and digest(read_sources(self.shaders))
-        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], self.variables(), edits
+    def compare_models(
+        self,
+        after: Engine,
+        model: FilePath | MoESpec,
+        options: str | Sequence[str],
+        rounds: int,
+        device: Device,
+        progress: bool,
+    ) -> pd.DataFrame:
+        return compare_models([self, find_ggml(after)], model, options, rounds, device, progress)
 
 
 def find_ggml(given: Any) -> Ggml:
-    if not isinstance(engine := find_engine(given), Ggml):
+    """Like `find_engine`, where no other engine will do."""
+    engine = find_engine(given)
+    if not isinstance(engine, Ggml):
         raise ValueError(f"a build of ggml is needed here, not {engine.name}")
     return engine
 
@@ -211,20 +205,23 @@ def _installed_version() -> str:
         return f"{child.call('describe', timeout_s=60)} in {libraries[0].parent}"
 
 
-def _check_environment(env: Any) -> dict[str, str]:
-    if not isinstance(env, Mapping | None):
-        raise TypeError(f"env must map names to values, such as {{'GGML_VK_DISABLE_FUSION': '1'}}, not {env!r}")
-    for name, value in (env or {}).items():
-        if not (isinstance(name, str) and re.fullmatch(r"\w+", name)):
-            raise ValueError(f"{name!r} in env is not the name of an environment variable")
-        if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or "\0" in str(value):
-            raise TypeError(f"env[{name!r}] must be text, not {value!r}")
-    return {name: str(value) for name, value in (env or {}).items()}
+def _has_capture_layer(is_needed: bool) -> bool:
+    """Builds it. If that fails, it raises where the layer is needed, and warns otherwise."""
+    try:
+        build_layer("capture")
+    except Unsupported as error:
+        if is_needed:
+            raise
+        warnings.warn(f"ggml's rows will have no GPU time and no stages. {error}", stacklevel=1)
+        return False
+    return True
 
 
-def _refuse_unread(env: Mapping[str, str], backend: Path) -> None:
-    """A misspelt switch, or one that this version lacks, would otherwise seem to make no difference."""
-    if switches := [name for name in env if name.startswith("GGML_VK_")]:
-        code = backend.read_bytes()
-        if unread := [name for name in switches if f"{name}\0".encode() not in code]:
-            raise Unsupported(f"{backend} does not read {', '.join(unread)}.")
+def _check_fits_shim(spec: MoESpec, tokens: int) -> None:
+    scratch_bytes = 16 * tokens * spec.top_k * (spec.d_model + spec.d_ff)  # generous, to cover ggml's conversions
+    total_bytes = spec.experts * spec.expert_bytes + scratch_bytes
+    if total_bytes > _SHIM_BYTES:
+        raise Unsupported(
+            f"ggml would allocate about {total_bytes:,} bytes, and Mesa's shims hold {_SHIM_BYTES:,}. "
+            "Use fewer experts or tokens."
+        )

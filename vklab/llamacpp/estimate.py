@@ -1,8 +1,9 @@
 """What a faster MoE layer would mean for a whole model, by Amdahl's law."""
 
-import tempfile
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,8 +15,9 @@ from vklab.bench.sizes import method_for
 from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.device import DeviceChoice, open_device
-from vklab.llamacpp.engine import find_ggml
-from vklab.llamacpp.llama_bench import LlamaBench, Model, batch_of, open_model, split_options
+from vklab.llamacpp.engine import Ggml, find_ggml
+from vklab.llamacpp.llama_bench import BenchTest, batches_of, open_llama_bench
+from vklab.llamacpp.model_file import ModelFile, MoeBlock, open_model
 from vklab.moe.spec import MoESpec
 
 
@@ -23,58 +25,129 @@ def estimate(
     model: FilePath | MoESpec,
     speedup: float | None = None,
     *,
-    engine: Any = "ggml",
+    engine: Ggml | FilePath = "ggml",
     llama_bench: str | Sequence[str] = (),
     device: DeviceChoice = None,
 ) -> pd.DataFrame:
-    """A row for each test of llama-bench, as if its MoE layers ran `speedup` times as fast, or else as vklab's do.
+    """Estimate a whole model's tokens/s if its MoE layers were faster.
 
-    `tokens_per_s` and the layers' times are measured. `moe_share` and the columns `estimated_…` follow from them.
+    It runs llama-bench, and then times ggml's MoE layers alone, with random weights and uniform routing.
+
+    Args:
+        model: A GGUF file. Or a preset's name or a spec, which gets a stand-in with random weights.
+        speedup: How many times as fast the layers would be. By default, as fast as vklab's are on this device.
+        engine: The build whose llama-bench runs: a `Ggml`, its folder, or "ggml" for the installed one.
+        llama_bench: Options for llama-bench, such as "-p 512 -n 128 -fa 1". Experts that they leave on the CPU gain
+            nothing.
+        device: A `Device`, an index or part of a name. The default is the best GPU.
+
+    Returns:
+        A row for each test of llama-bench. `tokens_per_s`, `step_us` (one batch) and `moe_us` (the layers that would
+        gain) are measured. `layer_speedup`, `moe_share`, `estimated_speedup` and `estimated_tokens_per_s` follow from
+        them. `note` says what was left out, or why there is no estimate.
     """
     ggml = find_ggml(engine)
-    speedup = None if speedup is None else check_float("speedup", speedup, above=0)
-    opened, rows = open_device(device), []
-    method = method_for(opened.capabilities, "review", clock="wall")
-    with tempfile.TemporaryDirectory() as scratch:
-        program = LlamaBench(ggml, opened, split_options(llama_bench), Path(scratch))
-        with open_model(model) as found:
-            if found.unread:
-                raise Unsupported(f"The MoE layers cannot be measured: {found.unread}")
-            tests = program.run(found.path).to_dict("records")
-    with Bench(opened, method) as bench:
-        for test in tests:
-            if len(batches := batch_of(test)) > 1:
-                raise ValueError(f"{test['test']} mixes two batch sizes: use -p and -n, not -pg")
-            (moe_us, *ours_us), place = _layers_us(bench, found, batches[0], [ggml] if speedup else [ggml, "vklab"])
-            row = {"model": found.name, "test": test["test"], "tokens_per_s": test["tokens_per_s"]}
-            row |= {"step_us": 1e6 * batches[0] / test["tokens_per_s"], "moe_us": moe_us}
-            row["layer_speedup"] = speedup or moe_us / ours_us[0]
-            rows.append(row | amdahl(moe_us / row["step_us"], row["layer_speedup"], row["tokens_per_s"]) | place)
+    if speedup is not None:
+        speedup = check_float("speedup", speedup, above=0)
+    opened = open_device(device)
+
+    with open_llama_bench(ggml, opened, llama_bench) as program, open_model(model) as model_file:
+        _require_exact_layers(model_file)
+        tests = program.run(model_file.path).to_dict("records")
+
+    with Bench(opened, method_for(opened.capabilities, "review", clock="wall")) as bench:
+        rows = [_estimate_test(bench, ggml, model_file, test, speedup) for test in tests]
     return pd.DataFrame(rows)
 
 
-def amdahl(share: float, speedup: float, tokens_per_s: float) -> dict[str, Any]:
-    if share >= 1:
-        note = "the layers alone took longer than the whole step, so they do not stand for the model's own"
-        return {"moe_share": None, "estimated_speedup": None, "estimated_tokens_per_s": None, "note": note}
-    overall = 1 / (1 - share + share / speedup)
-    return {
-        "moe_share": share,
-        "estimated_speedup": overall,
-        "estimated_tokens_per_s": overall * tokens_per_s,
-        "note": "",
-    }
+def amdahl(share: float, speedup: float) -> float:
+    """The speed-up of the whole, when a part that takes `share` of its time becomes `speedup` times as fast."""
+    return 1 / (1 - share + share / speedup)
 
 
-def _layers_us(bench: Bench, model: Model, tokens: int, engines: list[Any]) -> tuple[list[float], dict[str, str]]:
-    """Each engine's time for all the MoE layers of one step, and where the first engine ran."""
-    totals_us, layers = [0.0] * len(engines), model.layers.total()
-    # In a prompt, llama.cpp runs the last layer on the last token alone.
-    weight = (layers - 1) / layers if tokens > 1 and layers > 1 else 1
-    for spec, count in model.layers.items():
+def _require_exact_layers(model: ModelFile) -> None:
+    if model.obstacle:
+        raise Unsupported(f"The MoE layers cannot be measured: {model.obstacle}")
+    for block in model.moe_blocks:
+        if not block.is_exact:
+            raise Unsupported(
+                f"The MoE layers cannot be measured: vklab cannot run layer {block.index} of {model.path.name}. "
+                f"`vklab.MoELayer.load(path, layer={block.index})` says why."
+            )
+
+
+def _estimate_test(
+    bench: Bench, ggml: Ggml, model: ModelFile, test: BenchTest, speedup: float | None
+) -> dict[str, Any]:
+    if len(batches_of(test)) > 1:
+        raise ValueError(f"{test['test']} mixes two batch sizes: use -p and -n, not -pg")
+    if test.get("fit_target"):
+        raise ValueError("-fitt does not report which experts it leaves on the CPU: use -ngl, -ncmoe or -ot")
+    (tokens,) = batches_of(test)
+
+    blocks = list(model.moe_blocks)
+    if ggml.backend != "cpu":
+        blocks = [block for block in blocks if not _is_left_on_cpu(block, model, test)]
+    notes = []
+    if len(blocks) < len(model.moe_blocks):
+        left = len(model.moe_blocks) - len(blocks)
+        notes.append(f"{left} of {len(model.moe_blocks)} MoE layers have experts on the CPU, and gain nothing")
+    if tokens > 1 and model.running_blocks > 1:  # in a prompt, llama.cpp runs the last block on the last token alone
+        blocks = [block for block in blocks if block.index != model.running_blocks - 1]
+
+    engines = [ggml] if speedup else [ggml, "vklab"]
+    totals_us = [0.0 for _ in engines]
+    origin = {"device": test["device"], "build": f"llama-bench {test['build_commit']}"}
+    for spec, count in Counter(block.spec for block in blocks).items():
         rows = [result.row for result in bench.measure([Point(spec, tokens, engine=each) for each in engines])]
         for index, row in enumerate(rows):
             if row["status"] != "ok":
                 raise Unsupported(f"{row['engine']}'s layer at batch {tokens} is {row['status']}: {row['reason']}")
-            totals_us[index] += weight * count * row["time_us"]
-    return totals_us, {name: rows[0][name] for name in ("device", "build")}
+            totals_us[index] += count * row["time_us"]
+        origin = {"device": rows[0]["device"], "build": rows[0]["build"]}
+
+    moe_us = totals_us[0]
+    if speedup is None:
+        speedup = moe_us / totals_us[1] if blocks else math.nan
+    step_us = 1e6 * tokens / test["tokens_per_s"]
+    share = moe_us / step_us
+    if share >= 1:
+        notes.append("the layers alone took longer than the whole step, so they do not stand for the model's own")
+        share = math.nan
+    overall = amdahl(share, speedup) if blocks else 1.0
+    return {
+        "model": model.name,
+        "test": test["test"],
+        "tokens_per_s": test["tokens_per_s"],
+        "step_us": step_us,
+        "moe_us": moe_us,
+        "layer_speedup": speedup,
+        "moe_share": share,
+        "estimated_speedup": overall,
+        "estimated_tokens_per_s": overall * test["tokens_per_s"],
+        "note": "; ".join(notes),
+        **origin,
+    }
+
+
+def _is_left_on_cpu(block: MoeBlock, model: ModelFile, test: BenchTest) -> bool:
+    """Whether this test's -ot, -ncmoe, -ngl or -dev keeps any of the block's experts in the host's memory."""
+    gpu_layers = test.get("n_gpu_layers", -1)  # they are counted from the output layer back; negative means all
+    is_offloaded = gpu_layers < 0 or block.index > model.stored_blocks - gpu_layers
+    is_on_cpu = block.index < test.get("n_cpu_moe", 0) or not is_offloaded or test.get("devices") == "none"
+    buffers = [_overridden_buffer(name, test) for name in block.tensor_names]
+    for buffer in buffers:
+        if buffer is None and is_on_cpu:
+            return True
+        if buffer is not None and (buffer.startswith("CPU") or buffer.endswith("_Host")):
+            return True
+    return is_on_cpu and not buffers
+
+
+def _overridden_buffer(tensor_name: str, test: BenchTest) -> str | None:
+    """The kind of buffer that -ot gives the tensor, if any. The first pattern that matches decides."""
+    for override in str(test.get("tensor_buft_overrides")).split(";"):
+        pattern, equals, buffer = override.rpartition("=")
+        if equals and re.search(pattern, tensor_name):
+            return buffer
+    return None

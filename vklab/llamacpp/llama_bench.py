@@ -1,4 +1,4 @@
-"""A build's own llama-bench, on a GGUF file or on a stand-in."""
+"""Running a build's own llama-bench."""
 
 import os
 import re
@@ -6,122 +6,84 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from vklab.arguments import split_words
 from vklab.errors import DeviceError, Unsupported
-from vklab.files import FilePath, check_path
 from vklab.gpu.device import Device
+from vklab.llamacpp.build import GgmlBuild
 from vklab.llamacpp.capture import Capture
-from vklab.llamacpp.checkout import Checkout
-from vklab.llamacpp.engine import Ggml
+from vklab.llamacpp.checkout import Checkout, ShaderModule
 from vklab.llamacpp.readers import read_bench
-from vklab.llamacpp.stand_in import body_of, write_stand_in
-from vklab.models.gguf_files import moe_specs
-from vklab.moe.presets import PRESETS
-from vklab.moe.spec import MoESpec
-from vklab.paths import cache_folder
 
-_DEVICES = {"vulkan": "Vulkan0", "cuda": "CUDA0", "hip": "ROCm0", "cpu": "none"}
-_OURS = {"-m", "--model", "-o", "--output", "-hf", "-hfr", "--hf-repo"}
+BenchTest = Mapping[Any, Any]  # one row of llama-bench's output, as `read_bench` gives it
+
+_DEVICE_OF_BACKEND = {"vulkan": "Vulkan0", "cuda": "CUDA0", "hip": "ROCm0", "cpu": "none"}
+_RESERVED_OPTIONS = {"-m", "--model", "-o", "--output", "-hf", "-hfr", "--hf-repo"}
 _BANNER = re.compile(r"ggml_vulkan: (Found|\d+ =|No devices|Warning: Device type)|ggml_cuda_init|  Device|load_backend")
 _TIME_LIMIT_S = 3600
 
 
-class Model(NamedTuple):
-    """`layers` counts the MoE layers of each spec. It is empty, for the reason `unread`, if vklab cannot run them."""
-
-    name: str
-    path: Path
-    layers: Counter[MoESpec]
-    unread: str = ""
-
-
-@contextmanager
-def open_model(given: FilePath | MoESpec) -> Iterator[Model]:
-    """A preset's name or a spec gets a stand-in, which is removed afterwards."""
-    spec = PRESETS.get(given) if isinstance(given, str) else given
-    if isinstance(spec, MoESpec):
-        cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp may be in memory
-        with tempfile.TemporaryDirectory(prefix="stand-in-", dir=cache_folder()) as folder:
-            write_stand_in(spec, path := Path(folder, "model.gguf"))
-            yield Model(f"{spec.name} {spec.weights} stand-in", path, Counter({spec: body_of(spec).layers}))
-        return
-    if not (path := check_path("model", given)).is_file():
-        raise ValueError(f"model must be a GGUF file or one of {', '.join(PRESETS)}; {path} is neither")
-    try:
-        model = Model(path.stem, path.absolute(), Counter(moe_specs(path)))
-    except ValueError as error:
-        model = Model(path.stem, path.absolute(), Counter(), str(error))
-    yield model
-
-
-def split_options(options: str | Sequence[str]) -> list[str]:
-    words = split_words(options) if isinstance(options, str) else list(map(str, options))
-    if taken := _OURS.intersection(words):
-        raise ValueError(f"llama-bench's option {taken.pop()} is set by vklab")
-    return words
-
-
-def batch_of(test: Any) -> list[int]:
-    """The numbers of tokens that a MoE layer sees in this row of llama-bench."""
-    return [int(min(test["prompt_tokens"], test["n_batch"], test["n_ubatch"]))] * bool(test["prompt_tokens"]) + [
-        1
-    ] * bool(test["generated_tokens"])
+def batches_of(test: BenchTest) -> list[int]:
+    """The numbers of tokens that a MoE layer sees in this test: one for its prompt, and one for its generation."""
+    batches = []
+    if test["prompt_tokens"]:
+        batches.append(int(min(test["prompt_tokens"], test["n_batch"], test["n_ubatch"])))
+    if test["generated_tokens"]:
+        batches.append(1)
+    return batches
 
 
 class LlamaBench:
-    """The program that belongs to `engine`, with that backend, environment and shaders.
+    """The program that belongs to a build, with that build's backend, variables and edited shaders.
 
     Attributes:
-        build: What ran, once it has.
+        description: What ran, for the column `build`. Empty until the first run.
         remark: Which edits did not run.
     """
 
-    def __init__(self, engine: Ggml, device: Device, options: Sequence[str], scratch: Path) -> None:
-        self.engine, self._scratch, self.build, self.remark = engine, scratch, "", ""
-        self._libraries = engine.libraries()
+    def __init__(self, build: GgmlBuild, device: Device, options: str | Sequence[str], scratch: Path) -> None:
+        self.description = ""
+        self.remark = ""
+        self._build = build
+        self._scratch = scratch
+        self._libraries = build.libraries()
+
         folder = self._libraries[0].parent
-        name = "llama-bench" + ".exe" * (os.name == "nt")
-        found = [path for place in (".", "../bin", "../../bin") if (path := folder / place / name).is_file()]
-        if not found:
-            raise Unsupported(f"There is no llama-bench in or beside {folder}. Build llama.cpp's target llama-bench.")
-        self._command = [str(found[0])]
-        usual = {("-dev", "--device"): _DEVICES[engine.backend], ("-r", "--repetitions"): "3"}
-        usual |= {("-ngl", "--n-gpu-layers"): "0"} if engine.backend == "cpu" else {}
-        self._command += [
-            word for names, value in usual.items() if not {*names} & {*options} for word in (names[0], value)
-        ]
-        self._command += options
-        self._env = dict(os.environ) | engine.environment(device)
-        # Otherwise the search path could give both sides the same libraries.
-        self._env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), self._env.get("LD_LIBRARY_PATH")]))
+        self._command = [str(_find_program(folder)), *_with_defaults(_split_options(options), build.backend)]
+        self._env = dict(os.environ) | build.environment(device)
+        # The build's folder comes first, or the search path could give two builds the same libraries.
+        search_path = [str(folder), self._env.get("LD_LIBRARY_PATH")]
+        self._env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search_path))
 
     def run(self, model: Path) -> pd.DataFrame:
-        """Its rows, as `read_bench` gives them."""
-        edits = [self._apply_edits(model)] if self.engine.shaders and not self.build else []
-        rows = self._run(model)
-        described = f"llama-bench {rows['build_commit'].iloc[0]}, {self.engine.backend}"
-        self.build = self.build or "; ".join([described, *self.engine.variables(), *edits])
-        return rows
+        """A row for each test, as `read_bench` gives them."""
+        if self.description:
+            return self._run(model)
+        details = self._build.variables()
+        if self._build.shaders:
+            details.append(self._apply_edits(model, self._build.shaders))
+        tests = self._run(model)
+        version = f"llama-bench {tests['build_commit'].iloc[0]}, {self._build.backend}"
+        self.description = "; ".join([version, *details])
+        return tests
 
-    def _apply_edits(self, model: Path) -> str:
-        """A first run, with the pipelines' names switched on, shows which modules the model needs."""
-        capture = Capture(Path(tempfile.mkdtemp(dir=self._scratch)))
+    def _apply_edits(self, model: Path, shaders: Path) -> str:
+        """Returns a description of the edits. A first run, with named pipelines, shows which modules they replace."""
+        capture = Capture(self._scratch)
         self._env |= capture.environment(self._env)
         commit = self._run(model, "-r", "1", GGML_VK_DEBUG_MARKERS="1")["build_commit"].iloc[0]
         capture.read()
-        built_at = self._libraries[1].stat().st_mtime
-        checkout = Checkout(self.engine.shaders, commit, built_at, capture, self.engine.unedited)
-        modules = {each.code.stem: (each.name, each.code.read_bytes()) for each in capture.pipelines.values()}
-        checkout.swap(modules)
-        self.remark = checkout.review({module: name for module, (name, _) in modules.items()})
+        pipelines = capture.pipelines.values()
+
+        checkout = Checkout(shaders, commit, self._libraries[1].stat().st_mtime, capture, self._build.unedited)
+        checkout.swap({each.module: ShaderModule(each.name, each.code.read_bytes()) for each in pipelines})
+        self.remark = checkout.review({each.module: each.name for each in pipelines})
         return checkout.describe()
 
     def _run(self, model: Path, *options: str, **env: str) -> pd.DataFrame:
@@ -138,3 +100,38 @@ class LlamaBench:
             )
         sys.stderr.writelines(line for line in result.stderr.splitlines(keepends=True) if not _BANNER.match(line))
         return read_bench(result.stdout)
+
+
+@contextmanager
+def open_llama_bench(build: GgmlBuild, device: Device, options: str | Sequence[str]) -> Iterator[LlamaBench]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield LlamaBench(build, device, options, Path(scratch))
+
+
+def _find_program(library_folder: Path) -> Path:
+    name = "llama-bench.exe" if os.name == "nt" else "llama-bench"
+    for place in (".", "../bin", "../../bin"):
+        path = library_folder / place / name
+        if path.is_file():
+            return path
+    raise Unsupported(f"There is no llama-bench in or beside {library_folder}. Build llama.cpp's target llama-bench.")
+
+
+def _split_options(options: str | Sequence[str]) -> list[str]:
+    words = split_words(options) if isinstance(options, str) else [str(each) for each in options]
+    for word in words:
+        if word in _RESERVED_OPTIONS:
+            raise ValueError(f"llama-bench's option {word} is set by vklab")
+    return words
+
+
+def _with_defaults(options: list[str], backend: str) -> list[str]:
+    """llama-bench takes a repeated option as one more test, so a default is added only where the user gave none."""
+    defaults = [("-dev", "--device", _DEVICE_OF_BACKEND[backend]), ("-r", "--repetitions", "3")]
+    if backend == "cpu":
+        defaults.append(("-ngl", "--n-gpu-layers", "0"))
+    added = []
+    for short_name, long_name, value in defaults:
+        if short_name not in options and long_name not in options:
+            added += [short_name, value]
+    return added + options

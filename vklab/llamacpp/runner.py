@@ -1,197 +1,268 @@
 """A backend of ggml as a peer. This runs in the child process."""
 
-import ctypes
 import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from vklab.bench.peer import PeerRunner, clock
 from vklab.bench.workload import Inputs, Output
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.capabilities import Capabilities
-from vklab.llamacpp.layer import Projection, Router, add_layer, max_tensors, route
-from vklab.llamacpp.library import Context, Library, Tensor
+from vklab.llamacpp.graph import Backend, Graph, Tensor, TensorStore
+from vklab.llamacpp.library import Library
+from vklab.llamacpp.moe_graph import Projection, RouterTensors, add_layer, add_routing, max_tensors
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
 
-_TRIAL_S = 0.3  # the two layouts of gate and up take turns for this long
-_TRIAL_ROUNDS = 2  # and at least this often
+# The two layouts of gate and up take turns for this long, and at least this often.
+_TRIAL_S = 0.3
+_TRIAL_ROUNDS = 2
 
 
-class Chain(NamedTuple):
-    graph: Context
-    y: Tensor  # of the first layer
-    ids: Tensor
-    last: Tensor  # the output of the last layer
+def one_copy(weight_bytes: int) -> int:
+    return 1
+
+
+@dataclass(frozen=True)
+class RunnerSetup:
+    """What the parent tells a runner.
+
+    Attributes:
+        libraries: The base library, and then the backend's.
+        copies: How many copies to make of weights that have so many bytes.
+        merges: Also try gate and up as one matrix, and take the faster layout.
+        settings: The folder and the variables, for the column `build`.
+        own_device: The name of the device that vklab uses. Rows from another device get that one's label.
+        must_match: Refuse any other device.
+    """
+
+    libraries: Sequence[Path]
+    backend: str = "vulkan"
+    copies: Callable[[int], int] = one_copy
+    merges: bool = True
+    settings: Sequence[str] = ()
+    own_device: str = ""
+    must_match: bool = False
+
+
+class LayerGraph(NamedTuple):
+    """A scheduled graph of all the layers of a submission."""
+
+    graph: Graph
+    first_y: Tensor
+    first_ids: Tensor
+    last_y: Tensor
     memory: ExitStack
 
 
 class GgmlRunner(PeerRunner):
-    """Works on the one device that the backend is allowed to see."""
+    def __init__(self, setup: RunnerSetup) -> None:
+        super().__init__(setup.copies)
+        self._setup = setup
+        self._weights_memory = ExitStack()
+        self._batch_memory = ExitStack()
 
-    def __init__(self, libraries: Sequence[Path], copies: Callable[[int], int], backend: str = "vulkan") -> None:
-        super().__init__(copies)
-        self._messages = Path(tempfile.mkdtemp(), "validation")  # the parent removes it, with this process's TMPDIR
+        self._validation_log = Path(tempfile.mkdtemp(), "validation")  # the parent removes this process's TMPDIR
+        self._validation_read = 0
         if os.environ.get("VKLAB_VALIDATE"):
-            os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(self._messages)
-        self._ggml = ggml = Library(libraries, backend)
-        self._kind, self._registry = backend, ggml.backend_reg()
-        if (count := ggml.backend_reg_dev_count(self._registry) if self._registry else 0) != 1:
-            variable = "GGML_VK" if backend == "vulkan" else backend.upper()
-            advice = f" Choose one with {variable}_VISIBLE_DEVICES in its env." * (count > 1)
-            raise Unsupported(f"ggml's {backend} backend finds {count} devices.{advice}")
-        self._device = ggml.backend_reg_dev_get(self._registry, 0)
-        self._device_name = ggml.backend_dev_description(self._device).decode()
-        self._weights_memory, self._batch_memory = ExitStack(), ExitStack()
-        self._settings: list[str] = []
-        self._messages_seen = 0
-        self.merges = True  # also try gate and up as one matrix
+            os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(self._validation_log)
 
-    def introduce(self, settings: list[str], own_device: str, must_match: bool) -> Self:
-        """Take the `settings` for the column `build`, and the name of the device that vklab uses."""
-        self._settings = settings
-        if self._device_name != own_device:
-            if must_match:
-                raise Unsupported(
-                    f"ggml finds {self._device_name!r} where vklab has {own_device!r}. "
-                    "Choose its device with GGML_VK_VISIBLE_DEVICES in its env."
-                )
-            found = Capabilities(self._device_name, kind="cpu" if self._kind == "cpu" else "other")
-            self.columns = {"device": found.label, "device_kind": found.kind, "driver": f"ggml's {self._kind} backend"}
-        _ = self._backend  # it is slow to start, and other engines are starting now too
-        return self
+        self._backend = Backend(Library(setup.libraries, setup.backend), setup.backend)
+        if self._backend.device_name != setup.own_device:
+            self._note_other_device()
 
     def describe(self) -> str:
-        features = f" ({self._ggml.features})" if self._ggml.features else ""
-        where = f"ggml {self._ggml.describe()}, {self._kind} on {self._device_name}{features}"
-        return "; ".join([where, *self._settings])
+        backend = self._backend
+        build = f"ggml {backend.ggml.describe()}, {backend.kind} on {backend.device_name}"
+        if backend.ggml.features:
+            build += f" ({backend.ggml.features})"
+        return "; ".join([build, *self._setup.settings])
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
         self._unload()
         self._spec = weights.spec
-        store = self._context(self._weights_memory, len(routers) + 2)
-        biases = [_optional(store, bias) for bias in (weights.router_bias, weights.selection_bias)]
-        self._routers = [Router(store.constant(router), *biases) for router in routers]
+        store = TensorStore(self._backend, self._weights_memory, len(routers) + 2)
+        router_bias = store.add_optional(weights.router_bias)
+        selection_bias = store.add_optional(weights.selection_bias)
+        self._routers = [RouterTensors(store.add(router), router_bias, selection_bias) for router in routers]
         store.upload()
-        self._down = self._upload(weights.down, weights.down_bias, copies, weights.expert_scale)
-        parts = (weights.gate, weights.gate_bias), (weights.up, weights.up_bias)
-        self._layouts = {"separate": [self._upload(matrices, bias, copies) for matrices, bias in parts if matrices]}
-        self._obstacles = {}
-        try:
-            self._layouts |= {"merged": [self._upload(*_merge(weights), copies)]} if self.merges else {}
-        except Unsupported as error:
-            self._obstacles["merged"] = str(error)
+        self._down = self._upload_copies(copies, weights.down, weights.down_bias, weights.expert_scale)
+
+        # For each layout, its one or two projections, each in all its copies.
+        separate = [self._upload_copies(copies, weights.up, weights.up_bias)]
+        if weights.gate:
+            separate.insert(0, self._upload_copies(copies, weights.gate, weights.gate_bias))
+        self._layouts = {"separate": separate}
+        self._obstacles: dict[str, str] = {}
+        if self._setup.merges:
+            try:
+                self._layouts["merged"] = [self._upload_copies(copies, *_merge_gate_and_up(weights))]
+            except Unsupported as error:
+                self._obstacles["merged"] = str(error)
 
     def prepare_layer(
         self, x: np.ndarray, chained: bool = True, layouts: Sequence[str] = ("separate", "merged")
     ) -> str:
         self._drop_batch()
-        (inputs,), chains, obstacles = self._upload_batch(x), {}, dict(self._obstacles)
+        (x_tensor,) = self._upload_inputs(x)
+        graphs = {}
+        obstacles = dict(self._obstacles)
         for layout in layouts:
             if layout in self._layouts:
                 try:
-                    chains[layout] = self._build_chain(layout, inputs, chained)
+                    graphs[layout] = self._build_layers(layout, x_tensor, chained)
                 except Unsupported as error:
                     obstacles[layout] = str(error)
-        if not chains:
+        if not graphs:
             raise Unsupported(obstacles[layouts[0]])
-        best = self._fastest(chains) if len(chains) > 1 else next(iter(chains))
-        chain = chains.pop(best)
-        for loser in chains.values():
-            loser.memory.close()
+
+        best = self._choose_layout(graphs)
+        chosen = graphs.pop(best)
+        for other in graphs.values():
+            other.memory.close()
 
         def read() -> Output:
-            y, last = (chain.graph.read(tensor, np.float32)[0, 0] for tensor in (chain.y, chain.last))
-            return Output(y, chain.graph.read(chain.ids, np.int32)[0, 0], bool(np.isfinite(last).all()))
+            y = self._backend.read(chosen.first_y, np.float32)[0, 0]
+            ids = self._backend.read(chosen.first_ids, np.int32)[0, 0]
+            last_y = self._backend.read(chosen.last_y, np.float32)
+            return Output(y, ids, bool(np.isfinite(last_y).all()))
 
-        self.submit, self._read = chain.graph.compute, read
-        return f"{best} gate and up" + "".join(f" (not {name}: {why})" for name, why in obstacles.items())
+        self.submit = chosen.graph.compute
+        self._read = read
+        return f"{best} gate and up" + "".join(f" (not {layout}: {why})" for layout, why in obstacles.items())
 
     def load_mul_mat_id(self, matrices: Quantized, copies: int) -> None:
         self._unload()
-        self._matrices = [projection.matrices for projection in self._upload(matrices, None, copies)]
+        self._matrices = [projection.matrices for projection in self._upload_copies(copies, matrices)]
 
     def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> str:
         self._drop_batch()
-        inputs, *choices = self._upload_batch(x.reshape(len(x), -1, x.shape[-1]), *ids)
-        graph, products = self._context(self._batch_memory, 4 * len(ids) + 8), []
+        x_tensor, *id_tensors = self._upload_inputs(x.reshape(len(x), -1, x.shape[-1]), *ids)
+        graph = Graph(self._backend, self._batch_memory, 4 * len(ids) + 8)
+        products: list[Tensor] = []
         for step in reversed(range(len(ids))):
-            # Given the very same tensor, ggml would convert the input for the first step only.
-            alias = graph.after(products[-1] if products else None, inputs)
+            # Each step needs a view of its own, or ggml would convert the input for the first step only.
+            inputs = graph.after(products[-1] if products else None, x_tensor)
             matrices = self._matrices[step % len(self._matrices)]
-            products.append(graph.append(graph.mul_mat_id(matrices, alias, choices[step])))
+            products.append(graph.append(graph.mul_mat_id(matrices, inputs, id_tensors[step])))
         graph.overlay(products)
-        graph.allocate()
-        self.submit, self._read = graph.compute, lambda: Output(graph.read(products[-1], np.float32)[0], ids[0])
+        graph.schedule()
+
+        self.submit = graph.compute
+        self._read = lambda: Output(self._backend.read(products[-1], np.float32)[0], ids[0])
         return "mul_mat_id"
 
     def prepare_topk_moe(self, spec: MoESpec, logits: np.ndarray, bias: np.ndarray | None, steps: int) -> str:
         self._unload()
-        store = self._context(self._weights_memory, 1)
-        if selection_bias := _optional(store, bias):
-            store.upload()
-        (inputs,), graph = self._upload_batch(logits), self._context(self._batch_memory, steps * max_tensors(spec))
-        results = []
-        weights = None
-        for _ in range(steps):
-            results.append(route(graph, spec, graph.after(weights, inputs), selection_bias))
-            weights = results[-1][1]
-        ids, weights, _ = results[-1]
-        graph.pin(ids)
-        graph.overlay([holder for _, _, holder in results])
-        graph.allocate()
+        store = TensorStore(self._backend, self._weights_memory, 1)
+        selection_bias = store.add_optional(bias)
+        store.upload()
+        (logits_tensor,) = self._upload_inputs(logits)
+
+        graph = Graph(self._backend, self._batch_memory, steps * max_tensors(spec))
+        routings = [add_routing(graph, spec, logits_tensor, selection_bias)]
+        for _ in range(1, steps):
+            inputs = graph.after(routings[-1].weights, logits_tensor)
+            routings.append(add_routing(graph, spec, inputs, selection_bias))
+        last = routings[-1]
+        graph.keep_ids(last.ids)
+        graph.overlay([routing.weights_owner for routing in routings])
+        graph.schedule()
 
         def read() -> Output:
-            return Output(graph.read(weights, np.float32)[0, ..., 0], graph.read(ids, np.int32)[0, 0])
+            weights = self._backend.read(last.weights, np.float32)[0, ..., 0]
+            return Output(weights, self._backend.read(last.ids, np.int32)[0, 0])
 
-        self.submit, self._read = graph.compute, read
+        self.submit = graph.compute
+        self._read = read
         return "topk_moe"
 
     def feed(self, inputs: Inputs) -> None:
-        x, *ids = inputs
-        for tensor, values in zip(self._inputs, [x, *(ids[0] if ids else [])], strict=True):
-            self._ggml.write(tensor, values)
+        arrays = [inputs[0]]
+        if len(inputs) > 1:
+            arrays.extend(inputs[1])  # mul_mat_id's table of ids for each step
+        for tensor, values in zip(self._inputs, arrays, strict=True):
+            self._backend.write(tensor, values)
 
     def read(self) -> Output:
         output = self._read()
-        if self._messages.exists() and (messages := self._messages.read_text(errors="replace")[self._messages_seen :]):
-            self._messages_seen += len(messages)
-            raise DeviceError(f"The validation layer reported:\n{messages.strip()[:2000]}")
+        self._raise_validation_messages()
         return output
 
-    @cached_property
-    def _backend(self) -> int:
-        if not (backend := self._ggml.backend_dev_init(self._device, None)):
-            raise Unsupported(f"ggml cannot start its {self._kind} backend on {self._device_name}")
-        if set_threads := self._ggml.backend_reg_get_proc_address(self._registry, b"ggml_backend_set_n_threads"):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(set_threads)(backend, psutil.cpu_count(False) or 1)
-        return backend
+    def _note_other_device(self) -> None:
+        name = self._backend.device_name
+        if self._setup.must_match:
+            raise Unsupported(
+                f"ggml finds {name!r} where vklab has {self._setup.own_device!r}. "
+                "Choose its device with GGML_VK_VISIBLE_DEVICES in its env."
+            )
+        other = Capabilities(name, kind="cpu" if self._backend.kind == "cpu" else "other")
+        driver = f"ggml's {self._backend.kind} backend"
+        self.columns = {"device": other.label, "device_kind": other.kind, "driver": driver}
 
-    @cached_property
-    def _backends(self) -> list[int]:
-        return [self._backend] if self._kind == "cpu" else [self._backend, self._ggml.backend_cpu_init()]
+    def _raise_validation_messages(self) -> None:
+        if not self._validation_log.exists():
+            return
+        messages = self._validation_log.read_text(errors="replace")[self._validation_read :]
+        self._validation_read += len(messages)
+        if messages:
+            raise DeviceError(f"The validation layer reported:\n{messages.strip()[:2000]}")
 
-    def _fastest(self, chains: dict[str, Chain]) -> str:
-        """By best time. The chains take turns, so that a device that is still speeding up favours neither."""
-        for chain in chains.values():
-            chain.graph.compute()  # compiles the pipelines
-        rounds: list[dict[str, float]] = []
-        end = time.perf_counter() + _TRIAL_S
-        while len(rounds) < _TRIAL_ROUNDS or time.perf_counter() < end:
-            rounds.append({name: clock(chain.graph.compute) for name, chain in chains.items()})
-        return min(chains, key=lambda name: min(seconds[name] for seconds in rounds))
+    def _choose_layout(self, graphs: dict[str, LayerGraph]) -> str:
+        """The one with the best time. They take turns, so that a device that is still speeding up favours neither."""
+        if len(graphs) == 1:
+            return next(iter(graphs))
+        for each in graphs.values():
+            each.graph.compute()  # compiles the pipelines
+        times_s: dict[str, list[float]] = {layout: [] for layout in graphs}
+        rounds = 0
+        deadline = time.perf_counter() + _TRIAL_S
+        while rounds < _TRIAL_ROUNDS or time.perf_counter() < deadline:
+            for layout, each in graphs.items():
+                times_s[layout].append(clock(each.graph.compute))
+            rounds += 1
+        return min(graphs, key=lambda layout: min(times_s[layout]))
 
-    def _context(self, owner: ExitStack, tensors: int) -> Context:
-        return Context(self._ggml, self._backends, owner, tensors)
+    def _build_layers(self, layout: str, x: Tensor, chained: bool) -> LayerGraph:
+        memory = self._batch_memory.enter_context(ExitStack())
+        graph = Graph(self._backend, memory, len(self._routers) * max_tensors(self._spec))
+        results = []
+        inputs = x
+        for index, router in enumerate(self._routers):
+            copy = index % len(self._down)
+            gate_up = [copies[copy] for copies in self._layouts[layout]]
+            y, ids = add_layer(graph, self._spec, router, gate_up, self._down[copy], inputs, residual=chained)
+            results.append((y, ids))
+            inputs = y if chained else graph.after(y, x)
+        first_y, first_ids = results[0]
+        last_y, _ = results[-1]
+        graph.keep(first_y)
+        graph.keep_ids(first_ids)
+        graph.schedule()
+        return LayerGraph(graph, first_y, first_ids, last_y, memory)
+
+    def _upload_copies(
+        self, copies: int, matrices: Quantized, bias: np.ndarray | None = None, scale: np.ndarray | None = None
+    ) -> list[Projection]:
+        store = TensorStore(self._backend, self._weights_memory, 2 * copies + 1)
+        scale_tensor = store.add_optional(scale)
+        projections = [Projection(store.add(matrices), store.add_optional(bias), scale_tensor) for _ in range(copies)]
+        store.upload()
+        return projections
+
+    def _upload_inputs(self, *arrays: np.ndarray) -> list[Tensor]:
+        store = TensorStore(self._backend, self._batch_memory, len(arrays))
+        self._inputs = [store.add(array) for array in arrays]
+        store.upload()
+        return self._inputs
 
     def _drop_batch(self) -> None:
         self.submit = None
@@ -201,52 +272,18 @@ class GgmlRunner(PeerRunner):
         self._drop_batch()
         self._weights_memory.close()
 
-    def _upload(
-        self, matrices: Quantized, bias: np.ndarray | None, copies: int, scale: np.ndarray | None = None
-    ) -> list[Projection]:
-        store = self._context(self._weights_memory, 2 * copies + 1)
-        scales = None if scale is None else store.constant(scale[:, None])
-        projections = [Projection(store.constant(matrices), _optional(store, bias), scales) for _ in range(copies)]
-        store.upload()
-        return projections
 
-    def _upload_batch(self, *arrays: np.ndarray) -> list[Tensor]:
-        """Outside the scratch memory, so that no run overwrites them."""
-        store = self._context(self._batch_memory, len(arrays))
-        self._inputs = [store.constant(array) for array in arrays]
-        store.upload()
-        return self._inputs
-
-    def _build_chain(self, layout: str, x: Tensor, chained: bool) -> Chain:
-        memory = self._batch_memory.enter_context(ExitStack())
-        graph = self._context(memory, len(self._routers) * max_tensors(self._spec))
-        results = []
-        first_x = x
-        for index, router in enumerate(self._routers):
-            copy = index % len(self._down)
-            gate_up = [projections[copy] for projections in self._layouts[layout]]
-            results.append(add_layer(graph, self._spec, router, gate_up, self._down[copy], x, chained))
-            x = results[-1][0] if chained else graph.after(results[-1][0], first_x)
-        y, ids = results[0]
-        graph.keep(y)
-        graph.pin(ids)
-        graph.allocate()
-        return Chain(graph, y, ids, results[-1][0], memory)
-
-
-def _optional(store: Context, array: np.ndarray | None) -> Tensor | None:
-    return None if array is None else store.constant(array)
-
-
-def _merge(weights: LayerWeights) -> tuple[Quantized, np.ndarray | None]:
+def _merge_gate_and_up(weights: LayerWeights) -> tuple[Quantized, np.ndarray | None]:
     """Each expert's gate above its up, as one matrix and one bias."""
-    if not weights.gate:
+    gate, up = weights.gate, weights.up
+    if not gate:
         raise Unsupported("there is no gate")
-    (experts, d_ff, d_model), format = weights.gate.shape, weights.gate.format
-    if weights.up.format != format:
+    if up.format != gate.format:
         raise Unsupported("their formats differ")
+    experts, d_ff, d_model = gate.shape
     if d_ff % 16:
         raise Unsupported("up would start at a misaligned address")
-    raw = np.concatenate([weights.gate.raw, weights.up.raw], axis=1)
-    biases = [bias for bias in (weights.gate_bias, weights.up_bias) if bias is not None]
-    return Quantized(raw, format, (experts, 2 * d_ff, d_model)), np.hstack(biases) if biases else None
+    matrices = Quantized(np.concatenate([gate.raw, up.raw], axis=1), gate.format, (experts, 2 * d_ff, d_model))
+    if weights.gate_bias is None or weights.up_bias is None:
+        return matrices, None
+    return matrices, np.hstack([weights.gate_bias, weights.up_bias])

@@ -1,99 +1,130 @@
-"""What is read from the SPIR-V of ggml's shaders. Most of them are optimized, and have lost their names."""
+"""What vklab reads from the SPIR-V of ggml's shaders. Most of them are optimized, and have lost their names."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-import numpy as np
-
-_MEMBER_NAME, _EXTENSION, _ENTRY_POINT, _MODE, _CAPABILITY, _TYPE_POINTER = 6, 10, 15, 16, 17, 32
-_CONSTANT, _SPEC_CONSTANT, _COMPOSITE, _SPEC_COMPOSITE, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (
-    43,
-    50,
-    44,
-    51,
-    59,
-    71,
-    72,
+from vklab.gpu.spirv import (
+    HEADER_WORDS,
+    Declarations,
+    Decoration,
+    Instruction,
+    Op,
+    StorageClass,
+    assemble,
+    decode_string,
+    instructions,
+    words_of,
 )
-_SPEC_ID, _ARRAY_STRIDE, _BUILT_IN, _BINDING, _OFFSET = 1, 6, 11, 33, 35  # decorations
-_MODE_ID, _LOCAL_SIZE, _LOCAL_SIZE_ID, _WORKGROUP_SIZE, _PUSH_CONSTANT = 331, 17, 38, 25, 9
-# ggml adds these at run time where the device has them: denormals are preserved, and rounding is to nearest even.
-_FLOAT_CAPABILITIES, _FLOAT_MODES, _FLOAT_EXTENSION = (4464, 4467), (4459, 4462), b"SPV_KHR_float_controls"
 
-Instruction = tuple[int, ...]  # the opcode, then the operands
+# Further numbers of the specification.
+_OP_EXTENSION = 10
+_OP_CAPABILITY = 17
+_OP_CONSTANT_COMPOSITE = 44
+_OP_SPEC_CONSTANT_COMPOSITE = 51
+_DECORATION_ARRAY_STRIDE = 6
+_DECORATION_BUILT_IN = 11
+_BUILT_IN_WORKGROUP_SIZE = 25
+_MODE_LOCAL_SIZE = 17
+_MODE_LOCAL_SIZE_ID = 38
 
-
-def _instructions(spirv: bytes) -> Iterator[Instruction]:
-    words, position = np.frombuffer(spirv, np.uint32).tolist(), 5
-    while position < len(words):
-        length, opcode = divmod(words[position], 1 << 16)
-        yield opcode, *words[position + 1 : position + length]
-        position += length
-
-
-def _text(words: Instruction) -> bytes:
-    return np.array(words, np.uint32).tobytes().partition(b"\0")[0]
-
-
-def _is_float_control(each: Instruction) -> bool:
-    return (
-        (each[0] == _CAPABILITY and each[1] in _FLOAT_CAPABILITIES)
-        or (each[0] == _MODE and each[2] in _FLOAT_MODES)
-        or (each[0] == _EXTENSION and _text(each[1:]) == _FLOAT_EXTENSION)
-    )
+# ggml adds two float controls to a shader at run time, where the device has them: DenormPreserve and RoundingModeRTE.
+_FLOAT_CONTROL_EXTENSION = "SPV_KHR_float_controls"
+_FLOAT_CONTROL_CAPABILITIES = (4464, 4467)
+_FLOAT_CONTROL_MODES = (4459, 4462)
 
 
 def distance(first: bytes, second: bytes) -> float:
-    """The share of instructions that differ, by kind. It is 1 if the capabilities or the layout of buffers differ.
+    """The share of instructions that differ, by opcode. It is 1 if the capabilities or the buffers' layouts differ.
 
     Two versions of glslc give nearly the same instructions for one source, though seldom the same bytes.
     """
-    kinds, layouts = [], []
-    for spirv in (first, second):
-        found = [each for each in _instructions(spirv) if not _is_float_control(each)]
-        kinds.append(Counter(each[0] for each in found))
-        layout = {each[2:] for each in found if each[0] == _DECORATE and each[2] in (_ARRAY_STRIDE, _BINDING)}
-        layouts.append(layout | {each for each in found if each[0] == _CAPABILITY})
-    differing = (kinds[0] - kinds[1]) + (kinds[1] - kinds[0])
-    return differing.total() / (kinds[0] + kinds[1]).total() if layouts[0] == layouts[1] else 1
+    first_body = _without_float_controls(first)
+    second_body = _without_float_controls(second)
+    if _interface(first_body) != _interface(second_body):
+        return 1
+    first_counts = Counter(each.opcode for each in first_body)
+    second_counts = Counter(each.opcode for each in second_body)
+    differing = (first_counts - second_counts) + (second_counts - first_counts)
+    return differing.total() / (len(first_body) + len(second_body))
+
+
+def _interface(body: list[Instruction]) -> set[tuple[str, int]]:
+    found = set()
+    for opcode, operands in body:
+        if opcode == _OP_CAPABILITY:
+            found.add(("capability", operands[0]))
+        elif opcode == Op.DECORATE and operands[1] == Decoration.BINDING:
+            found.add(("binding", operands[2]))
+        elif opcode == Op.DECORATE and operands[1] == _DECORATION_ARRAY_STRIDE:
+            found.add(("stride", operands[2]))
+    return found
 
 
 def with_float_controls(spirv: bytes, model: bytes) -> bytes:
     """`spirv`, with those float controls that `model` has."""
-    found = [each for each in _instructions(spirv) if not _is_float_control(each)]
-    controls = [each for each in _instructions(model) if _is_float_control(each)]
-    entry = next(index for index, each in enumerate(found) if each[0] == _ENTRY_POINT)
-    found[entry + 1 : entry + 1] = [(_MODE, found[entry][2], *each[2:]) for each in controls if each[0] == _MODE]
-    capabilities = sum(each[0] == _CAPABILITY for each in found)  # they come first, and the extensions follow
-    found[capabilities:capabilities] = [each for each in controls if each[0] != _MODE]
-    words = [word for each in found for word in (len(each) << 16 | each[0], *each[1:])]
-    return spirv[:20] + np.array(words, np.uint32).tobytes()
+    body = _without_float_controls(spirv)
+    controls = [each for each in instructions(model) if _is_float_control(each)]
+
+    # Modes follow the entry point, and name its function.
+    entry = next(index for index, each in enumerate(body) if each.opcode == Op.ENTRY_POINT)
+    function = body[entry].operands[1]
+    modes = [Instruction(op, [function, *operands[1:]]) for op, operands in controls if op == Op.EXECUTION_MODE]
+    body[entry + 1 : entry + 1] = modes
+
+    # A module starts with its capabilities, and its extensions come next.
+    capability_count = sum(1 for each in body if each.opcode == _OP_CAPABILITY)
+    body[capability_count:capability_count] = [each for each in controls if each.opcode != Op.EXECUTION_MODE]
+    return assemble(words_of(spirv)[:HEADER_WORDS], body)
+
+
+def _without_float_controls(spirv: bytes) -> list[Instruction]:
+    return [each for each in instructions(spirv) if not _is_float_control(each)]
+
+
+def _is_float_control(instruction: Instruction) -> bool:
+    opcode, operands = instruction
+    if opcode == _OP_CAPABILITY:
+        return operands[0] in _FLOAT_CONTROL_CAPABILITIES
+    if opcode == Op.EXECUTION_MODE:
+        return operands[1] in _FLOAT_CONTROL_MODES
+    return opcode == _OP_EXTENSION and decode_string(operands) == _FLOAT_CONTROL_EXTENSION
 
 
 def needs_from_host(spirv: bytes) -> set[str]:
     """The bindings and constants that the host's code must supply, as text. `spirv` must not be optimized."""
-    found = list(_instructions(spirv))
-    kinds = {_BINDING: "binding", _SPEC_ID: "specialization constant"}
-    needs = {f"{kinds[each[2]]} {each[3]}" for each in found if each[0] == _DECORATE and each[2] in kinds}
-    blocks = {each[3] for each in found if each[0] == _TYPE_POINTER and each[2] == _PUSH_CONSTANT}
-    names = {each[1:3]: _text(each[3:]).decode() for each in found if each[0] == _MEMBER_NAME and each[1] in blocks}
-    offsets = {each[1:3]: each[4] for each in found if each[0] == _MEMBER_DECORATE and each[3] == _OFFSET}
-    return needs | {f"push constant {name} at byte {offsets[member]}" for member, name in names.items()}
+    module = Declarations(spirv)
+    needs = set()
+    for decorations in module.decorations.values():
+        if Decoration.BINDING in decorations:
+            needs.add(f"binding {decorations[Decoration.BINDING][0]}")
+        if Decoration.SPEC_ID in decorations:
+            needs.add(f"specialization constant {decorations[Decoration.SPEC_ID][0]}")
+    for storage_class, block in module.variables.values():
+        if storage_class == StorageClass.PUSH_CONSTANT:
+            for member in range(len(module.types[block].operands)):
+                (offset,) = module.decorations[block, member][Decoration.OFFSET]
+                needs.add(f"push constant {module.names[block, member]} at byte {offset}")
+    return needs
 
 
 def workgroup(spirv: bytes, constants: Mapping[int, int]) -> tuple[int, ...]:
     """The workgroup's size, given the specialization constants by their ids."""
-    found = list(_instructions(spirv))
-    values = {each[2]: each[3] for each in found if each[0] in (_CONSTANT, _SPEC_CONSTANT)}
-    decorations = [each[1:] for each in found if each[0] == _DECORATE]
-    values |= {each[0]: constants[each[2]] for each in decorations if each[1] == _SPEC_ID and each[2] in constants}
-    built_in = {each[0] for each in decorations if each[1:] == (_BUILT_IN, _WORKGROUP_SIZE)}
-    for each in reversed(found):  # the built-in comes later than the modes, and overrides them
-        if (each[0] in (_COMPOSITE, _SPEC_COMPOSITE) and each[2] in built_in) or each[:3:2] == (
-            _MODE_ID,
-            _LOCAL_SIZE_ID,
-        ):
-            return tuple(values[operand] for operand in each[3:])
-        if each[:3:2] == (_MODE, _LOCAL_SIZE):
-            return each[3:]
+    module = Declarations(spirv)
+
+    def value_of(constant: int) -> int:
+        _, default = module.constants[constant]
+        spec_id = module.decorations[constant].get(Decoration.SPEC_ID)
+        return constants.get(spec_id[0], default) if spec_id else default
+
+    # The built-in gl_WorkGroupSize overrides the execution modes.
+    for opcode, operands in instructions(spirv):
+        if opcode in (_OP_CONSTANT_COMPOSITE, _OP_SPEC_CONSTANT_COMPOSITE):
+            _, composite, *sizes = operands
+            if module.decorations[composite].get(_DECORATION_BUILT_IN) == [_BUILT_IN_WORKGROUP_SIZE]:
+                return tuple(map(value_of, sizes))
+    for _, (_, mode, *sizes) in module.modes:
+        if mode == _MODE_LOCAL_SIZE_ID:
+            return tuple(map(value_of, sizes))
+        if mode == _MODE_LOCAL_SIZE:
+            return tuple(sizes)
     raise ValueError("the shader has no workgroup size")

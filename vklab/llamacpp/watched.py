@@ -1,20 +1,22 @@
 """ggml's Vulkan backend under the capture layer: its GPU time, its dispatches, and edited shaders.
 
 ggml names its pipelines only with GGML_VK_DEBUG_MARKERS, which also slows its recording of commands, and only after
-it has created them. So a second process, the scout, runs each point once with that switch. The timed process learns
-from it which pipelines are coming, in time to replace their shaders.
+it has created them. So a second process, the scout, runs each point once with that switch. From the scout, the timed
+process learns which pipelines are coming, in time to replace their shaders.
 """
 
 import json
 import os
+import re
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,84 +24,94 @@ from vklab.bench.engine import ChildRunner, Prepared
 from vklab.bench.peer import TIME_LIMIT_S
 from vklab.bench.point import Point
 from vklab.bench.sizes import Method
-from vklab.cache import cached
 from vklab.errors import DeviceError
 from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.pipeline import machine_code_of, resources, statistics_of
 from vklab.llamacpp import spirv
-from vklab.llamacpp.capture import Capture, SeenDispatch, SeenPipeline
-from vklab.llamacpp.checkout import Checkout, digest
-from vklab.llamacpp.runner import Chain, GgmlRunner
-from vklab.llamacpp.stages import split_layers, stages_of
+from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild
+from vklab.llamacpp.capture import Capture, SeenDispatch, SeenPipeline, SeenWork
+from vklab.llamacpp.checkout import Checkout, ShaderModule, cached_for_ggml, digest
+from vklab.llamacpp.runner import GgmlRunner, LayerGraph, RunnerSetup
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import blank_weights
-from vklab.paths import cache_folder
+
+# How the names of ggml's pipelines begin.
+_DENSE_PRODUCT = re.compile("(mul_mat_vec|matmul)_(?!id)")  # in a MoE layer, the router's logits
+_EXPERT_PRODUCT = re.compile("(mul_mat_vec|matmul)_id")
+_PART_OF_PRODUCT = re.compile("add_id|.*(split_k|stream_k)")
+_CONVERSION = re.compile("quantize|(contig_)?cpy|dequant")
 
 
-class _Captured(GgmlRunner):
-    def __init__(self, libraries: Sequence[Path], copies: Callable[[int], int]) -> None:
-        self._capture = Capture(Path(tempfile.mkdtemp()))  # the parent removes it, with this process's TMPDIR
+class _CapturedRunner(GgmlRunner):
+    def __init__(self, setup: RunnerSetup) -> None:
+        self._capture = Capture(Path(tempfile.mkdtemp()))  # the parent removes this process's TMPDIR
         os.environ |= self._capture.environment(os.environ)
-        super().__init__(libraries, copies)
+        super().__init__(setup)
 
-    def _submit(self) -> None:
+    def _record(self, *, each_dispatch: bool = True, timed: bool = True) -> SeenWork:
+        """One run of the prepared point."""
         assert self.submit
-        self.submit()
+        return self._capture.record(self.submit, each_dispatch=each_dispatch, timed=timed)
 
 
-class _Scout(_Captured):
-    def __init__(self, libraries: Sequence[Path], merges: bool) -> None:
-        super().__init__(libraries, lambda size: 1)
-        self.merges = merges
-        self._seen: dict[str, SeenPipeline] = {}
+class _Scout(_CapturedRunner):
+    def __init__(self, setup: RunnerSetup) -> None:
+        super().__init__(setup)
+        self._of_other_layouts: list[SeenDispatch] = []
 
-    def pipelines(self) -> dict[str, tuple[str, str, str]]:
-        """Of the prepared point, in every layout. For each key: the name, the module's hash, and its code in hex."""
-        self._note(self._submit)
-        seen, self._seen = self._seen, {}
-        return {key: (each.name, each.code.stem, each.code.read_bytes().hex()) for key, each in seen.items()}
+    def pipelines(self) -> list[dict[str, str]]:
+        """Those of the prepared point in every layout, as plain text that can be stored."""
+        dispatches = self._of_other_layouts + self._record().dispatches
+        self._of_other_layouts = []
+        distinct = {dispatch.pipeline.key: dispatch.pipeline for dispatch in dispatches}
+        return [
+            {"key": key, "name": each.name, "module": each.module, "code": each.code.read_bytes().hex()}
+            for key, each in distinct.items()
+        ]
 
-    def _fastest(self, chains: dict[str, Chain]) -> str:
-        for chain in list(chains.values())[1:]:
-            self._note(chain.graph.compute)
-        return next(iter(chains))
+    def _choose_layout(self, graphs: dict[str, LayerGraph]) -> str:
+        """The timed process may choose any layout, so the scout runs each."""
+        first, *others = graphs
+        for layout in others:
+            self._of_other_layouts += self._capture.record(graphs[layout].graph.compute).dispatches
+        return first
 
-    def _note(self, work: Callable[[], None]) -> None:
-        self._seen |= {each.pipeline.key: each.pipeline for each in self._capture.record(work).dispatches}
+
+class _TimedDispatch(NamedTuple):
+    dispatch: SeenDispatch
+    name: str
+    stage: str
+    time_us: float
 
 
-class WatchedRunner(_Captured):
-    """With `shaders`, it runs the edits in that folder or, if `unedited`, the same shaders without those edits."""
+class WatchedRunner(_CapturedRunner):
+    """The timed process. If `build` has edited shaders, it runs them."""
 
-    def __init__(
-        self,
-        libraries: Sequence[Path],
-        copies: Callable[[int], int],
-        method: Method,
-        capabilities: Capabilities,
-        shaders: Path | None,
-        unedited: bool,
-    ) -> None:
-        super().__init__(libraries, copies)
-        self._libraries, self._method, self._capabilities = libraries, method, capabilities
-        self._names: dict[str, str] = {}
-        self.merges = not shaders  # so that the edit is the only difference between two sides
-        built = self._ggml.commit().decode(), libraries[1].stat().st_mtime
-        self._checkout = shaders and Checkout(shaders, *built, self._capture, unedited)
+    def __init__(self, setup: RunnerSetup, build: GgmlBuild, method: Method, capabilities: Capabilities) -> None:
+        super().__init__(setup)
+        self._method = method
+        self._capabilities = capabilities
+        self._names: dict[str, str] = {}  # of the pipelines that the scout has seen, by key
+        self._checkout = None
+        if build.shaders:
+            commit = self._backend.ggml.commit().decode()
+            built_at = setup.libraries[1].stat().st_mtime
+            self._checkout = Checkout(build.shaders, commit, built_at, self._capture, build.unedited)
 
     def prepare(self, point: Point) -> Prepared:
         self._point = point
         if not self._checkout:
             return super().prepare(point)
-        self._checkout.swap(self._scouted())
+        self._checkout.swap(self._ask_scout())
         super().prepare(point)
-        ran = {each.pipeline.key: each.pipeline for each in self._capture.record(self._submit).dispatches}
-        if not ran.keys() <= self._names.keys():
+
+        pipelines = [dispatch.pipeline for dispatch in self._record().dispatches]
+        if any(each.key not in self._names for each in pipelines):
             raise DeviceError(
                 "ggml chose other pipelines than in its trial run, so the edits may be missing from them."
             )
-        remark = self._checkout.review({each.code.stem: self._names[key] for key, each in ran.items()})
+        remark = self._checkout.review({each.module: self._names[each.key] for each in pipelines})
         columns = {"build": f"{self.describe()}; {self._checkout.describe()}", "reason": remark}
         self.description = replace(self.description, columns={**self.description.columns, **columns})
         return self
@@ -109,84 +121,136 @@ class WatchedRunner(_Captured):
 
     def gpu_us(self) -> float:
         """The sum over ggml's command buffers, which leaves out the time that the GPU waited for the next one."""
-        return sum(self._capture.record(self._submit, each_dispatch=False).times_us) / self._layers
+        return sum(self._record(each_dispatch=False).times_us) / self._layers
 
     def stages(self) -> dict[str, float]:
-        dispatches, stages, times_us = self._typical_layer()
+        layer = self._typical_layer()
         columns: dict[str, Any] = defaultdict(float)
-        for stage, time_us in zip(stages, times_us, strict=True):
-            columns[f"{stage}_us"] += time_us
-        registers = max(_resources(each.pipeline)["registers"] or 0 for each in dispatches)
-        barriers = sum(each.barrier for each in dispatches)
-        return {**columns, "dispatches": len(dispatches), "barriers": barriers, "registers": registers or None}
+        for each in layer:
+            columns[f"{each.stage}_us"] += each.time_us
+        columns["dispatches"] = len(layer)
+        columns["barriers"] = sum(1 for each in layer if each.dispatch.barrier)
+        registers = [_resources(each.dispatch.pipeline)["registers"] for each in layer]
+        columns["registers"] = max(filter(None, registers), default=None)
+        return dict(columns)
 
     def dispatches(self) -> list[dict[str, Any]]:
         return [
-            _row(dispatch, stage, self._name(dispatch.pipeline)) | {"time_us": time_us}
-            for dispatch, stage, time_us in zip(*self._typical_layer(), strict=True)
+            _profile_row(each.dispatch, each.stage, each.name) | {"time_us": each.time_us}
+            for each in self._typical_layer()
         ]
 
-    def _name(self, pipeline: SeenPipeline) -> str:
-        return self._names.get(pipeline.key) or pipeline.code.stem
-
-    def _typical_layer(self) -> tuple[list[SeenDispatch], list[str], list[float]]:
-        """The most common sequence of dispatches among the layers, with its stages and median times."""
-        runs = [self._capture.record(self._submit) for _ in range(1 if self._capabilities.on_cpu else 3)]
-        dispatches, op = runs[0].dispatches, self._point.op
+    def _typical_layer(self) -> list[_TimedDispatch]:
+        """The most common sequence of dispatches among the layers, with the median time of each."""
+        run_count = 1 if self._capabilities.on_cpu else 3
+        runs = [self._record() for _ in range(run_count)]
+        dispatches = runs[0].dispatches
         if any(each.pipeline.key not in self._names for each in dispatches):
-            self._scouted()
-        names = [self._name(each.pipeline) for each in dispatches]
-        layers = {layer: tuple(names[layer.start : layer.stop]) for layer in split_layers(names, op, self._layers)}
-        usual = statistics.mode(layers.values())
-        alike = [layer for layer in layers if layers[layer] == usual]
-        times_us = np.median([[run.times_us[index] for index in layer] for run in runs for layer in alike], axis=0)
-        return [dispatches[index] for index in alike[-1]], stages_of(list(usual), op), times_us.tolist()
+            self._ask_scout()
+        names = [self._names.get(each.pipeline.key) or each.pipeline.module for each in dispatches]
+
+        layers = split_layers(names, self._point.op, self._layers)
+        typical_names = statistics.mode(tuple(names[layer]) for layer in layers)
+        alike = [layer for layer in layers if tuple(names[layer]) == typical_names]
+        times_us = np.median([run.times_us[layer] for run in runs for layer in alike], axis=0).tolist()
+        stages = stages_of(typical_names, self._point.op)
+        return list(map(_TimedDispatch, dispatches[alike[-1]], typical_names, stages, times_us))
 
     @cached_property
     def _scout(self) -> ChildRunner:
-        return ChildRunner(
-            _Scout, self._libraries, self.merges, env={"GGML_VK_DEBUG_MARKERS": "1"}, call_limit_s=TIME_LIMIT_S
-        )
+        setup = RunnerSetup(self._setup.libraries, merges=self._setup.merges)
+        return ChildRunner(_Scout, setup, env={"GGML_VK_DEBUG_MARKERS": "1"}, call_limit_s=TIME_LIMIT_S)
 
-    def _scouted(self) -> dict[str, tuple[str, bytes]]:
-        """The current point's modules by hash, each with a pipeline's name and its code. Answers are kept on disk."""
+    def _ask_scout(self) -> dict[str, ShaderModule]:
+        """Learn the names of the current point's pipelines, and return its modules by hash. Answers are cached."""
 
-        def scout() -> bytes:
+        def ask() -> bytes:
             self._scout.load(self._workload)
-            self._scout.prepare(point)
+            self._scout.prepare(self._point)
             return json.dumps(self._scout.ask("pipelines")).encode()
 
-        point, files = self._point, [(path, path.stat().st_size, path.stat().st_mtime) for path in self._libraries]
-        settings = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "RADV_", "VK_DRIVER")))
-        work = point.spec, point.tokens, point.op, point.shared_input, self._workload.chained, self._method.layers
-        key = f"scout {_graph_code()} {files} {self.describe()} {self._capabilities} {settings} {work} {self.merges}"
-        found = json.loads(cached(cache_folder() / "ggml", key, scout))
-        self._names |= {key: name for key, (name, _, _) in found.items()}
-        return {module: (name, bytes.fromhex(code)) for name, module, code in found.values()}
+        pipelines = json.loads(cached_for_ggml(self._scout_key(), ask))
+        self._names |= {each["key"]: each["name"] for each in pipelines}
+        return {each["module"]: ShaderModule(each["name"], bytes.fromhex(each["code"])) for each in pipelines}
+
+    def _scout_key(self) -> str:
+        """All that decides which pipelines ggml chooses."""
+        point = self._point
+        files = [(path, path.stat().st_size, path.stat().st_mtime) for path in self._setup.libraries]
+        variables = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "RADV_", "VK_DRIVER")))
+        work = (point.spec, point.tokens, point.op, point.shared_input)
+        graph = (_graph_code_digest(), self._workload.chained, self._method.layers, self._setup.merges)
+        return f"scout {files} {self.describe()} {self._capabilities} {variables} {work} {graph}"
 
 
-class Compiler(_Captured):
-    """In a target's process, where ggml chooses and compiles as it would on the card. No weight is ever written."""
+class TargetCompiler(_CapturedRunner):
+    """ggml in the process of a target, where it chooses and compiles as it would on that card, but runs nothing."""
 
-    def __init__(self, index: int, libraries: Sequence[Path]) -> None:
-        os.environ |= {"GGML_VK_VISIBLE_DEVICES": str(index), "GGML_VK_DEBUG_MARKERS": "1", "VKLAB_MACHINE_CODE": "1"}
-        super().__init__(libraries, lambda size: 1)
-        self.merges, self._driver = False, adapters()[index].capabilities.driver
-        self._ggml.write = lambda tensor, data: None  # type: ignore[method-assign]
+    def __init__(self, device_index: int, libraries: Sequence[Path]) -> None:
+        os.environ |= {VISIBLE_DEVICES: str(device_index), "GGML_VK_DEBUG_MARKERS": "1", "VKLAB_MACHINE_CODE": "1"}
+        super().__init__(RunnerSetup(libraries, merges=False))
+        self._backend.holds_data = False
+        self._driver = adapters()[device_index].capabilities.driver
 
     def compile(self, spec: MoESpec, tokens: int) -> dict[str, Any]:
         weights = blank_weights(spec)
         self.load_layer(weights, [weights.router], 1)
         variant = self.prepare_layer(np.zeros((tokens, spec.d_model), np.float32))
-        dispatches = self._capture.record(self._submit, timed=False).dispatches
+        dispatches = self._record(timed=False).dispatches
         names = [each.pipeline.name for each in dispatches]
-        rows = list(map(_row, dispatches, stages_of(names, "layer"), names))
+        rows = list(map(_profile_row, dispatches, stages_of(names, "layer"), names))
         return {"variant": variant, "build": f"{self.describe()}; {self._driver}", "profile": rows}
 
 
-def _row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
-    pipeline, code = dispatch.pipeline, dispatch.pipeline.code.read_bytes()
-    keeps_code = "VKLAB_MACHINE_CODE" in os.environ
+def split_layers(names: Sequence[str], op: str, layers: int) -> list[slice]:
+    """Where each layer lies among a submission's dispatches, given their pipelines' names."""
+    starts = _starts_of_routers(names) if op == "layer" else []
+    if not starts:
+        starts = [index * len(names) // layers for index in range(layers)]
+    return [slice(start, stop) for start, stop in pairwise([0, *starts[1:], len(names)])]
+
+
+def _starts_of_routers(names: Sequence[str]) -> list[int]:
+    """A layer begins with its logits, or with the conversion of their input."""
+    starts = []
+    for index, name in enumerate(names):
+        if _DENSE_PRODUCT.match(name):
+            is_converted = index > 0 and _CONVERSION.match(names[index - 1])
+            starts.append(index - 1 if is_converted else index)
+    return starts
+
+
+def stages_of(names: Sequence[str], op: str) -> list[str]:
+    """The stage of each dispatch of one layer, in the terms of vklab's own stages.
+
+    A product may take one dispatch for each token. So down is told from gate and up by the activation between them.
+    """
+    products = [index for index, name in enumerate(names) if _EXPERT_PRODUCT.match(name)]
+    if not products:
+        return ["top_k" for _ in names]
+    stages: list[str] = []
+    for index, name in enumerate(names):
+        is_product = any(kind.match(name) for kind in (_DENSE_PRODUCT, _EXPERT_PRODUCT, _PART_OF_PRODUCT))
+        if name.startswith("count_experts"):
+            stage = "gather"
+        elif _CONVERSION.match(name):
+            stage = "to_f16"
+        elif op == "mul_mat_id":
+            stage = "mul_mat_id"
+        elif index < products[0]:
+            stage = "logits" if is_product else "top_k"
+        elif is_product:
+            stage = "down" if "glu" in stages or index >= products[-1] else "gate_up"
+        else:
+            stage = "sum" if index > products[-1] else "glu"
+        stages.append(stage)
+    return stages
+
+
+def _profile_row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
+    pipeline = dispatch.pipeline
+    code = pipeline.code.read_bytes()
+    has_machine_code = "VKLAB_MACHINE_CODE" in os.environ
     return {
         "stage": stage,
         "pipeline": name,
@@ -194,18 +258,19 @@ def _row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
         "workgroup": spirv.workgroup(code, pipeline.constants),
         "subgroup_size": pipeline.subgroup_size or None,
         "barrier": dispatch.barrier,
-        "constants": " ".join(f"{id}={value}" for id, value in pipeline.constants.items()),
+        "constants": " ".join(f"{spec_id}={value}" for spec_id, value in pipeline.constants.items()),
         "spirv": code,
-        "machine_code": machine_code_of(pipeline.device, pipeline.handle) if keeps_code else "",
+        "machine_code": machine_code_of(pipeline.device, pipeline.handle) if has_machine_code else "",
         **_resources(pipeline),
     }
 
 
-@cache
-def _graph_code() -> str:
-    """Another version of vklab may build other graphs."""
-    return digest([Path(__file__).with_name(name).read_bytes() for name in ("layer.py", "library.py", "runner.py")])
-
-
 def _resources(pipeline: SeenPipeline) -> dict[str, int | None]:
     return resources(statistics_of(pipeline.device, pipeline.handle))
+
+
+@cache
+def _graph_code_digest() -> str:
+    """Another version of vklab may build other graphs, or store the scout's answers in another form."""
+    files = ("graph.py", "moe_graph.py", "runner.py", "watched.py")
+    return digest([Path(__file__).with_name(name).read_bytes() for name in files])

@@ -15,8 +15,11 @@ from vklab.errors import DeviceError, Unsupported
 from vklab.files import FilePath
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
-from vklab.llamacpp.engine import Ggml
-from vklab.llamacpp.llama_bench import LlamaBench, Model, batch_of, open_model, split_options
+from vklab.llamacpp.build import GgmlBuild as Ggml
+from vklab.llamacpp.llama_bench import LlamaBench
+from vklab.llamacpp.llama_bench import batches_of as batch_of
+from vklab.llamacpp.model_file import ModelFile as Model
+from vklab.llamacpp.model_file import open_model
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
 from vklab.results.intervals import Row, paired_estimate, welch_estimate
@@ -123,17 +126,18 @@ def compare_models(
     progress: bool,
 ) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as scratch:
-        programs = [LlamaBench(engine, device, split_options(options), Path(scratch)) for engine in engines]
+        programs = [LlamaBench(engine, device, options, Path(tempfile.mkdtemp(dir=scratch))) for engine in engines]
         with open_model(model) as found:
-            return _take_turns(programs, found, rounds, device, progress)
+            return _take_turns(engines, programs, found, rounds, device, progress)
 
 
-def _take_turns(programs: list[LlamaBench], model: Model, rounds: int, device: Device, progress: bool) -> pd.DataFrame:
+def _take_turns(
+    engines: Sequence[Ggml], programs: list[LlamaBench], model: Model, rounds: int, device: Device, progress: bool
+) -> pd.DataFrame:
     """Each round runs both sides' llama-bench, and the other one goes first."""
     runs: list[list[pd.DataFrame]] = [[], []]
     faults: list[Row] = [{}, {}]
     checks: dict[tuple[int, int], Row] = {}  # by side and batch
-    engines = [program.engine for program in programs]
     with progress_bar(total=2 * rounds, unit="run", disable=not progress) as bar:
         for turn in range(2 * rounds):
             side = (turn + turn // 2) % 2
@@ -164,7 +168,7 @@ def _take_turns(programs: list[LlamaBench], model: Model, rounds: int, device: D
                 key=lambda row: (row["status"] == "ok", not row["reason"]),
             )
             reason = "; ".join(filter(None, [worst["reason"], program.remark]))
-            where = {"device": _device_label(test, engines[side]), "build": program.build}
+            where = {"device": _device_label(test, engines[side]), "build": program.description}
             pair.append({"status": worst["status"], "reason": reason, "time_us": min(times_us[side])} | where)
         row = {"model": model.name, "test": key[1], "setting": key[2]} | describe_pair(pair)
         rows.append(row if "verdict" in row else row | paired_estimate(times_us[0], times_us[1], len(cases[0])))
@@ -180,19 +184,21 @@ def _check_layers(
     engines: Sequence[Ggml], model: Model, batches: list[int], device: Device
 ) -> dict[tuple[int, int], Row]:
     """llama-bench never looks at a result, so each side first runs layers of the model's shapes against float64."""
-    unchecked = f"its results were not checked: {model.unread}" * bool(model.unread)
+    unchecked = {"status": "unchecked", "reason": f"its results were not checked: {model.obstacle}"}
     found: dict[tuple[int, int], Row] = {
-        (side, tokens): {"status": "ok", "reason": unchecked} for side in (0, 1) for tokens in batches
+        (side, tokens): unchecked if model.obstacle else {"status": "ok", "reason": ""}
+        for side in (0, 1)
+        for tokens in batches
     }
     with Bench(device, method_for(device.capabilities, "once")) as bench:
-        for spec in model.layers:
+        for spec in dict.fromkeys(block.spec for block in model.moe_blocks):
             for (side, tokens), so_far in found.items():
                 (result,) = bench.measure([Point(spec, tokens, engine=engines[side])])
                 if result.faulty:
                     found[side, tokens] = result.row
                 elif result.row["status"] != "ok" and so_far["status"] == "ok":
                     found[side, tokens] = {
-                        "status": "ok",
+                        "status": "unchecked",
                         "reason": f"its results were not checked: {result.row['reason']}",
                     }
     return found
