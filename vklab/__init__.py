@@ -1,9 +1,15 @@
-"""A lab for Mixture-of-Experts kernels on Vulkan. docs/api.md says which names are public."""
+"""A lab for Mixture-of-Experts kernels on Vulkan. docs/api.md says which names are public.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Every child process imports this package, so nothing here may load torch, altair or ipywidgets, or open a device.
+"""
+# ruff: noqa: E402 (each wing's lines stand together, so that they can be deleted with it)
 
+from vklab import ui as ui
+from vklab.bench.engine import register_engine
+from vklab.bench.limits import device_limits
+from vklab.bench.own_engine import OwnEngine
 from vklab.bench.profile import profile
+from vklab.bench.startup import profile_startup
 from vklab.bench.sweep import measure, sweep
 from vklab.bench.tune import tune
 from vklab.errors import DeviceError, Unsupported
@@ -11,38 +17,27 @@ from vklab.gpu.device import Device, open_device
 from vklab.kernels.layer import MoELayer, explain
 from vklab.kernels.ops import mul_mat_id, topk_moe, variants
 from vklab.kernels.standalone import Variant
+from vklab.models import load_spec
 from vklab.moe.presets import preset
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
 from vklab.results.files import load_results, save_results
-
-if TYPE_CHECKING:
-    from vklab.llamacpp import Ggml
-    from vklab.llamacpp.readers import read_bench
-    from vklab.llamacpp.rerun import rerun
-    from vklab.models import load_spec
-    from vklab.ui.comparison import compare
-
-# What is not part of the core loads on first use.
-_MODULES = {
-    "Ggml": "llamacpp",
-    "compare": "ui.comparison",
-    "load_spec": "models",
-    "read_bench": "llamacpp.readers",
-    "rerun": "llamacpp.rerun",
-}
+from vklab.results.recordings import load_recording
+from vklab.results.ties import doubt as tie_or_noise
+from vklab.ui.comparison import compare
 
 __all__ = [
     "Device",
     "DeviceError",
-    "Ggml",
     "MoELayer",
     "MoESpec",
     "Quantized",
     "Unsupported",
     "Variant",
     "compare",
+    "device_limits",
     "explain",
+    "load_recording",
     "load_results",
     "load_spec",
     "measure",
@@ -50,24 +45,28 @@ __all__ = [
     "open_device",
     "preset",
     "profile",
+    "profile_startup",
     "quantize",
-    "read_bench",
-    "rerun",
     "save_results",
     "sweep",
+    "tie_or_noise",
     "topk_moe",
     "tune",
     "variants",
 ]
+register_engine(OwnEngine)
 
+# The wing for llama.cpp.
+from vklab import policies as policies
+from vklab.llamacpp import Ggml
+from vklab.llamacpp.estimate import estimate
+from vklab.llamacpp.readers import read_bench
+from vklab.llamacpp.rerun import rerun
 
-def __getattr__(name: str) -> Any:
-    if name in ("policies", "ui"):
-        return importlib.import_module(f"vklab.{name}")
-    if name not in _MODULES:
-        raise AttributeError(f"module 'vklab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vklab.{_MODULES[name]}"), name)
+__all__ += ["Ggml", "estimate", "read_bench", "rerun"]
+register_engine(Ggml)
 
+# The wing for torch.
+from vklab.pytorch.engine import Torch
 
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+register_engine(Torch)

@@ -15,6 +15,7 @@ from vklab.bench.timing import with_floor
 from vklab.gpu.shader import read_shader
 from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
+from vklab.results.row import Row
 from vklab.ui.workbench import add_shader
 
 SPEC = MoESpec(4, 2, 96, 96, "q8_0")
@@ -147,12 +148,11 @@ def test_extreme_routing_weights_make_neither_a_false_wrong_nor_an_empty_check(d
 
 
 def test_a_time_below_the_floor_is_flagged():
-    row = {"op": "layer", "time_us": 10.0, "gb_per_s": 6000.0, "tflop_per_s": 1.0, "reason": ""}
+    row = Row(op="layer", time_us=10.0, gb_per_s=6000.0, tflop_per_s=1.0, timed_cache="cold")
     limits = Limits(0.0, {1000: 1000 * 2**20 / 3e6}, 50, 600)
-    assert "below the floor" in with_floor(row, limits)["reason"]
-    assert (
-        with_floor(row, limits, cold=False)["reason"] == with_floor(row | {"gb_per_s": 2900.0}, limits)["reason"] == ""
-    )
+    assert with_floor(row, limits).is_below_floor and "below the floor" in with_floor(row, limits).reason
+    for possible in (replace(row, timed_cache="warm"), replace(row, gb_per_s=2900.0)):
+        assert not with_floor(possible, limits).is_below_floor and not with_floor(possible, limits).reason
 
 
 def test_a_huge_batch_needs_only_what_its_op_reads_or_is_refused_before_anything_is_made(device, monkeypatch):

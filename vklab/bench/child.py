@@ -1,4 +1,7 @@
-"""An object in a process of its own, for work that may crash, hang or need another environment."""
+"""An object in a process of its own, for work that may crash, hang or need another environment.
+
+This is the parent's side. child_main.py is what the child runs.
+"""
 
 import os
 import pickle
@@ -9,31 +12,36 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import cloudpickle
 import psutil
 
-from vklab.bench import reaper
+from vklab.bench import child_main, reaper
+from vklab.bench.child_main import LENGTH_BYTES, METHOD, Objects
+from vklab.bench.child_main import phase as phase
+from vklab.bench.child_main import tell as tell
 
-# Not multiprocessing's own start-up, which would run a user's script again. The answers get stdout to themselves.
+# multiprocessing's own start-up would run a user's script again. Before anything can print, stdout is set aside for the
+# answers, and all other output goes to stderr.
 _START = (
     "import os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]; "
-    f"from {__name__} import _serve; _serve(answers)"
+    f"from {child_main.__name__} import serve; serve(answers)"
 )
-# A Ctrl-C between calls is not meant for the child.
-_APART: dict[str, Any] = {
+# A Ctrl-C between calls must not reach the child.
+_OWN_PROCESS_GROUP: dict[str, Any] = {
     "start_new_session": True,
     "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
 }
-_TAIL_BYTES, _MOST_MESSAGES, _POLL_S = 4000, 3, 0.01
+_OUTPUT_TAIL_BYTES = 4000
+_MOST_MESSAGES = 3
+_POLL_S = 0.01
 
 
 class ChildError(RuntimeError):
@@ -46,20 +54,30 @@ class Trace:
 
     phase: str = ""  # the latest to begin
     since: float | None = None  # by time.monotonic, while that phase lasts
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
     messages: list[str] = field(default_factory=list)  # the first few
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self.since if self.since else 0
+        """In the phase that is under way."""
+        if self.since is None:
+            return 0
+        return time.monotonic() - self.since
 
     def note(self, kind: str, text: str) -> None:
-        if kind == "message":
-            self.messages = [*self.messages, text][:_MOST_MESSAGES]
-        elif kind == "begin":
-            self.phase, self.since = text, time.monotonic()
-        elif self.since:
-            self.seconds[self.phase], self.since = self.seconds.get(self.phase, 0) + self.elapsed_s, None
+        """Take in a "begin", an "end" or a "message" from the child."""
+        if kind == "begin":
+            self.phase = text
+            self.since = time.monotonic()
+        elif kind == "end":
+            self.end_phase()
+        elif len(self.messages) < _MOST_MESSAGES:
+            self.messages.append(text)
+
+    def end_phase(self) -> None:
+        if self.since is not None:
+            self.seconds[self.phase] = self.seconds.get(self.phase, 0) + self.elapsed_s
+            self.since = None
 
 
 class Child:
@@ -85,18 +103,28 @@ class Child:
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str | Path] = (),
     ) -> None:
-        self._recipe, self._env, self._launcher = (factory, args), env or {}, launcher
-        self.starts, self.trace, self.echo = 0, Trace(), False
-        self._release: Any = None
+        self.starts = 0
+        self.echo = False
+        self.trace = Trace()
+        self._recipe = (factory, args)
+        self._env = env or {}
+        self._launcher = launcher
+        self._finalizer: weakref.finalize | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def alive(self) -> bool:
-        return bool(self._release and self._release.alive and self._process.poll() is None)
+        return bool(self._finalizer and self._finalizer.alive and self._process.poll() is None)
 
     @property
     def ready(self) -> bool:
         """Whether `factory` has run, so that a call would not have to wait for it."""
-        return self.alive and (self._made or not self._answers.empty())
+        return self.alive and (self._is_made or not self._answers.empty())
 
     def start(self) -> None:
         """Returns at once. It does nothing if the child is alive."""
@@ -104,28 +132,43 @@ class Child:
             return
         self.close()
         recipe = cloudpickle.dumps(self._recipe)
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._is_made = False
+        self._echoed_bytes = 0
         with ExitStack() as resources:
-            folder = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            self._log = Path(folder, "output")
-            with self._log.open("ab") as log:
-                self._process = process = subprocess.Popen(
-                    [*self._launcher, sys.executable, "-u", "-c", _START, *map(str, sys.path)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env={**os.environ, "TMPDIR": folder, **self._env},  # a killed child cannot tidy up
-                    **_APART,
-                )
-            self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-            self._answers: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-            resources.callback(self._requests.put, None)
-            resources.callback(_kill, process)
-            command = [sys.executable, "-P", reaper.__file__, str(process.pid), folder]
-            resources.callback(_kill, subprocess.Popen(command, stdin=subprocess.PIPE, **_APART))
-            threading.Thread(target=_exchange, args=(process, self._requests, self._answers), daemon=True).start()
+            self._launch(resources)
+            pipes = (self._process, self._requests, self._answers)
+            threading.Thread(target=_exchange, args=pipes, daemon=True).start()
             self._requests.put(recipe)
-            self._made, self.starts, self._echoed_bytes = False, self.starts + 1, 0
-            self._release = weakref.finalize(self, _release, os.getpid(), resources.pop_all())
+            self.starts += 1
+            self._finalizer = weakref.finalize(self, _close_unless_forked, os.getpid(), resources.pop_all())
+
+    def _launch(self, resources: ExitStack) -> None:
+        """Start the child and its reaper. A killed child cannot tidy up, so its TMPDIR is a folder of ours."""
+        folder = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        self._log = Path(folder, "output")
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [*self._launcher, sys.executable, "-u", "-c", _START, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, "TMPDIR": folder, **self._env},
+                **_OWN_PROCESS_GROUP,
+            )
+        resources.callback(self._requests.put, None)  # ends the thread of `_exchange`
+        resources.callback(_kill, self._process)
+
+        command = [sys.executable, "-P", reaper.__file__, str(self._process.pid), folder]
+        reaper_process = subprocess.Popen(command, stdin=subprocess.PIPE, **_OWN_PROCESS_GROUP)
+        assert reaper_process.stdin
+        resources.callback(reaper_process.stdin.close)
+        resources.callback(_kill, reaper_process)
+
+    def close(self) -> None:
+        if self._finalizer:
+            self._finalizer()
 
     def call(
         self,
@@ -136,45 +179,66 @@ class Child:
         watch: Callable[[], None] | None = None,
     ) -> Any:
         """The result of the object's `method(*args)`. `watch` is called meanwhile, and may raise to end the child."""
-        request = cloudpickle.dumps((method, args))
+        return self.request(Objects.call, (0, method, args), timeout_s, phase_limit_s, watch)
+
+    def call_and_keep(
+        self, method: str, *args: Any, timeout_s: float | None = None, phase_limit_s: float | None = None
+    ) -> "Proxy":
+        """Like `call`, but the result stays in the child until `drop_kept`. The limits hold for its methods too."""
+        number = self.request(Objects.call_and_keep, (method, args), timeout_s, phase_limit_s)
+        return Proxy(self, number, timeout_s, phase_limit_s)
+
+    def drop_kept(self, timeout_s: float | None = None) -> None:
+        self.request(Objects.drop_kept, (), timeout_s)
+
+    def request(
+        self,
+        action: Callable[..., Any],
+        args: tuple[Any, ...],
+        timeout_s: float | None = None,
+        phase_limit_s: float | None = None,
+        watch: Callable[[], None] | None = None,
+    ) -> Any:
+        """Have the child run `action`, a method of `Objects`."""
+        request = cloudpickle.dumps((action, args))
         self.start()
-        start = time.monotonic()
-
-        def answer() -> tuple[str, Any]:
-            while True:
-                with suppress(queue.Empty):
-                    kind, value = self._answers.get(timeout=_POLL_S)
-                    if kind == "ended":
-                        raise self._ending(self._cause_of_death())
-                    if kind in ("result", "error"):
-                        return kind, value
-                    self.trace.note(kind, value)
-                if watch:
-                    watch()
-                if phase_limit_s and self.trace.elapsed_s > phase_limit_s:
-                    raise ChildError(f"Stopped at the time limit of {phase_limit_s:g} s. Is there an endless loop?")
-                if timeout_s and time.monotonic() > start + timeout_s:
-                    raise self._ending(f"was stopped after {timeout_s:g} s")
-
+        wait = partial(self._wait_for_answer, time.monotonic(), timeout_s, phase_limit_s, watch)
         try:
-            if not self._made and (outcome := answer())[0] == "error":
-                self.close()
-            else:
-                self._made = True
-                self._requests.put(request)
-                outcome = answer()
+            if not self._is_made:
+                kind, value = wait()
+                if kind == "error":
+                    raise value
+                self._is_made = True
+            self._requests.put(request)
+            kind, value = wait()
         except BaseException:  # the work may never finish
-            self.trace.note("end", "")
+            self.trace.end_phase()
             self.close()
             raise
-        if self.echo and self.alive:
-            with self._log.open("rb") as log:
-                log.seek(self._echoed_bytes)
-                print(log.read().decode(errors="replace"), end="", file=sys.stderr)
-                self._echoed_bytes = log.tell()
-        if outcome[0] == "error":
-            raise outcome[1]
-        return outcome[1]
+        if self.echo:
+            self._echo_output()
+        if kind == "error":
+            raise value
+        return value
+
+    def _wait_for_answer(
+        self, start: float, timeout_s: float | None, phase_limit_s: float | None, watch: Callable[[], None] | None
+    ) -> tuple[str, Any]:
+        """A "result" or an "error", with its value."""
+        while True:
+            with suppress(queue.Empty):
+                kind, value = self._answers.get(timeout=_POLL_S)
+                if kind in ("result", "error"):
+                    return kind, value
+                if kind == "ended":
+                    raise self._error(self._cause_of_death())
+                self.trace.note(kind, value)
+            if watch:
+                watch()
+            if phase_limit_s and self.trace.elapsed_s > phase_limit_s:
+                raise ChildError(f"Stopped at the time limit of {phase_limit_s:g} s. Is there an endless loop?")
+            if timeout_s and time.monotonic() > start + timeout_s:
+                raise self._error(f"was stopped after {timeout_s:g} s")
 
     @contextmanager
     def paused(self, at_most_s: float) -> Iterator[None]:
@@ -195,18 +259,14 @@ class Child:
     def output(self) -> str:
         """The end of what the child has written to stdout and stderr."""
         with self._log.open("rb") as log:
-            log.seek(max(self._log.stat().st_size - _TAIL_BYTES, 0))
+            log.seek(max(self._log.stat().st_size - _OUTPUT_TAIL_BYTES, 0))
             return log.read().decode(errors="replace").strip()
 
-    def close(self) -> None:
-        if self._release:
-            self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _echo_output(self) -> None:
+        with self._log.open("rb") as log:
+            log.seek(self._echoed_bytes)
+            print(log.read().decode(errors="replace"), end="", file=sys.stderr)
+            self._echoed_bytes = log.tell()
 
     def _cause_of_death(self) -> str:
         try:
@@ -215,25 +275,60 @@ class Child:
             return "stopped answering"
         if status >= 1 << 31:  # an exception on Windows, such as 0xC0000005 for a stray access
             return f"died (0x{status:X})"
-        return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"
+        if status < 0:
+            return f"died ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
 
-    def _ending(self, what: str) -> ChildError:
-        message = f"The child process {what}."
+    def _error(self, what_happened: str) -> ChildError:
+        message = f"The child process {what_happened}."
         if self.trace.phase and not self.trace.since:
             message += " That was after the phase had ended, as a stray write can cause."
-        return ChildError(message + (f" Its last output:\n{output}" if (output := self.output()) else ""))
+        if output := self.output():
+            message += f" Its last output:\n{output}"
+        return ChildError(message)
+
+
+class Proxy:
+    """Stands in for an object that a child has kept. Its attributes are read there, and its methods are called there.
+
+    The child's `trace` at the time when it was made goes on recording its calls.
+    """
+
+    def __init__(self, child: Child, number: int, timeout_s: float | None, phase_limit_s: float | None) -> None:
+        self._child = child
+        self._number = number
+        self._limits_s = (timeout_s, phase_limit_s)
+        self._process_number = child.starts
+        self._trace = child.trace
+
+    def __getattr__(self, name: str) -> Any:
+        value = self._request(Objects.get, name)
+        if value is not METHOD:
+            return value
+
+        def method(*args: Any) -> Any:
+            return self._request(Objects.call, name, args)
+
+        return method
+
+    def _request(self, action: Callable[..., Any], *args: Any) -> Any:
+        if not self._child.alive or self._child.starts != self._process_number:
+            raise ChildError("The child process has ended.")
+        self._child.trace = self._trace
+        return self._child.request(action, (self._number, *args), *self._limits_s)
 
 
 def _exchange(process: Any, requests: queue.SimpleQueue, answers: queue.SimpleQueue) -> None:
     """The pipes have a thread to themselves, since a child that hangs blocks whoever reads or writes them."""
     with suppress(Exception), process.stdin, process.stdout:
         while request := requests.get():
-            process.stdin.write(len(request).to_bytes(8, "little") + request)
+            process.stdin.write(len(request).to_bytes(LENGTH_BYTES, "little") + request)
             process.stdin.flush()
             del request  # it may hold gigabytes
-            while (message := pickle.load(process.stdout))[0] not in ("result", "error"):
-                answers.put(message)
-            answers.put(message)
+            kind = ""
+            while kind not in ("result", "error"):
+                kind, value = pickle.load(process.stdout)
+                answers.put((kind, value))
     answers.put(("ended", None))
 
 
@@ -242,68 +337,8 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
         reaper.kill_tree(process.pid)
     with suppress(subprocess.TimeoutExpired):  # a driver can hold a killed process; subprocess reaps it later
         process.wait(timeout=0.5)
-    if process.stdin and not process.stdout:  # the reaper's
-        process.stdin.close()
 
 
-def _release(owner_pid: int, resources: ExitStack) -> None:
-    if os.getpid() == owner_pid:  # not in a fork
+def _close_unless_forked(owner_pid: int, resources: ExitStack) -> None:
+    if os.getpid() == owner_pid:
         resources.close()
-
-
-# The rest runs in the child.
-_answers: BinaryIO
-_sending = threading.Lock()
-
-
-def _send(kind: str, value: Any) -> None:
-    data = pickle.dumps((kind, value), protocol=5)
-    with _sending:
-        _answers.write(data)
-        _answers.flush()
-
-
-@contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Tell the parent that a phase with a time limit begins, and that it ends."""
-    _send("begin", name)
-    try:
-        yield
-    finally:
-        _send("end", name)
-
-
-def tell(message: str) -> None:
-    """Send the parent a message at once, since a crash may follow."""
-    _send("message", message)
-
-
-def _send_error(error: Exception) -> None:
-    trace = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:  # it would not arrive as itself
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In the child process:\n{trace}")
-    _send("error", error)
-
-
-def _serve(answers: int) -> None:
-    """The first request makes the object, and the rest call it."""
-    global _answers
-    if sys.platform != "win32":  # Windows writes no core files
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not leave gigabytes in the user's folder
-    _answers, requests, made = os.fdopen(answers, "wb"), sys.stdin.buffer, None
-    while size := int.from_bytes(requests.read(8), "little"):
-        try:
-            work, args = pickle.loads(requests.read(size))
-            if made is None:
-                made = work(*args)
-                _send("result", None)
-            else:
-                _send("result", getattr(made, work)(*args))
-        except Exception as error:
-            _send_error(error)
-    os._exit(0)  # the parent is gone

@@ -1,10 +1,12 @@
-"""What vklab, ggml and torch have in common. An engine prepares a point, and `Bench` checks and times the result."""
+"""What every implementation gives `Bench` to check and time: an engine opens a runner, and that prepares points."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, cast
 
-from vklab.bench.child import Child, ChildError, Trace
+import pandas as pd
+
+from vklab.arguments import check_choice
+from vklab.bench.child import Child, Trace
 from vklab.bench.point import Point
 from vklab.bench.sizes import Method
 from vklab.bench.targets import Target
@@ -12,35 +14,35 @@ from vklab.bench.workload import Inputs, Output, Workload
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device
 from vklab.moe.accuracy import Standard
-
-
-@dataclass(frozen=True)
-class Description:
-    """What is known of a prepared point.
-
-    Attributes:
-        columns: What runs, for its row.
-        layers: How many make one submission.
-        evicts: `run(evict=True)` clears the device's caches itself. Otherwise the caller must.
-    """
-
-    columns: Mapping[str, Any]
-    layers: int
-    standard: Standard
-    evicts: bool = False
+from vklab.moe.spec import MoESpec
 
 
 class Prepared:
-    """A program for one point, with the point's first input in place."""
+    """A program for one point, with the point's first input in place.
 
-    description: Description
-    trace: Trace | None = None  # if it is in a child process
+    Attributes:
+        columns: What runs, for the point's row.
+        layers: How many layers, or repeats of an op, make one submission.
+        standard: What its results are held to.
+    """
+
+    columns: dict[str, Any]
+    layers: int
+    standard: Standard
 
     def feed(self, inputs: Inputs) -> None:
         """Replace the input, and touch nothing else."""
         raise NotImplementedError
 
-    def run(self, evict: bool = False) -> float:
+    def clear(self) -> None:
+        """See to it that the next run finds none of its own results in the buffers. It precedes every timed run."""
+        raise NotImplementedError
+
+    def flush_cache(self) -> bool:
+        """Empty the device's caches from its own process, if it can. Returns False if the caller must."""
+        return False
+
+    def run(self) -> float:
         """One submission. Returns the µs for one layer."""
         raise NotImplementedError
 
@@ -63,26 +65,51 @@ class Prepared:
 class Runner:
     """An engine at work on one device. It keeps a workload's weights there from one point to the next."""
 
-    trace: Trace | None = None  # of the latest point, if it is in a child process
-
     def load(self, workload: Workload) -> None:
+        """Take the numbers for the points that follow."""
         raise NotImplementedError
 
     def prepare(self, point: Point) -> Prepared:
         raise NotImplementedError
 
-    def release(self) -> None:
-        """Free the prepared points."""
-
     def close(self) -> None:
-        pass
+        """Free all that it holds."""
+
+    def release(self) -> None:
+        """Free the prepared points, and keep the weights."""
 
 
 class Engine:
-    """A choice of implementation: a small value that can be hashed and pickled."""
+    """A choice of implementation: a small value that can be hashed and pickled.
+
+    Attributes:
+        name: What `engine=` and the column of that name call it.
+        title: What people call it.
+        summary: One sentence on what it runs.
+        is_peer: It is another project's. It chooses its own kernels, and its runner holds one point at a time.
+        on_vulkan: By default it runs on the same Vulkan device as vklab.
+    """
 
     name: str
-    prepares_many = False  # one runner can hold several points at once
+    title: str
+    summary: str
+    is_peer = False
+    on_vulkan = True
+
+    @classmethod
+    def accepts(cls, given: Any) -> bool:
+        """Whether a path or text other than its name stands for an engine of this kind."""
+        return False
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        """The engine that something which it `accepts` stands for."""
+        raise NotImplementedError
+
+    @classmethod
+    def tools(cls) -> dict[str, Callable[[], str]]:
+        """What it needs installed, by name. Each function gives the version, or raises `Unsupported` with advice."""
+        return {}
 
     @property
     def label(self) -> str:
@@ -94,9 +121,18 @@ class Engine:
         """The clock that it prefers. A comparison uses it if both sides agree, and otherwise the wall clock."""
         return "wall"
 
+    @property
+    def has_edits(self) -> bool:
+        """Whether it runs a user's edited shaders in place of its own."""
+        return False
+
     def opposite(self, other: "Engine") -> "Engine":
         """`other`, with any changes that a fair comparison with this engine needs."""
         return other
+
+    def as_stored(self, spec: MoESpec) -> MoESpec:
+        """The spec with the weight formats that this engine really reads."""
+        return spec
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         """Raise `Unsupported` for a point that cannot run or will not fit, before anything is made for it."""
@@ -108,15 +144,50 @@ class Engine:
         """For each layer: its "variant", the "build" of the compiler, and its dispatches as a "profile"."""
         raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
 
+    def compare_models(
+        self, after: "Engine", model: Any, options: Any, rounds: int, device: Device, progress: bool
+    ) -> pd.DataFrame:
+        """A comparison of this engine and `after` on a whole model. `options` are for its own benchmark."""
+        raise ValueError(f"model is for two builds that can run a whole one, which {self.label} cannot")
+
     def identity(self, device: Device) -> Any:
         """What decides the code that it runs. A resumed sweep uses stored rows only while this stays the same."""
         raise NotImplementedError
 
 
+ENGINES: dict[str, type[Engine]] = {}  # by name; vklab/__init__.py registers them
+
+
+def register_engine(kind: type[Engine]) -> None:
+    ENGINES[kind.name] = kind
+
+
+def is_engine(given: Any) -> bool:
+    """Whether it is something that `find_engine` takes."""
+    if isinstance(given, Engine) or (isinstance(given, str) and given in ENGINES):
+        return True
+    return any(kind.accepts(given) for kind in ENGINES.values())
+
+
+def find_engine(given: Any) -> Engine:
+    """From an engine, its name, or a path or text that some kind of engine accepts."""
+    if isinstance(given, Engine):
+        return given
+    if not (isinstance(given, str) and given in ENGINES):
+        for kind in ENGINES.values():
+            if kind.accepts(given):
+                return kind.parse(given)
+    check_choice("engine", given, ENGINES)
+    return ENGINES[given]()
+
+
 class ChildRunner(Runner):
     """Any runner, `factory(*args)`, in a child process that may crash or hang.
 
-    Each call may take `call_limit_s`. Each phase may take `phase_limit_s`, or else what the user's shaders allow.
+    Args:
+        env: Environment variables to add for the child.
+        call_limit_s: The time limit of each call.
+        phase_limit_s: That of each compilation and submission. By default, what the point's users' shaders allow.
     """
 
     def __init__(
@@ -127,82 +198,36 @@ class ChildRunner(Runner):
         call_limit_s: float = 1800,
         phase_limit_s: float | None = None,
     ) -> None:
-        self.child = Child(_Served, factory, args, env=env)
-        self._call_limit_s, self._phase_limit_s = call_limit_s, phase_limit_s
+        self.child = Child(factory, *args, env=env)
+        self._call_limit_s = call_limit_s
+        self._phase_limit_s = phase_limit_s
         self._workload: Workload | None = None
-        self._loaded: tuple[int, Workload | None] = 0, None
+        self._sent: tuple[int, Workload | None] | None = None  # which process has which workload
 
-    def ask(self, method: str, *args: Any, target: int | None = None, limit_s: float | None = None) -> Any:
-        """Call a method of the runner, or of the prepared point with the number `target`."""
-        return self.child.call("ask", target, method, args, timeout_s=self._call_limit_s, phase_limit_s=limit_s)
+    def ask(self, method: str, *args: Any) -> Any:
+        """Call a method of the runner."""
+        return self.child.call(method, *args, timeout_s=self._call_limit_s)
 
     def load(self, workload: Workload) -> None:
         self._workload = workload
 
     def prepare(self, point: Point) -> Prepared:
-        self.trace = self.child.trace = Trace()
+        self.child.trace = Trace()
         self.child.start()
-        if self._loaded != (self.child.starts, self._workload):
+        if self._sent != (self.child.starts, self._workload):
             self.ask("load", self._workload)
-            self._loaded = self.child.starts, self._workload
-        limit_s = self._phase_limit_s or max((each.time_limit_s for each in point.policy.user_shaders), default=None)
+            self._sent = (self.child.starts, self._workload)
+
+        shader_limits_s = [shader.time_limit_s for shader in point.policy.user_shaders]
+        phase_limit_s = self._phase_limit_s or max(shader_limits_s, default=None)
+        # The workload has the routing and the weights, which may be large.
         bare = Point(point.spec, point.tokens, op=point.op, policy=point.policy, shared_input=point.shared_input)
-        number, description = self.child.call("prepare", bare, timeout_s=self._call_limit_s, phase_limit_s=limit_s)
-        return _InChild(self, number, description, limit_s)
+        proxy = self.child.call_and_keep("prepare", bare, timeout_s=self._call_limit_s, phase_limit_s=phase_limit_s)
+        return cast(Prepared, proxy)
 
     def release(self) -> None:
         if self.child.alive:
-            self.child.call("release", timeout_s=self._call_limit_s)
+            self.child.drop_kept(timeout_s=self._call_limit_s)
 
     def close(self) -> None:
         self.child.close()
-
-
-class _InChild(Prepared):
-    def __init__(self, runner: ChildRunner, number: int, description: Description, limit_s: float | None) -> None:
-        self._runner, self._number, self._limit_s, self._starts = runner, number, limit_s, runner.child.starts
-        self.description, self.trace = description, runner.child.trace
-
-    def _ask(self, method: str, *args: Any) -> Any:
-        child = self._runner.child
-        if not child.alive or child.starts != self._starts:
-            raise ChildError("The child process has ended.")
-        child.trace = self.trace or Trace()
-        return self._runner.ask(method, *args, target=self._number, limit_s=self._limit_s)
-
-    def feed(self, inputs: Inputs) -> None:
-        self._ask("feed", inputs)
-
-    def run(self, evict: bool = False) -> float:
-        return self._ask("run", evict)
-
-    def read(self) -> Output:
-        return self._ask("read")
-
-    def stages(self) -> dict[str, float]:
-        return self._ask("stages")
-
-    def dispatches(self) -> list[dict[str, Any]]:
-        return self._ask("dispatches")
-
-    def gpu_us(self) -> float | None:
-        return self._ask("gpu_us")
-
-
-class _Served:
-    """The child's side."""
-
-    def __init__(self, factory: Callable[..., Runner], args: tuple[Any, ...]) -> None:
-        self._runner = factory(*args)
-        self._prepared: list[Prepared] = []
-
-    def prepare(self, point: Point) -> tuple[int, Description]:
-        self._prepared.append(self._runner.prepare(point))
-        return len(self._prepared) - 1, self._prepared[-1].description
-
-    def release(self) -> None:
-        self._prepared.clear()
-        self._runner.release()
-
-    def ask(self, target: int | None, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self._runner if target is None else self._prepared[target], method)(*args)

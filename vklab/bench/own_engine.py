@@ -1,7 +1,6 @@
 """vklab's own kernels as an engine."""
 
 import hashlib
-import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,18 +8,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vklab.bench.chain import Chain, describe_pipeline, describe_step
-from vklab.bench.engine import ChildRunner, Engine, Runner
+from vklab.bench.chain import LayerChain, MulMatIdChain, TopKChain, describe_pipeline, describe_step
+from vklab.bench.engine import ChildRunner, Engine, Prepared, Runner
+from vklab.bench.ops import LAYER, MUL_MAT_ID, OPS, TOPK_MOE
 from vklab.bench.point import Point
 from vklab.bench.report import watched_device
 from vklab.bench.sizes import Method
 from vklab.bench.targets import Target
-from vklab.bench.workload import Inputs, Output, Workload
+from vklab.bench.workload import Workload
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.adapters import adapters
-from vklab.gpu.array import write
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
 from vklab.gpu.logical import LogicalDevice
@@ -29,15 +26,12 @@ from vklab.gpu.shader import compile_shader
 from vklab.gpu.steps import Dispatch, build_pipelines, recipe
 from vklab.kernels import ops, resident
 from vklab.kernels.jobs import Scratch
-from vklab.kernels.lanes import Lanes
-from vklab.kernels.layer_steps import check_plan_fits, dry_steps, layer_steps
-from vklab.kernels.layout import pad_last, padded
-from vklab.kernels.plan import Plan, describe_tunables, gate_product, make_plan
+from vklab.kernels.layer_steps import check_plan_fits, dry_steps
+from vklab.kernels.plan import Plan, gate_product, make_plan
 from vklab.kernels.product import require
 from vklab.kernels.tuned import tuned_plan
 from vklab.kernels.tuning_file import read_tuning
 from vklab.kernels.variant import Kernel
-from vklab.moe.accuracy import TOLERANCES
 from vklab.parallel import parallel_map
 
 _COMPILE_LIMIT_S = 300
@@ -50,78 +44,119 @@ class OwnEngine(Engine):
     in_child: bool = False
     time_limit_s: float | None = None
     name = "vklab"
-    prepares_many = True
+    title = "vklab"
+    summary = "vklab's own kernels."
     clock = "device"
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         for shader in point.policy.user_shaders:
-            require(point.op in ("layer", shader.op), f"{shader.name} has no part in {point.op}")
-        dry_run(point, device, method)
+            require(OPS[point.op].uses(shader), f"{shader.name} has no part in {point.op}")
+        _dry_run(point, device, method)
 
     def open(self, device: Device, method: Method) -> Runner:
         if self.in_child:
-            return ChildRunner(_watched_runner, device.index, device.validate, method, phase_limit_s=self.time_limit_s)
-        return OwnRunner(device, method)
+            return ChildRunner(_watched_runner, device.index, device.validate, phase_limit_s=self.time_limit_s)
+        return OwnRunner(device)
 
     def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
-        with target.child(_Compiler) as child:
+        with target.child(_TargetCompiler) as child:
             capabilities = replace(child.call("capabilities", timeout_s=_COMPILE_LIMIT_S), name=target.name)
             for point in points:
-                steps = dry_steps(plan := make_plan(point.spec, point.tokens, capabilities, point.policy))
-                recipes = list(map(recipe, steps, parallel_map(compile_shader, [step.shader for step in steps])))
+                plan = make_plan(point.spec, point.tokens, capabilities, point.policy)
+                steps = dry_steps(plan)
+                modules = parallel_map(compile_shader, [step.shader for step in steps])
+                recipes = [recipe(step, spirv) for step, spirv in zip(steps, modules, strict=True)]
                 limit_s = max((each.time_limit_s for each in point.policy.user_shaders), default=_COMPILE_LIMIT_S)
                 pipelines = child.call("describe", recipes, timeout_s=limit_s)
-                rows = [describe_step(step) | each for step, each in zip(steps, pipelines, strict=True)]
-                yield {"variant": plan.variant, "build": capabilities.driver, "profile": rows}
+                profile = [describe_step(step) | pipeline for step, pipeline in zip(steps, pipelines, strict=True)]
+                yield {"variant": plan.variant, "build": capabilities.driver, "profile": profile}
 
     def identity(self, device: Device) -> Any:
-        code = sorted(Path(ops.__file__).parent.glob("*.py"))
+        """The Python that plans the kernels, and the tuned winners. A row has the shaders' hash already."""
+        files = sorted(Path(ops.__file__).parent.rglob("*.py"))
         winners = {}
-        with suppress(ValueError):  # the plan warns of it
-            winners = {
-                key: entry["winner"] for key, entry in read_tuning(device.capabilities).items() if "winner" in entry
-            }
-        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in code], winners
+        with suppress(ValueError):  # the plan warns of a damaged file
+            tuning = read_tuning(device.capabilities)
+            winners = {key: entry["winner"] for key, entry in tuning.items() if "winner" in entry}
+        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], winners
 
 
-class _Compiler:
-    """In a target's process. It compiles each distinct pipeline once."""
+class OwnRunner(Runner):
+    _workload: Workload
 
-    def __init__(self, index: int) -> None:
-        self._device = device = LogicalDevice(adapters()[index], validate=False)
-        self._describe = cache(lambda each: describe_pipeline(Pipeline(device, *each, flags=CAPTURE_CODE)))
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._copies: dict[tuple[str, str], list[Any]] = {}  # of the weights, by op and layout
+        self._routers: list[resident.DeviceRouter] = []
 
-    def capabilities(self) -> Capabilities:
-        return self._device.capabilities
+    def load(self, workload: Workload) -> None:
+        earlier = getattr(self, "_workload", None)
+        if workload is earlier:
+            return
+        if not workload.inherit(earlier):
+            self._copies = {}
+        self._routers = []
+        self._workload = workload
 
-    def describe(self, recipes: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
-        return parallel_map(self._describe, recipes)
+    def prepare(self, point: Point) -> Prepared:
+        chains = {LAYER: self._layer_chain, TOPK_MOE: self._top_k_chain, MUL_MAT_ID: self._mul_mat_id_chain}
+        return chains[OPS[point.op]](point)
+
+    def _layer_chain(self, point: Point) -> Prepared:
+        device = self._device
+        workload = self._workload
+        plan, copies = _plan_layer(point, device, workload.method)
+        layout = plan.down.variant.layout
+        if (point.op, layout) not in self._copies:
+            first = resident.upload_experts(device, workload.weights, layout)
+            others = [resident.duplicate_experts(device, first) for _ in range(copies - 1)]
+            self._copies[point.op, layout] = [first, *others]
+        if not self._routers:
+            distinct = {id(router): router for router in workload.routers}.values()
+            self._routers = parallel_map(partial(resident.upload_router, device, workload.weights), distinct)
+        return LayerChain(device, workload, point, plan, self._routers, self._copies[point.op, layout])
+
+    def _top_k_chain(self, point: Point) -> Prepared:
+        return TopKChain(self._device, self._workload, point)
+
+    def _mul_mat_id_chain(self, point: Point) -> Prepared:
+        device = self._device
+        workload = self._workload
+        kernel = _plan_product(point, device)
+        layout = kernel.variant.layout
+        if (point.op, layout) not in self._copies:
+            first = resident.upload_matrices(device, workload.matrices, layout)
+            copies = workload.method.copies(first.size, device.capabilities)
+            others = [resident.duplicate(device, first) for _ in range(copies - 1)]
+            self._copies[point.op, layout] = [first, *others]
+        return MulMatIdChain(device, workload, point, kernel, self._copies[point.op, layout])
 
 
-def _watched_runner(index: int, validate: bool, method: Method) -> Runner:
-    return OwnRunner(watched_device(index, validate), method)
+def _watched_runner(index: int, validate: bool) -> Runner:
+    return OwnRunner(watched_device(index, validate))
 
 
 def _plan_layer(point: Point, device: Device, method: Method) -> tuple[Plan, int]:
     """The plan, once it is known to fit, and the number of copies of the weights."""
     plan = tuned_plan(point.spec, point.tokens, device, point.policy)
-    size = sum(resident.expert_sizes(point.spec, plan.down.variant.layout).values())
-    check_plan_fits(plan, device, copies := method.copies(size, device.capabilities))
+    weight_bytes = sum(resident.expert_sizes(point.spec, plan.down.variant.layout).values())
+    copies = method.copies(weight_bytes, device.capabilities)
+    check_plan_fits(plan, device, copies)
     return plan, copies
 
 
 def _plan_product(point: Point, device: Device) -> Kernel:
-    product = gate_product(
-        point.spec, point.tokens, device.capabilities, point.policy.subgroup_size, point.shared_input
-    )
+    subgroup_size = point.policy.subgroup_size
+    product = gate_product(point.spec, point.tokens, device.capabilities, subgroup_size, point.shared_input)
     return ops.plan_mul_mat_id(product, device, point.policy)
 
 
-def dry_run(point: Point, device: Device, method: Method) -> list[Dispatch]:
+def _dry_run(point: Point, device: Device, method: Method) -> list[Dispatch]:
     """The point's steps without any buffers. Raises `Unsupported` if it cannot run."""
-    if point.op == "layer":
-        return dry_steps(_plan_layer(point, device, method)[0])
-    if point.op == "mul_mat_id":
+    if OPS[point.op] is LAYER:
+        plan, _ = _plan_layer(point, device, method)
+        return dry_steps(plan)
+    if OPS[point.op] is MUL_MAT_ID:
         return ops.mul_mat_id_steps(_plan_product(point, device), None, None, None, Scratch())
     router, lanes = ops.plan_topk_moe(point.spec, point.tokens, device, point.policy)
     return ops.topk_moe_steps(router, point.spec, point.tokens, device, lanes, None, None, Scratch())
@@ -132,134 +167,23 @@ def build_ahead(points: Sequence[Point], device: Device, method: Method) -> None
     steps = []
     for point in points:
         with suppress(Unsupported):
-            steps += dry_run(point, device, method)
+            steps += _dry_run(point, device, method)
     with suppress(Unsupported, DeviceError):
         build_pipelines(device, steps)
 
 
-class OwnRunner(Runner):
-    def __init__(self, device: Device, method: Method) -> None:
-        self.device, self.method = device, method
-        self._workload: Any = None
-        self._copies: dict[tuple[str, str], list[Any]] = {}  # of the weights, by op and layout
-        self._routers: list[resident.DeviceRouter] = []
+class _TargetCompiler:
+    """In a target's process. It compiles each distinct pipeline once."""
 
-    def load(self, workload: Workload) -> None:
-        if workload is not self._workload:
-            self._copies = self._copies if workload.inherit(self._workload) else {}
-            self._workload, self._routers = workload, []
+    def __init__(self, index: int) -> None:
+        self._device = LogicalDevice(adapters()[index], validate=False)
+        self._describe_once = cache(self._describe)
 
-    def prepare(self, point: Point) -> Chain:
-        return {"layer": self._layer, "mul_mat_id": self._product, "topk_moe": self._top_k}[point.op](point)
+    def capabilities(self) -> Capabilities:
+        return self._device.capabilities
 
-    def _layer(self, point: Point) -> Chain:
-        device, workload, spec, tokens = self.device, self._workload, point.spec, point.tokens
-        (plan, copies), scratch = _plan_layer(point, device, self.method), Scratch(device)
-        if (key := ("layer", plan.down.variant.layout)) not in self._copies:
-            first = resident.upload_experts(device, workload.weights, key[1])
-            self._copies[key] = [first, *(resident.duplicate_experts(device, first) for _ in range(copies - 1))]
-        if not self._routers:
-            distinct = {id(router): router for router in workload.routers}.values()
-            self._routers = parallel_map(partial(resident.upload_router, device, workload.weights), distinct)
-        experts, routers, chained = self._copies[key], self._routers, workload.chained
-        x = device.upload(pad_last(workload.inputs(point)[0]))
+    def describe(self, recipes: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
+        return parallel_map(self._describe_once, recipes)
 
-        def output(layer: int) -> Any:  # the first layer's stays, to be checked
-            return scratch.words(f"output {layer and 2 - layer % 2}", tokens * padded(spec.d_model))
-
-        def steps_of(layer: int) -> list[Dispatch]:
-            scratch.alias("ids", scratch.words(f"ids {layer}", tokens * spec.top_k))
-            weights = routers[layer % len(routers)], experts[layer % len(experts)]
-            return layer_steps(
-                plan, *weights, scratch, output(layer - 1) if layer and chained else x, output(layer), chained
-            )
-
-        @cache
-        def active_experts(layers: int) -> float:
-            return statistics.mean(len(np.unique(scratch.read(f"ids {n}", tokens, np.int32))) for n in range(layers))
-
-        def read(layers: int) -> Output:
-            finite = layers == 1 or bool(np.isfinite(device.read(output(layers - 1), np.float32)).all())
-            y = scratch.read("output 0", tokens)[:, : spec.d_model]
-            return Output(y, scratch.read("ids 0", tokens, np.int32), finite, active_experts(layers))
-
-        tunables = "; ".join(f"{stage}: {describe_tunables(kernel.tunables)}" for stage, kernel in plan.kernels.items())
-        columns = {
-            "variant": plan.variant,
-            "router": plan.router,
-            "fuse_glu": plan.fuses_glu,
-            "tunables": tunables,
-        }
-        columns |= _lanes_columns(plan.lanes)
-        return Chain(
-            device,
-            self.method,
-            scratch,
-            steps_of,
-            lambda new: write(device, x, pad_last(new[0])),
-            read,
-            columns,
-            plan.tolerance,
-        )
-
-    def _product(self, point: Point) -> Chain:
-        device, spec, tokens = self.device, point.spec, point.tokens
-        kernel, scratch = _plan_product(point, device), Scratch(device)
-        if (key := ("mul_mat_id", kernel.variant.layout)) not in self._copies:
-            first = resident.upload_matrices(device, self._workload.matrices, key[1])
-            count = self.method.copies(first.size, device.capabilities)
-            self._copies[key] = [first, *(resident.duplicate(device, first) for _ in range(count - 1))]
-        matrices, (values, tables) = self._copies[key], self._workload.inputs(point)
-        x, ids = device.upload(pad_last(values)), [device.upload(table) for table in tables]
-
-        def steps_of(layer: int) -> list[Dispatch]:
-            return ops.mul_mat_id_steps(kernel, matrices[layer % len(matrices)], x, ids[layer], scratch)
-
-        def feed(new: Inputs) -> None:
-            for buffer, array in zip([x, *ids], [pad_last(new[0]), *new[1]], strict=True):
-                write(device, buffer, array)
-
-        def read(layers: int) -> Output:
-            return Output(scratch.read("output", tokens).reshape(tokens, spec.top_k, -1)[..., : spec.d_ff], tables[0])
-
-        columns = {"variant": kernel.variant.name, "tunables": describe_tunables(kernel.tunables)}
-        columns |= _lanes_columns(kernel.product.lanes)
-        # All write the same output, so the one that is checked runs last.
-        return Chain(
-            device,
-            self.method,
-            scratch,
-            steps_of,
-            feed,
-            read,
-            columns,
-            TOLERANCES[kernel.variant.operands],
-            last_first=True,
-        )
-
-    def _top_k(self, point: Point) -> Chain:
-        device, tokens, scratch = self.device, point.tokens, Scratch(self.device)
-        router, lanes = ops.plan_topk_moe(point.spec, tokens, device, point.policy)
-        logits, bias = device.upload(*self._workload.inputs(point)), self._workload.selection_bias
-        steps = ops.topk_moe_steps(
-            router, point.spec, tokens, device, lanes, logits, resident.upload_optional(device, bias), scratch
-        )
-
-        def read(layers: int) -> Output:
-            return Output(scratch.read("routing weights", tokens), scratch.read("ids", tokens, np.int32))
-
-        columns = {"router": router.name} | _lanes_columns(lanes)
-        return Chain(
-            device,
-            self.method,
-            scratch,
-            lambda _: steps,
-            lambda new: write(device, logits, *new),
-            read,
-            columns,
-            TOLERANCES["f32"],
-        )
-
-
-def _lanes_columns(lanes: Lanes) -> dict[str, Any]:
-    return {"subgroup_size": lanes.size, "subgroup_mode": lanes.mode}
+    def _describe(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return describe_pipeline(Pipeline(self._device, *arguments, flags=CAPTURE_CODE))

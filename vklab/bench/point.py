@@ -1,31 +1,33 @@
 """One thing to measure, and the columns that name it in a table of results."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sized
+from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from vklab.arguments import check_bool, check_choice, check_int
+from vklab.bench.ops import OPS
+from vklab.bench.sizes import STAND_INS
 from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.kernels.plan import Policy, check_spec, describe_tunables
 from vklab.moe.presets import PRESETS
 from vklab.moe.routing import Routing, check_routing
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.moe.weights import LayerWeights
+from vklab.results.row import Row
 
-OPS = ("layer", "topk_moe", "mul_mat_id")
-SPEC_FIELDS = tuple(entry.name for entry in fields(MoESpec))
+SPEC_FIELDS = tuple(each.name for each in fields(MoESpec))
 SHAPE_COLUMNS = ("experts", "top_k", "d_model", "d_ff")
-# The settings that get a column only where they are swept or differ from these defaults.
-FURTHER_SETTINGS: dict[str, Any] = {
-    **{each.name: "" if each.default is None else each.default for each in fields(MoESpec)[5:-1]},
-    "seed": 0,
-    "shared_input": True,
-    "trace": "",
+_SPEC_DEFAULTS = {
+    each.name: "" if each.default is None else each.default
+    for each in fields(MoESpec)
+    if each.default is not MISSING and each.name not in ("weights", "name")
 }
+# The settings that get a column only where they are swept or differ from these defaults.
+FURTHER_SETTINGS: dict[str, Any] = {**_SPEC_DEFAULTS, "seed": 0, "shared_input": True, "trace": ""}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Point:
 
     Attributes:
         engine: An `Engine`, or its name.
-        op: "layer" is the whole layer. "mul_mat_id" is one product with the gate's shape, [d_ff, d_model].
+        op: A name in `OPS`.
         shared_input: For "mul_mat_id": a token's slots share one input, as for gate and up, but not for down.
         weights: A real layer's, in place of random ones. Its own router then decides the routing.
         labels: Columns to add to its row, or to replace there.
@@ -52,7 +54,9 @@ class Point:
     labels: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "routing", check_routing(check_spec(self.spec), self.routing))
+        check_spec(self.spec)
+        check_routing_size(self.routing)
+        object.__setattr__(self, "routing", check_routing(self.spec, self.routing))
         object.__setattr__(self, "tokens", check_int("tokens", self.tokens, 1, MAX_TOKENS))
         check_int("seed", self.seed, 0, 2**63)
         check_bool("shared_input", self.shared_input)
@@ -67,51 +71,87 @@ class Point:
         return getattr(self.engine, "name", self.engine)
 
     def columns(self) -> dict[str, Any]:
-        spec, replayed = self.spec, not isinstance(self.routing, str)
-        settings = vars(spec) | vars(self) | {"trace": trace_id(self.routing)}
-        further = {name: setting_value(name, settings[name]) for name in FURTHER_SETTINGS}
-        return {
-            "model": modified(spec.name) if differs(spec, PRESETS.get(spec.name, spec)) else spec.name,
-            "weights": "/".join(dict.fromkeys(spec.formats)) if self.op == "layer" else spec.weights,
+        """Those that say what is measured."""
+        spec = self.spec
+        columns = {
+            "model": model_name(spec),
+            "weights": "/".join(dict.fromkeys(spec.formats)) if OPS[self.op].is_layer else spec.weights,
             **{name: getattr(spec, name) for name in SHAPE_COLUMNS},
             "tokens": self.tokens,
-            "routing": "own router" if self.weights else "recorded" if replayed else self.routing,
+            "routing": "own router" if self.weights else routing_name(self.routing),
             "op": self.op,
             "engine": self.engine_name,
-            **{name: value for name, value in further.items() if value != FURTHER_SETTINGS[name]},
-            **self.labels,
         }
+        settings = vars(spec) | {"seed": self.seed, "shared_input": self.shared_input, "trace": trace_id(self.routing)}
+        for name, default in FURTHER_SETTINGS.items():
+            value = setting_value(name, settings[name])
+            if value != default:
+                columns[name] = value
+        return columns | dict(self.labels)
 
-    def asked(self) -> dict[str, Any]:
-        """The kernels that were asked for. They go into the row if planning fails."""
+    def row(self) -> Row:
+        """Its columns, and the kernels that were asked for. What really runs replaces those."""
         policy = self.policy
-        tunables = "; ".join(f"{stage}: {describe_tunables(each)}" for stage, each in policy.tunables.items())
-        names = {"variant": policy.variant and policy.variant.name, "router": policy.router and policy.router.name}
-        asked = {**names, "subgroup_size": policy.subgroup_size, "tunables": tunables}
-        return asked | ({} if policy.fuse_glu else {"fuse_glu": False})
+        asked = Row(
+            variant=policy.variant.name if policy.variant else "",
+            router=policy.router.name if policy.router else "",
+            subgroup_size=policy.subgroup_size,
+            fuse_glu=None if policy.fuse_glu else False,
+            tunables=describe_stages(policy.tunables),
+        )
+        return asked.with_columns(self.columns())
+
+
+def check_routing_size(routing: Any) -> None:
+    """Refuse too long a recording by its length alone, before it is converted, sorted or hashed."""
+    if isinstance(routing, str) or getattr(routing, "ndim", 1) == 0:
+        return
+    if isinstance(routing, Sized) and len(routing) > MAX_TOKENS:
+        raise ValueError(f"routing has {len(routing):,} tokens, and the limit is {MAX_TOKENS:,}")
+
+
+def routing_name(routing: Any) -> str:
+    return routing if isinstance(routing, str) else "recorded"
+
+
+def trace_id(routing: Routing) -> str:
+    """Tells recorded routings apart. Empty for a pattern."""
+    if isinstance(routing, str):
+        return ""
+    return "t" + hashlib.sha256(repr(routing.tolist()).encode()).hexdigest()[:8]
+
+
+def describe_stages(tunables: Mapping[str, Mapping[str, Any]]) -> str:
+    """Each stage's tunables, for a row's `tunables` column."""
+    return "; ".join(f"{stage}: {describe_tunables(values)}" for stage, values in tunables.items())
 
 
 def setting_value(name: str, value: Any) -> Any:
-    """In the type of its column. A value of the wrong kind is left for the spec to refuse."""
+    """One of FURTHER_SETTINGS in the type of its column. A value of the wrong kind is left for the spec to refuse."""
+    if value is None:
+        return ""
     kind = type(FURTHER_SETTINGS[name])
-    return "" if value is None else kind(value) if kind is str or isinstance(value, Real | np.bool_) else value
+    if kind is str or isinstance(value, Real | np.bool_):
+        return kind(value)
+    return value
 
 
-def trace_id(routing: Any) -> str:
-    """Tells recorded routings apart. Empty for a pattern."""
-    return (
-        ""
-        if isinstance(routing, str)
-        else "t" + hashlib.sha256(repr(np.asarray(routing).tolist()).encode()).hexdigest()[:8]
-    )
+def model_name(spec: MoESpec) -> str:
+    """The spec's name, unless it is that of a built-in model which the spec no longer is."""
+    original = PRESETS.get(spec.name) or STAND_INS.get(spec.name)
+    if original and differs(spec, original):
+        return modified(spec.name)
+    return spec.name
 
 
 def differs(spec: MoESpec, model: MoESpec) -> bool:
-    """Whether it is another model. Another weight format is not."""
-    return replace(spec, weights="f32", up_weights=None, down_weights=None) != replace(
-        model, weights="f32", up_weights=None, down_weights=None, name=spec.name
-    )
+    """Whether it is another model. Another weight format or name is not."""
+    ignored: dict[str, Any] = {"weights": "f32", "up_weights": None, "down_weights": None, "name": ""}
+    return replace(spec, **ignored) != replace(model, **ignored)
 
 
 def modified(name: str) -> str:
-    return name if name == MoESpec.name else f"{name} (modified)"
+    """What to call a model after a change. A stand-in's name describes only its shape, so that name is dropped."""
+    if name == MoESpec.name or name in STAND_INS:
+        return MoESpec.name
+    return f"{name} (modified)"

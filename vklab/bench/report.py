@@ -29,7 +29,7 @@ import vklab
 from vklab import MoESpec
 from vklab.bench.own_engine import OwnEngine
 from vklab.gpu.shader import Edit
-from vklab.gpu.source import Source
+from vklab.gpu.shader import Source
 from vklab.kernels.names import named
 from vklab.workbench.check import run_alone
 

@@ -7,9 +7,10 @@ from typing import Any
 import pandas as pd
 
 from vklab.arguments import check_bool
+from vklab.bench.engine import Engine, find_engine
 from vklab.bench.grid import device_of, expand
 from vklab.bench.journal import Journal, resume_groups
-from vklab.bench.measure import Bench, Entry, run_groups
+from vklab.bench.measure import Bench, Entry
 from vklab.bench.point import Point
 from vklab.bench.sizes import method_for
 from vklab.errors import Unsupported
@@ -18,34 +19,8 @@ from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
+from vklab.results.row import Row, Status
 from vklab.results.table import to_table
-
-
-def collect(rows: Iterator[dict[str, Any]], total: int, progress: bool = True) -> pd.DataFrame:
-    """Show progress if it takes a while, and keep the rows so far on an interrupt."""
-    kept: list[dict[str, Any]] = []
-    try:
-        for row in progress_bar(rows, total=total, unit="point", disable=not progress):
-            kept.append(row)
-    except KeyboardInterrupt:
-        warnings.warn(f"Interrupted: keeping the first {len(kept)} of {total} points.", stacklevel=3)
-    return to_table(kept)
-
-
-def open_bench(
-    device: DeviceChoice, engines: Iterable[str], cache: str = "cold", clock: str | None = None, quick: bool = False
-) -> Bench:
-    """With a peer among the engines, all are timed by the wall clock."""
-    device = open_device(device)
-    if clock == "device" and not device.capabilities.timestamp_ns:
-        raise Unsupported(f'{device.name} has no timestamps. Time it with clock="wall".')
-    clock = clock or ("device" if set(engines) <= {"vklab"} else "wall")
-    purpose = "quick" if check_bool("quick", quick) else "full"
-    return Bench(device, method_for(device.capabilities, purpose, cache=cache, clock=clock))
-
-
-def engines_in(groups: Iterable[Iterable[Entry]]) -> set[str]:
-    return {entry.engine_name for group in groups for entry in group if isinstance(entry, Point)}
 
 
 def measure(
@@ -58,18 +33,32 @@ def measure(
     device: DeviceChoice = None,
     **settings: Any,
 ) -> pd.Series:
-    """Check one point against float64, then time it. Returns a row of `sweep`'s table, and takes its settings.
+    """Check one point against float64, then time it.
 
-    A wrong result has the status "wrong" and no time. What the device cannot do raises `Unsupported`.
+    Args:
+        spec: A spec gets random weights. A `MoELayer` is measured on its own weights and with its own router.
+        tokens: The size of the batch.
+        cache: "cold" gives each layer of a submission its own weights, as in a model. "warm" repeats one layer.
+        clock: "device" for GPU timestamps, or "wall" for the host's clock. By default "wall" only for a peer.
+        quick: Take few samples, and leave out the stages and the floor.
+        device: A `Device`, an index or part of a name. By default a layer's own, else the best GPU.
+        **settings: One value for any of `sweep`'s axes, such as `variant` or `engine`.
+
+    Returns:
+        A row of `sweep`'s table. A wrong result has the status "wrong" and no time.
+
+    Raises:
+        Unsupported: The device or the engine cannot run this point.
     """
-    groups = expand(spec, {name: [value] for name, value in {"tokens": tokens, **settings}.items()})
+    axes = {name: [value] for name, value in {"tokens": tokens, **settings}.items()}
+    groups = expand(spec, axes)
     if len(groups[0]) > 1:
         raise ValueError("measure takes one value for each tunable; sweep takes several")
     with open_bench(device_of(spec, device), engines_in(groups), cache, clock, quick) as bench:
-        (row,) = run_groups(bench, groups)
-    if row["status"] == "unsupported":
-        raise Unsupported(row["reason"])
-    return to_table([row]).iloc[0].rename(None)
+        (row,) = bench.run(groups)
+    if row.status is Status.UNSUPPORTED:
+        raise Unsupported(row.reason)
+    return to_table([row.columns()]).iloc[0].rename(None)
 
 
 def sweep(
@@ -84,28 +73,67 @@ def sweep(
     device: DeviceChoice = None,
     **axes: Any,
 ) -> pd.DataFrame:
-    """Measure every combination of the axes, each a value or a list of values. Returns a row for each.
+    """Check and time every combination of the axes.
 
-    A spec gets random weights. A `MoELayer` is measured on its own weights and with its own router.
+    Args:
+        spec: A spec gets random weights. A `MoELayer` is measured on its own weights and with its own router.
+        tokens: The size of the batch, or several.
+        cache: "cold" gives each layer of a submission its own weights, as in a model. "warm" repeats one layer.
+        clock: "device" for GPU timestamps, or "wall" for the host's clock. With a peer among the engines, the default
+            is "wall" for all.
+        quick: Take few samples, and leave out the stages and the floor.
+        path: A file of results. Each row is added to it as it comes, and the same call resumes a sweep that was
+            stopped. Rows of another spec, method, device, driver or state of the kernels stay there, and are not used.
+        progress: Show a bar if it takes a while.
+        device: A `Device`, an index or part of a name. By default a layer's own, else the best GPU.
+        **axes: A value, or a list of values, for any of the fields of `MoESpec` and for:
+            routing: "uniform", "zipf", "hot", or recorded ids [tokens, top_k], which are repeated if too few.
+            engine: "vklab", the name of a peer, or a build of one.
+            op: "layer", "topk_moe", or "mul_mat_id" on matrices [d_ff, d_model].
+            shared_input: For "mul_mat_id": whether a token's slots share one input, as for gate and up.
+            seed: For weights and inputs.
+            variant, router, subgroup_size, fuse_glu: Which of vklab's kernels to run. By default the plan decides.
+            tunables: Such as `{"tile_tokens": [8, 16]}`, or `{"down": {"k_split": 2}}` for one stage. Each variant
+                takes those that it has.
 
-    The axes are `tokens`, the fields of `MoESpec`, and:
-        routing: "uniform", "zipf", "hot", or recorded ids [tokens, top_k], which are repeated if too few.
-        engine: "vklab", "ggml" or "torch".
-        op: "layer", "topk_moe", or "mul_mat_id" on matrices [d_ff, d_model] (see also `shared_input`).
-        variant, router, subgroup_size, fuse_glu: What to run; by default the plan decides.
-        tunables: Such as `{"tile_tokens": [8, 16]}`, or `{"down": {"k_split": 2}}` for one stage. Each variant takes
-            those that it has.
-        seed: For weights and inputs.
-
-    `cache` is "cold" or "warm". `clock` is "device" or "wall"; with a peer among the engines it is "wall" for all.
-    `quick` takes few samples, and leaves out the stages and the floor.
-    A point that is wrong or unsupported stays as a row with its reason. An interrupt returns the rows so far.
-
-    With `path`, each row is added to that file of results as it comes, and the same call resumes a sweep that was
-    stopped. Rows from another spec, method, device, driver or state of the kernels stay in the file, and are not used.
+    Returns:
+        A row for each point; docs/measuring.md has the columns. A point that is wrong or cannot run stays as a row with
+        its reason. After an interrupt, the rows so far.
     """
     groups = expand(spec, {"tokens": tokens, **axes})
     with open_bench(device_of(spec, device), engines_in(groups), cache, clock, quick) as bench:
-        journal = None if path is None else Journal(check_path("path", path))
-        rows = resume_groups(bench, groups, journal) if journal else run_groups(bench, groups)
+        rows = bench.run(groups) if path is None else resume_groups(bench, groups, Journal(check_path("path", path)))
         return collect(rows, sum(map(len, groups)), progress)
+
+
+def open_bench(
+    device: DeviceChoice,
+    engines: Iterable[Engine | str],
+    cache: str = "cold",
+    clock: str | None = None,
+    quick: bool = False,
+) -> Bench:
+    """With a peer among the engines, all are timed by the wall clock, unless `clock` says otherwise."""
+    device = open_device(device)
+    if clock == "device" and not device.capabilities.timestamp_ns:
+        raise Unsupported(f'{device.name} has no timestamps. Time it with clock="wall".')
+    if not clock:
+        has_peer = any(find_engine(engine).is_peer for engine in engines)
+        clock = "wall" if has_peer else "device"
+    purpose = "quick" if check_bool("quick", quick) else "full"
+    return Bench(device, method_for(device.capabilities, purpose, cache=cache, clock=clock))
+
+
+def engines_in(groups: Iterable[Iterable[Entry]]) -> set[Engine]:
+    return {find_engine(entry.engine) for group in groups for entry in group if isinstance(entry, Point)}
+
+
+def collect(rows: Iterator[Row], total: int, progress: bool = True) -> pd.DataFrame:
+    """Show progress if it takes a while, and keep the rows so far on an interrupt."""
+    kept = []
+    try:
+        for row in progress_bar(rows, total=total, unit="point", disable=not progress):
+            kept.append(row.columns() if isinstance(row, Row) else row)  # TEMPORARY
+    except KeyboardInterrupt:
+        warnings.warn(f"Interrupted: keeping the first {len(kept)} of {total} points.", stacklevel=3)
+    return to_table(kept)

@@ -3,115 +3,140 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from vklab.bench.child import ChildError
 from vklab.bench.engine import Prepared
-from vklab.bench.limits import Limits, dozed_off, eviction, wake
-from vklab.bench.point import Point
+from vklab.bench.limits import Limits, eviction, is_downclocked, wake
 from vklab.bench.sizes import CACHE_BYTES, Method
 from vklab.errors import DeviceError
 from vklab.gpu.device import Device
-from vklab.moe.formats import GGML_FORMATS
+from vklab.results.row import Row
 
 BELOW_FLOOR = "below the floor: this is faster than the device can read the weights or do the sums, so do not trust it"
 HOST_BOUND = "bound by the host: its wall time is well above gpu_us, the GPU's own"
 _HOST_MARGIN = 1.25
 _SAMPLES_PER_TURN = 3
-_FLOOR_MARGIN = 0.9  # the probes that measure the floor have their own noise
+_MOST_PASSES = 3
+_SELF_FLUSHING_BYTES = 1.5 * CACHE_BYTES["gpu"]  # a submission that reads this much leaves no weights for the next
 
 
-def work(point: Point, active_experts: float) -> tuple[float, float]:
-    """The bytes that must cross the memory bus, and the operations that must be done."""
-    spec, tokens = point.spec, point.tokens
-    if point.op == "topk_moe":
-        return 4 * tokens * (spec.experts + 2 * spec.top_k), 0
-    if point.op == "mul_mat_id":
-        weights, pairs = spec.d_ff * spec.d_model, tokens * spec.top_k
-        activations = (tokens if point.shared_input else pairs) * spec.d_model + pairs * spec.d_ff
-        return active_experts * GGML_FORMATS[spec.weights].bytes_for(weights) + 4 * activations, 2 * pairs * weights
-    if point.engine_name == "torch":
-        spec = replace(spec, weights="bf16", up_weights=None, down_weights=None)
-    return active_experts * spec.expert_bytes + 4 * spec.d_model * (spec.experts + 2 * tokens), spec.flops(tokens)
+class Sampler:
+    """Times programs in turns, so that a drift in the device's speed touches all alike.
 
+    Args:
+        read_bytes: The programs, each with what one submission of it reads.
 
-def take_samples(
-    device: Device, method: Method, programs: Mapping[Prepared, float]
-) -> dict[Prepared, list[float] | Exception]:
-    """Each program's samples in µs, or its failure. `programs` gives the bytes that one layer of each reads.
-
-    They take turns, so that a drift in the device's speed touches all alike. If it has slowed down, all start again.
+    Attributes:
+        samples_us: Each program's, for one layer.
+        failures: What ended those programs that have crashed or hung.
     """
-    samples: dict[Prepared, list[float]] = {program: [] for program in programs}
-    failures: dict[Prepared, Exception] = {}
 
-    def take_turns(count: int, cold: bool) -> None:
-        for program, taken in samples.items():
-            about = program.description
-            evict = cold and about.layers * programs[program] < 1.5 * CACHE_BYTES["gpu"]  # else it evicts itself
-            try:
-                for _ in range(0 if program in failures else count):
-                    if evict and not about.evicts:
-                        eviction(device).run()
-                    taken.append(program.run(evict))
-            except (DeviceError, ChildError) as error:
-                failures[program] = error
+    def __init__(self, device: Device, method: Method, read_bytes: Mapping[Prepared, float]) -> None:
+        self._device = device
+        self._method = method
+        self._read_bytes = read_bytes
+        self.samples_us: dict[Prepared, list[float]] = {program: [] for program in read_bytes}
+        self.failures: dict[Prepared, Exception] = {}
 
-    for _ in range(3 if programs else 0):
-        wake(device)
-        start = time.perf_counter()
-        while time.perf_counter() - start < method.warm_up_s:
-            take_turns(1, cold=False)
-        for taken in samples.values():
-            taken.clear()
-        start = time.perf_counter()
-        for count in range(0, method.samples, _SAMPLES_PER_TURN):
-            if count and time.perf_counter() - start > method.budget_s * len(programs):
+    def run(self) -> None:
+        """If the device has slowed down by the end, all start again."""
+        for _ in range(_MOST_PASSES):
+            if not self._running():
+                return
+            self._warm_up()
+            self._take_samples()
+            if not self._running() or not is_downclocked(self._device):
+                return
+
+    def _running(self) -> list[Prepared]:
+        return [program for program in self._read_bytes if program not in self.failures]
+
+    def _warm_up(self) -> None:
+        wake(self._device)
+        end = time.perf_counter() + self._method.warm_up_s
+        while time.perf_counter() < end:
+            self._take_turns(1, cold=False)
+
+    def _take_samples(self) -> None:
+        method = self._method
+        self.samples_us = {program: [] for program in self._read_bytes}
+        end = time.perf_counter() + method.budget_s * len(self._read_bytes)
+        for taken in range(0, method.samples, _SAMPLES_PER_TURN):
+            self._take_turns(min(_SAMPLES_PER_TURN, method.samples - taken), cold=method.cache == "cold")
+            if time.perf_counter() > end:
                 break
-            take_turns(min(_SAMPLES_PER_TURN, method.samples - count), cold=method.cache == "cold")
-        if len(failures) == len(programs) or not dozed_off(device):
-            break
-    return {program: failures.get(program, taken) for program, taken in samples.items()}
+
+    def _take_turns(self, count: int, cold: bool) -> None:
+        for program in self._running():
+            flush = cold and self._read_bytes[program] < _SELF_FLUSHING_BYTES
+            try:
+                for _ in range(count):
+                    _reset(self._device, program, flush)
+                    self.samples_us[program].append(program.run())
+            except (DeviceError, ChildError) as error:
+                self.failures[program] = error
+
+
+def _reset(device: Device, program: Prepared, flush: bool) -> None:
+    """What precedes each timed run. Clearing the buffers comes first, since it brings them into the cache."""
+    program.clear()
+    if flush and not program.flush_cache():
+        eviction(device).run()
 
 
 def gpu_time(device: Device, method: Method, program: Prepared) -> float | None:
-    """The best of a few runs, under the conditions of the samples."""
-    if (first := program.gpu_us()) is None or device.capabilities.on_cpu:
-        return first
+    """The best of a few runs of `gpu_us`, under the conditions of the samples."""
+    program.clear()
+    first_us = program.gpu_us()
+    if first_us is None or device.capabilities.on_cpu:
+        return first_us
     times_us = []
     for _ in range(3):
-        if method.cache == "cold":
-            eviction(device).run()
-        times_us.append(program.gpu_us() or first)
+        _reset(device, program, flush=method.cache == "cold")
+        times_us.append(program.gpu_us() or first_us)
     return min(times_us)
 
 
-def with_gpu_time(row: Mapping[str, Any], gpu_us: float | None, on_cpu: bool) -> dict[str, Any]:
-    """Add `gpu_us` to a row that is "ok", and flag it if the host limits its wall time. A CPU is never flagged."""
+def with_times(row: Row, method: Method, samples_us: Sequence[float], moved_bytes: float, flops: float) -> Row:
+    """The row with its time, and the rates that follow from the work of one layer."""
+    assert row.tokens
+    best_us, lower_quartile_us, median_us, upper_quartile_us = np.percentile(samples_us, [0, 25, 50, 75]).tolist()
+    time_us = median_us if method.clock == "device" else best_us
+    return replace(
+        row,
+        time_us=time_us,
+        median_us=median_us,
+        best_us=best_us,
+        spread=(upper_quartile_us - lower_quartile_us) / median_us,
+        samples=len(samples_us),
+        tokens_per_s=1e6 * row.tokens / time_us,
+        gb_per_s=moved_bytes / time_us / 1e3,
+        tflop_per_s=flops / time_us / 1e6,
+        timed_clock=method.clock,
+        timed_cache=method.cache,
+    )
+
+
+def with_gpu_time(row: Row, gpu_us: float | None, on_cpu: bool) -> Row:
+    """A timed row with `gpu_us`, and a remark if the host limits its wall time. A CPU never gets the remark."""
     if gpu_us is None:
-        return dict(row)
-    is_bound = not on_cpu and row["time_us"] > _HOST_MARGIN * gpu_us
-    return _remarked(row, HOST_BOUND * is_bound) | {"gpu_us": gpu_us}
+        return row
+    row = replace(row, gpu_us=gpu_us)
+    if not on_cpu and row.time_us > _HOST_MARGIN * gpu_us:
+        return row.with_remark(HOST_BOUND)
+    return row
 
 
-def _remarked(row: Mapping[str, Any], remark: str) -> dict[str, Any]:
-    return {**row, "reason": "; ".join(filter(None, [row.get("reason"), remark]))}
-
-
-def figures(point: Point, method: Method, samples_us: Sequence[float], active_experts: float) -> dict[str, float]:
-    best, low, median, high = map(float, np.percentile(samples_us, [0, 25, 50, 75]))
-    time_us = median if method.clock == "device" else best
-    moved_bytes, flops = work(point, active_experts)
-    times = {"time_us": time_us, "median_us": median, "best_us": best, "spread": (high - low) / median}
-    rates = {"gb_per_s": moved_bytes / time_us / 1e3, "tflop_per_s": flops / time_us / 1e6}
-    return times | rates | {"samples": len(samples_us), "tokens_per_s": 1e6 * point.tokens / time_us}
-
-
-def with_floor(row: Mapping[str, Any], limits: Limits, cold: bool = True) -> dict[str, Any]:
-    """A row that is "ok", with its distance from the device's limits. Only a warm cache can beat the floor."""
-    time_us = row["time_us"]
-    floor_us = limits.floor_us(row["op"], 1e3 * row["gb_per_s"] * time_us, 1e6 * row["tflop_per_s"] * time_us)
-    is_below = cold and time_us < _FLOOR_MARGIN * floor_us
-    return _remarked(row, BELOW_FLOOR * is_below) | {"floor_us": floor_us, "over_floor": time_us / floor_us}
+def with_floor(row: Row, limits: Limits) -> Row:
+    """A timed row with its distance from the device's limits, and a remark if it is below them."""
+    if isinstance(row, dict):  # TEMPORARY
+        return row | with_floor(Row.from_columns(row), limits).columns()
+    moved_bytes = 1e3 * row.gb_per_s * row.time_us
+    flops = 1e6 * row.tflop_per_s * row.time_us
+    floor_us = limits.floor_us(row.op, moved_bytes, flops)
+    row = replace(row, floor_us=floor_us, over_floor=row.time_us / floor_us)
+    if row.is_below_floor:
+        return row.with_remark(BELOW_FLOOR)
+    return row

@@ -99,7 +99,7 @@ class Search:
         """Check and time them beside the best so far. Returns the fastest that is right, if it is clearly faster."""
         field = [self.best, *candidates]
         points = [replace(self.point, policy=self.policy(each)) for each in field]
-        rows = [result.row for result in self.bench.measure(points)]
+        rows = [row.columns() for row in self.bench.measure(points)]
         trials = [trial for trial in self.entry["trials"] if trial["candidate"] not in field]
         for candidate, row in zip(field, rows, strict=True):
             figures = {name: row.get(name) for name in ("status", "time_us", "registers", "reason")}

@@ -1,7 +1,7 @@
 """PyTorch as an engine. Only its child process imports torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -11,11 +11,22 @@ from vklab.bench.peer import TIME_LIMIT_S, Peer
 from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device
+from vklab.moe.spec import MoESpec
 
 
 @dataclass(frozen=True)
 class Torch(Peer):
     name = "torch"
+    title = "PyTorch"
+    summary = "torch's grouped matmul in bf16, under a CUDA graph."
+    on_vulkan = False
+
+    @classmethod
+    def tools(cls) -> dict[str, Callable[[], str]]:
+        return {"torch": _installed_version}
+
+    def as_stored(self, spec: MoESpec) -> MoESpec:
+        return replace(spec, weights="bf16", up_weights=None, down_weights=None)
 
     def open(self, device: Device, method: Method) -> ChildRunner:
         copies = partial(method.copies, capabilities=device.capabilities)
@@ -23,6 +34,13 @@ class Torch(Peer):
 
     def identity(self, device: Device) -> Any:
         return [package.version for package in metadata.distributions(name="torch")]
+
+
+def _installed_version() -> str:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        raise Unsupported("To compare with it on an NVIDIA GPU: pip install torch") from None
 
 
 def _runner(device_name: str, copies: Callable[[int], int]) -> Runner:
