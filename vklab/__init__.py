@@ -23,7 +23,7 @@ from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
 from vklab.results.files import load_results, save_results
 from vklab.results.recordings import load_recording
-from vklab.results.ties import doubt as tie_or_noise
+from vklab.results.ties import tie_or_noise
 from vklab.ui.comparison import compare
 
 __all__ = [

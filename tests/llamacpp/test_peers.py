@@ -295,7 +295,8 @@ def test_torch_arithmetic_on_the_cpu(name, tokens):
 def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
     layer = vklab.MoELayer.random(PLAIN, device=device)
     assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
-    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    # As if it had kept its last answer.
+    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
     row = vklab.measure(PLAIN, 2, engine="ggml", op=op, quick=True, device=device)
     assert row.status == "wrong" and "on another input" in row.reason
 

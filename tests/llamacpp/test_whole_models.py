@@ -123,7 +123,8 @@ def test_the_sides_take_turns_and_only_a_right_one_has_a_speed(scripted, tmp_pat
     assert "| custom q8_0 stand-in | tg2 | 30.0 | 60.0 | 2.00× | 2.00 – 2.00 | **faster** |" in outcome.markdown
     (row,) = vklab.compare(scripted("1"), scripted("x"), model=SPEC).table.itertuples()
     assert row.verdict == "failed" and row.reason.startswith("after: ") and "ValueError" in row.reason
-    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    # As if it had kept its last answer.
+    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
     wrong = vklab.compare(scripted("1"), scripted("2"), model=SPEC, rounds=3).table
     assert list(wrong["verdict"]) == ["wrong"] and wrong[["speedup", "after_tokens_per_s"]].isna().all(axis=None)
 
@@ -144,7 +145,8 @@ def test_the_header_gives_the_shape_of_every_block_that_runs(tmp_path, architect
 def test_an_unknown_family_is_checked_at_its_shapes(scripted, tmp_path, monkeypatch):
     model = write_model(tmp_path / "m.gguf", "unheard-of", 2)
     assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["faster"]
-    monkeypatch.setattr("vklab.bench.engine._InChild.feed", lambda *_: None)  # as if it had kept its last answer
+    # As if it had kept its last answer.
+    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
     assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["wrong"]
 
 

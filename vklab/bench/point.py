@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sized
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -18,16 +18,10 @@ from vklab.moe.routing import Routing, check_routing
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.moe.weights import LayerWeights
 from vklab.results.row import Row
+from vklab.results.table import FURTHER_SETTINGS
 
 SPEC_FIELDS = tuple(each.name for each in fields(MoESpec))
 SHAPE_COLUMNS = ("experts", "top_k", "d_model", "d_ff")
-_SPEC_DEFAULTS = {
-    each.name: "" if each.default is None else each.default
-    for each in fields(MoESpec)
-    if each.default is not MISSING and each.name not in ("weights", "name")
-}
-# The settings that get a column only where they are swept or differ from these defaults.
-FURTHER_SETTINGS: dict[str, Any] = {**_SPEC_DEFAULTS, "seed": 0, "shared_input": True, "trace": ""}
 
 
 @dataclass(frozen=True, eq=False)

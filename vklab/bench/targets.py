@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -63,6 +64,8 @@ class Target:
 
     def _enter(self, driver: Path, factory: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """In the child, whose parent removes its TMPDIR. `factory` gets the device's index first."""
+        # A program started with vfork, such as glslc, shares the shim's table of open files, and closes its device.
+        subprocess._USE_VFORK = False  # type: ignore[misc]
         manifest = Path(os.environ["TMPDIR"], "driver.json")
         entry = {"library_path": str(driver), "api_version": "1.4.0"}
         manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": entry}))
