@@ -1,12 +1,12 @@
 """Every lesson runs from top to bottom without a network, and shows no error, in a cell or inside a widget."""
 
+import ast
 import json
 import os
 import re
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import nbclient
 import nbformat
@@ -14,8 +14,10 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import vklab
+from vklab import policies
 from vklab.gpu.shader import read_shader
 from vklab.paths import NOTEBOOKS
+from vklab.ui import charts
 from vklab.ui.workbench.magics import _PARSER
 from vklab.workbench.options import shader_from
 from vklab.workbench.review import review
@@ -32,11 +34,8 @@ sys.addaudithook(_refuse_network)
 """
 # After the lesson, the switch goes to the recordings. ipywidgets shows what an observer raises, and goes on.
 SWITCH = """
-import gc
-from vklab.ui.lessons.source import RECORDED, Source
-
-for _switch in [each for each in gc.get_objects() if type(each) is Source]:
-    _switch.value = RECORDED
+if "lesson" in globals():
+    lesson.switch.value = "recorded on an H100"
 """
 SIGNS = ("Traceback (most recent call last)", "This failed:", "There is no recording", "wrong, not drawn")
 SIGNS += ("Warning: ", "failed, not drawn", "No time to show: wrong", "No time to show: failed")
@@ -75,18 +74,69 @@ def code_of(name):
     return [cell.source for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
 
 
-RELEASED = {
-    f"{name} of {path.parent.name}": cells
-    for path in Path(__file__).parent.glob("release/*/notebooks.json")
-    for name, cells in json.loads(path.read_text("utf-8")).items()
-    if cells != code_of(name)
+PUBLIC_MODULES = {
+    "vklab": [*vklab.__all__, "policies", "ui"],
+    "vklab.policies": policies.__all__,
+    "vklab.ui": [*vklab.ui.__all__, "charts", "timeline"],
+    "vklab.ui.charts": charts.__all__,
+    "vklab.ui.timeline": ["chart", "perfetto"],
 }
 
 
+def private_names(code):
+    """The names of vklab that this code imports or reaches with a dot, and that are not public."""
+    tree = ast.parse(re.sub(r"(?m)^%.*", "", code))
+    used = set()
+    modules = {}  # by the name that the code has for each
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                used.add(name)
+                modules[alias.asname or alias.name] = name
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            name = f"{modules.get(first)}.{rest}"
+            if name.rpartition(".")[0] in PUBLIC_MODULES:
+                used.add(name)
+    public = {f"{module}.{name}" for module, names in PUBLIC_MODULES.items() for name in names}
+    return {name for name in used - public if name.startswith("vklab.")}
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(NOTEBOOKS.glob("*.ipynb")), *sorted(NOTEBOOKS.glob("lessons/*.py"))], ids=lambda path: path.name
+)
+def test_the_notebooks_and_their_helpers_use_only_the_public_api(path):
+    if path.suffix == ".py":
+        code = path.read_text("utf-8")
+    else:
+        code = "\n".join(cell for cell in code_of(path.stem) if not cell.startswith("%%"))
+    assert private_names(code) == set()
+
+
+def test_each_way_to_a_private_name_is_noticed():
+    code = """
+import vklab, vklab.paths
+from vklab.gpu.shader import Shader
+from vklab.ui import Panel, charts
+vklab.sweep(vklab.bench.sizes.SMALL, charts._plot, vklab.ui.palette.INK, charts.show)
+"""
+    expected = {"paths", "gpu.shader.Shader", "bench", "ui.charts._plot", "ui.palette"}
+    assert private_names(code) == {f"vklab.{name}" for name in expected}
+
+
+def test_the_helpers_shader_includes_none_of_vklabs():
+    assert "#include" not in (NOTEBOOKS / "lessons/trace_ballot.comp").read_text("utf-8")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("cells", RELEASED.values(), ids=RELEASED)
-def test_a_users_copy_of_a_released_notebook_runs(cells, tmp_path):
-    assert problems(map(new_code_cell, [*cells, SWITCH]), tmp_path) == []
+@pytest.mark.parametrize("path", LESSONS[1:7], ids=lambda path: path.stem)
+def test_lesson_runs_without_a_vulkan_driver(path, tmp_path):
+    folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
+    cells = [*nbformat.read(path, 4).cells, new_code_cell("assert lesson.device is None")]
+    no_driver = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "no driver.json"))
+    assert problems(cells, folder, **no_driver) == []
 
 
 AT_ONCE = """
@@ -169,8 +219,8 @@ def test_an_exercise_fails_as_it_stands_and_its_solution_passes_every_case(name)
     assert set(given) < set(solution.splitlines())
     options = _PARSER.parse_args(shlex.split(line))
     failed = review(shader_from(options, name, skeleton + "\n"), weights=options.weights)
-    assert [row["status"] for row in failed.checks.values()] == ["fail"] and not failed.timings
-    assert [*failed.checks.values()][-1]["mismatch"]  # it compiles and runs
+    assert [row.status for row in failed.checks.values()] == ["fail"] and not failed.timings
+    assert [*failed.checks.values()][-1].mismatch  # it compiles and runs
     passed = review(shader_from(options, name, solution), ["all"], weights=options.weights)
-    assert {case: row["reason"] for case, row in passed.checks.items() if row["status"] == "fail"} == {}
+    assert {case: row.reason for case, row in passed.checks.items() if row.status == "fail"} == {}
     assert [row["status"] for row in passed.timings] == ["ok", "ok"]

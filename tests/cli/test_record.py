@@ -1,52 +1,65 @@
-import pandas as pd
+import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
 import vklab
-from vklab.cli import main
-from vklab.ui.lessons import experiments as registry
+from vklab.cli import main, record
+from vklab.paths import DATA, NOTEBOOKS, short_name
 from vklab.ui.playground import recording
 
+CELLS = [
+    "import pandas as pd\nimport vklab\nfrom lessons import Lesson\nlesson = Lesson()",
+    '@lesson.experiment\ndef plain(device):\n    return pd.DataFrame({"name": ["NA", None], "value": [1.5, None]})',
+    "raise SystemExit('a cell without an experiment has run')",
+    '@lesson.experiment\ndef broken(device):\n    raise RuntimeError("out of order")',
+    """BATCHES = [1, 2]
 
-def plain(device):
-    return pd.DataFrame({"name": ["NA", None], "value": [1.5, None]})
-
-
-def broken(device):
-    raise RuntimeError("out of order")
-
-
+@lesson.experiment
 def measured(device):
-    return vklab.sweep(vklab.MoESpec(8, 2, 32, 32), [1, 2], op="topk_moe", **registry.quickly(device))
+    return vklab.sweep(vklab.MoESpec(8, 2, 32, 32), BATCHES, op="topk_moe", quick=True, device=device)""",
+]
 
 
-@pytest.fixture(autouse=True)
-def three_experiments(monkeypatch):
-    monkeypatch.setattr(registry, "experiments", lambda: {each.__name__: each for each in (plain, broken, measured)})
+@pytest.fixture
+def output(tmp_path, monkeypatch):
+    """A folder to record to, while the only notebook has the three experiments above."""
+    nbformat.write(new_notebook(cells=[*map(new_code_cell, CELLS)]), tmp_path / "01_mine.ipynb")
+    monkeypatch.syspath_prepend(NOTEBOOKS)
+    monkeypatch.setattr(record, "NOTEBOOKS", tmp_path)
+    return tmp_path / "data"
 
 
-def test_it_goes_on_after_a_failure_and_its_files_load_as_recorded(tmp_path, capsys):
-    assert main(["record", "--output", str(tmp_path)]) == 1
+def test_it_runs_the_notebooks_experiments_and_goes_on_after_a_failure(output, capsys):
+    assert main(["record", "--output", str(output)]) == 1
     assert "FAILED: out of order" in capsys.readouterr().out
-    results, table = map(registry.load_recording, sorted(tmp_path.iterdir()))
+    results, table = map(vklab.load_recording, sorted(output.iterdir()))
     assert results["status"].tolist() == ["ok", "ok"]
     assert table["name"].fillna("nothing").tolist() == ["NA", "nothing"]
     assert {*results["device"], *table["device"]} == {f"recorded on {vklab.open_device().capabilities.label}"}
 
 
-def test_an_unknown_name_is_refused_before_anything_runs(tmp_path, capsys):
-    assert main(["record", "plain", "plane", "--output", str(tmp_path)]) == 2
-    assert "not 'plane'" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+def test_an_unknown_name_is_refused_before_anything_runs(output, capsys):
+    assert main(["record", "plain", "plane", "--output", str(output)]) == 2
+    assert "'plane'" in capsys.readouterr().err
+    assert not output.exists()
 
 
-def test_only_an_h100_writes_the_files_that_the_lessons_read():
-    assert registry.recording_path(plain, "NVIDIA H100 80GB HBM3") == registry.recording_path(plain)
-    assert registry.recording_path(plain, "AMD Radeon 680M (RADV REMBRANDT)").name == "amd-radeon-680m-plain.csv"
+def test_each_experiment_of_the_lessons_has_a_recording_and_each_recording_an_experiment(capsys):
+    assert main(["record", "--list"]) == 0
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert sorted(listed) == sorted(path.stem.removeprefix("h100-") for path in DATA.glob("h100-*.csv"))
+
+
+def test_a_recording_from_other_shaders_says_so(tmp_path):
+    (tmp_path / "a.csv").write_text("device,shader_hash\na card,abc\n")
+    assert vklab.load_recording(tmp_path / "a.csv")["device"].tolist() == ["recorded on a card, with earlier shaders"]
 
 
 @pytest.mark.parametrize(
     ("device_name", "short"),
     [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("AMD Radeon 680M (RADV REMBRANDT)", "amd-radeon-680m"),
         ("Intel(R) Arc(tm) A770 Graphics (DG2)", "intel-arc-a770-graphics"),
         ("Intel(R) Iris(R) Xe Graphics (TGL GT2)", "intel-iris-xe-graphics-tgl-gt2"),
         ("Intel(R) Graphics (MTL)", "intel-graphics-mtl"),
@@ -56,7 +69,7 @@ def test_only_an_h100_writes_the_files_that_the_lessons_read():
     ],
 )
 def test_each_device_records_to_a_file_of_its_own(device_name, short):
-    assert registry.recording_path(len, device_name).name == f"{short}-len.csv"
+    assert short_name(device_name) == short
 
 
 @pytest.mark.slow

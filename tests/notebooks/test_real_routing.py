@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
+from lessons import routing
+from lessons.routing import evenness, imbalance, load_trace
 
 import vklab
-from vklab.bench.measure import Bench
-from vklab.bench.point import Point
-from vklab.bench.sizes import method_for
-from vklab.ui.lessons import real_routing
-from vklab.ui.lessons.real_routing import evenness, imbalance, load_routing, replay
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 IDS = np.array([[0, 1], [3, 0], [0, 2]])
@@ -17,19 +14,17 @@ def saved(tmp_path, array):
     return path
 
 
-def test_the_device_routes_exactly_as_the_trace_says(device):
-    trace = load_routing()
+def test_the_device_routes_as_the_trace_says(device):
+    trace = load_trace(routing.TRACE, vklab.preset("granite-1b"))
     assert trace.shape == (24, 512, 8)
-    result = Bench(device, method_for(device.capabilities, "once")).measure(
-        [Point(vklab.MoESpec(32, 8, 64, 128, "q8_0"), 32, trace[1])]
-    )[0]
-    assert result.row["status"] == "ok"
-    assert result.ids.tolist() == trace[1, :32].tolist()
+    row = vklab.measure(vklab.MoESpec(32, 8, 64, 128, "q8_0"), 4, routing=trace[1], quick=True, device=device)
+    assert row["status"] == "ok"  # so the device chose the reference's experts
+    assert row["active_experts"] == len(np.unique(trace[1, :4]))
 
 
 @pytest.mark.parametrize("array", [IDS, IDS[None], IDS.astype(np.uint8), IDS.astype(">i2"), np.asfortranarray(IDS)])
 def test_ids_load_however_they_were_saved(tmp_path, array):
-    assert load_routing(str(saved(tmp_path, array)), SPEC).tolist() == [IDS.tolist()]
+    assert load_trace(str(saved(tmp_path, array)), SPEC).tolist() == [IDS.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +42,7 @@ def test_ids_load_however_they_were_saved(tmp_path, array):
 )
 def test_bad_ids_are_refused_with_the_reason(tmp_path, array, message):
     with pytest.raises(ValueError, match=message):
-        load_routing(saved(tmp_path, array), SPEC)
+        load_trace(saved(tmp_path, array), SPEC)
 
 
 def test_other_files_are_refused_by_name(tmp_path):
@@ -56,14 +51,14 @@ def test_other_files_are_refused_by_name(tmp_path):
     for content in (b"", b"0,1\n3,0\n", whole[:20], whole[:-1], (tmp_path / "ids.npz").read_bytes()):
         (path := tmp_path / "other.npy").write_bytes(content)
         with pytest.raises(ValueError, match=r"other\.npy is not a whole array of numbers"):
-            load_routing(path, SPEC)
+            load_trace(path, SPEC)
         assert path.read_bytes() == content
 
 
 def test_too_many_ids_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(real_routing, "MAX_IDS", 5)
+    monkeypatch.setattr(routing, "MAX_IDS", 5)
     with pytest.raises(ValueError, match="holds 6 ids, and the limit is 5"):
-        load_routing(saved(tmp_path, IDS), SPEC)
+        load_trace(saved(tmp_path, IDS), SPEC)
 
 
 def test_imbalance_and_evenness():
@@ -72,9 +67,11 @@ def test_imbalance_and_evenness():
     assert (evenness(even), evenness(same)) == pytest.approx((8, 2))
 
 
-def test_replay_takes_the_most_and_the_least_even_layer(device):
+def test_replay_takes_the_most_and_the_least_even_layer_and_does_not_repeat_a_short_trace(device, defined_in, words):
+    replay = defined_in("06_real_routing")["replay"]
     table = replay(device, np.stack([IDS, np.tile([0, 1], (3, 1)), [[0, 1], [2, 3], [1, 2]]]), SPEC)
     assert set(table["status"]) == {"ok"}
     read = table[table["tokens"] == 3].set_index("routing")["active_experts"]
     assert list(read.index) == ["uniform", "zipf", "real layer 2", "real layer 1"]
     assert (read["real layer 2"], read["real layer 1"]) == (4, 2)
+    assert set(table["tokens"]) == {1, 3} and "up to 3 tokens" in words(routing.replayed(table))

@@ -2,17 +2,11 @@
 
 import pandas as pd
 import pytest
+from lessons import crossover, gathering, quantization, router
+from lessons.verdicts import against, fastest, twice
 
 from vklab.paths import DATA
 from vklab.policies import find_crossover, rule_losses
-from vklab.results.ties import best_of
-from vklab.ui.lessons import crossover, formats, gathering, router
-from vklab.ui.lessons.experiments import load_recording, recording_path
-from vklab.ui.lessons.rows import against, fastest
-
-
-def recorded(experiment):
-    return load_recording(recording_path(experiment))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +34,15 @@ def test_a_tie_or_noise_is_no_verdict(time_us, spread, verdict):
     ],
 )
 def test_the_fastest_is_named_only_if_it_beats_all_others(times, spread, verdict):
-    assert fastest(pd.DataFrame({"kernel": [*"abc"], "time_us": times, "spread": spread})) == verdict
+    assert fastest(pd.DataFrame({"variant": [*"abc"], "time_us": times, "spread": spread, "status": "ok"})) == verdict
 
 
 def test_a_busy_spell_in_one_pass_is_no_verdict():
     def run(*times, **columns):
-        return pd.DataFrame({"weights": ["f16", "q4_0"], "time_us": times, "spread": 0.01} | columns)
+        return pd.DataFrame({"weights": ["f16", "q4_0"], "time_us": times, "spread": 0.01, "status": "ok"} | columns)
+
+    def best_of(passes):
+        return twice(iter(passes).__next__)
 
     assert fastest(best_of([run(1200, 100), run(700, 101)]), "weights") == "the fastest is too noisy to tell"
     assert fastest(best_of([run(200, 100), run(205, 101)]), "weights") == "**`q4_0`** is the fastest"
@@ -53,23 +50,23 @@ def test_a_busy_spell_in_one_pass_is_no_verdict():
     assert both["status"].tolist() == ["ok", "wrong"] and both["time_us"][0] == 200
 
 
-def test_the_recorded_crossover_moves_with_the_expert_count():
-    cells = find_crossover(recorded(crossover.crossover_map).query("family == 'tuned'"))
+def test_the_recorded_crossover_moves_with_the_expert_count(recorded):
+    cells = find_crossover(recorded("crossover_map").query("family == 'tuned'"))
     assert cells.groupby("experts")["crossover_tokens"].first().tolist() == [8, 8, 16, 16, 16]
     assert not cells.query("speedup < 1.1")["clear"].any()
 
 
-def test_no_lesson_names_a_winner_among_equal_times():
+def test_no_lesson_names_a_winner_among_equal_times(recorded):
     def level(experiment):
         table = recorded(experiment)
         times = 100 + table.index / len(table)
         return table.assign(time_us=times, median_us=times)
 
-    race, _ = gathering.along_one_axis(level(gathering.gather_race), "tokens", "max")
-    assert all("tie for the fastest" in line for line in gathering.verdicts(race, "tokens"))
-    assert "tie for the fastest" in next(formats.trade_off(level(formats.formats), 1))
-    assert router.saving_us(level(router.router_times)) == 0
-    cells = find_crossover(level(crossover.crossover_map))
+    race, _ = gathering.along_one_axis(level("gather_race"), "tokens", "max")
+    assert all("tie for the fastest" in line for line in gathering.winners(race, "tokens"))
+    assert "tie for the fastest" in next(quantization.trade_off(level("formats"), 1))
+    assert router.saving_us(level("router_times")) == 0
+    cells = find_crossover(level("crossover_map"))
     table, sentence = crossover.scores(rule_losses(cells))
     assert set(table["wrong picks"]) == {f"0 of {len(cells)}"} and "batch" not in sentence
     assert crossover.judge_proposal(cells).startswith("**it makes no difference")
