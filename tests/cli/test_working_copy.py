@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -35,6 +34,7 @@ def test_a_working_copy_has_the_notebooks_their_data_and_the_shaders(tmp_path):
     folder = tmp_path / "my class" / "lab"
     added = {path.relative_to(folder).as_posix() for path, _ in update(folder)}
     assert added >= {"00_playground.ipynb", "data/routing-granite-1b.npy", "solutions/reduce.comp"}
+    assert added >= {"lessons/__init__.py", "lessons/router.py", "lessons/trace_ballot.comp"}
     assert added | {LEDGER} == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     assert (folder / "01_router.ipynb").read_bytes() == (NOTEBOOKS / "01_router.ipynb").read_bytes()
     assert (folder / "shaders/matvec/plain.comp").read_bytes() == (SHADERS / "matvec/plain.comp").read_bytes()
@@ -74,14 +74,44 @@ def test_a_broken_file_or_a_link_counts_as_edited(tmp_path, release, content):
     assert not copy.exists() if content is None else copy.read_bytes() == content
 
 
-def test_a_copy_from_the_first_release_is_known_without_a_ledger(tmp_path):
-    shutil.copy(Path(__file__).parents[1] / "release/254d1b0/01_router.ipynb", tmp_path)
-    edited = json.loads((tmp_path / "01_router.ipynb").read_bytes())
-    edited["cells"][1]["source"].append("\nprint('mine')")
-    (tmp_path / "05_formats_and_error.ipynb").write_text(json.dumps(edited))
-    outcomes = {path.name: outcome for path, outcome in update(tmp_path)}
-    assert outcomes["01_router.ipynb"] == "brought up to date"
-    assert "05_formats_and_error.new.ipynb" in outcomes and "05_formats_and_error.ipynb" not in outcomes
+def test_a_folder_without_a_ledger_loses_nothing(tmp_path, release):
+    (tmp_path / "lab").mkdir()
+    write(tmp_path / "lab/a.ipynb", "from long ago")
+    release("one")
+    assert texts(tmp_path / "lab") == {"a.ipynb": "from long ago", "a.new.ipynb": "one"}
+
+
+@pytest.fixture
+def release_with_a_helper(tmp_path, monkeypatch):
+    """Like `release`, with a helper that only the same version of the notebook can use."""
+    files = {Path("a.ipynb"): tmp_path / "original.ipynb", Path("lessons/b.py"): tmp_path / "original.py"}
+    monkeypatch.setattr(working_copy, "originals", lambda: files)
+
+    def install(version):
+        write(tmp_path / "original.ipynb", version)
+        (tmp_path / "original.py").write_text(version)
+        return {path.name: outcome for path, outcome in update(tmp_path / "lab")}
+
+    return install
+
+
+def test_unedited_notebooks_and_helpers_are_brought_up_to_date_together(tmp_path, release_with_a_helper):
+    release_with_a_helper("one")
+    release_with_a_helper("two")
+    assert texts(tmp_path / "lab") == {"a.ipynb": "two"} and (tmp_path / "lab/lessons/b.py").read_text() == "two"
+
+
+@pytest.mark.parametrize("own", ["a.ipynb", "my notes.ipynb", "lessons/b.py"])
+def test_the_users_own_code_keeps_the_helpers_that_it_was_written_for(tmp_path, release_with_a_helper, own):
+    folder = tmp_path / "lab"
+    release_with_a_helper("one")
+    write(folder / own, "mine")
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert release_with_a_helper("one") == {}
+    for version in ("two", "three"):
+        assert "new version" in release_with_a_helper(version)["new"]
+        assert {path: path.read_bytes() for path in before} == before
+        assert texts(folder / "new") == {"a.ipynb": version} and (folder / "new/lessons/b.py").read_text() == version
 
 
 def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):

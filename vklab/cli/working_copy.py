@@ -1,4 +1,7 @@
-"""A user's copy of the notebooks, their data and the shaders, kept up to date without losing any of their work."""
+"""A user's copy of the notebooks, their helpers, data and shaders, kept up to date without losing any of their work.
+
+A ledger in the folder lists the fingerprint of every file that vklab has delivered. Any other file is the user's.
+"""
 
 import hashlib
 import itertools
@@ -12,63 +15,104 @@ from pathlib import Path
 from vklab.files import move_aside, replace_file
 from vklab.paths import NOTEBOOKS, SHADERS
 
-LEDGER = ".vklab-delivered"  # the fingerprint of every file that vklab has put into this folder
-FIRST_RELEASE = Path(__file__).with_name("first_release.txt")  # the same for a release that kept no ledger
-ADDED, UPDATED = "added", "brought up to date"
+LEDGER = ".vklab-delivered"
+ADDED = "added"
+UPDATED = "brought up to date"
+
+_HELPERS = Path("lessons")  # what the notebooks import
+_NEW_VERSION = "new"  # the folder for a version whose helpers might not suit the user's own notebooks
 
 
 def originals() -> dict[Path, Path]:
-    """By their places in a working copy."""
-    lessons = [*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("[!.]*/[!.]*.*")]
-    found = {path.relative_to(NOTEBOOKS): path for path in lessons}
-    return found | {"shaders" / path.relative_to(SHADERS): path for path in SHADERS.glob("[!.]*/[!.]*.*")}
+    """The installed files, by their places in a working copy."""
+    in_subfolders = "[!.]*/[!.]*.*"
+    files = {}
+    for path in (*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob(in_subfolders)):
+        files[path.relative_to(NOTEBOOKS)] = path
+    for path in SHADERS.glob(in_subfolders):
+        files["shaders" / path.relative_to(SHADERS)] = path
+    return files
 
 
-def _cells(path: Path) -> list[dict]:
-    return json.loads(path.read_bytes())["cells"]
+def update(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Bring a working copy up to date. Yields each path that it writes, with what happened."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise ValueError(f"FOLDER must be a folder, and {folder} is not")
+    ledger = folder / LEDGER
+    delivered = set(ledger.read_text("ascii", "replace").split()) if ledger.is_file() else set()
+    installed = dict(sorted(originals().items()))
+    fingerprints = {place: _fingerprint(original.resolve()) for place, original in installed.items()}
+
+    changes_helpers = any(
+        place.parent == _HELPERS and fingerprint not in delivered and (folder / place).exists()
+        for place, fingerprint in fingerprints.items()
+    )
+    if changes_helpers and _has_own_code(folder, delivered | set(fingerprints.values())):
+        yield from update(folder / _NEW_VERSION)
+        yield folder / _NEW_VERSION, "this folder has the new version; your notebooks keep the helpers that they had"
+        return
+
+    for place, original in installed.items():
+        copy = folder / place
+        wanted = fingerprints[place]
+        target = _first_replaceable(copy, delivered | {wanted})
+        if _fingerprint(target) == wanted:
+            continue
+        if target == copy:
+            yield copy, _copy(original, copy)
+        elif wanted not in delivered:  # only once, so that the user can delete it
+            _copy(original, target)
+            yield target, f"the new version of {copy.name}, which you have edited"
+    replace_file(ledger, "\n".join(sorted(delivered | set(fingerprints.values()))))
 
 
-def fingerprint(path: Path) -> str:
+def _has_own_code(folder: Path, known: set[str]) -> bool:
+    """Whether the user has written or edited a notebook or a helper."""
+    code = [*folder.glob("*.ipynb"), *(folder / _HELPERS).glob("[!.]*.*")]
+    return any(_fingerprint(path) not in known for path in code)
+
+
+def _first_replaceable(copy: Path, known: set[str]) -> Path:
+    """The first of a.ipynb, a.new.ipynb, a.new2.ipynb and so on that holds nothing of the user's."""
+    suffixes = itertools.chain(["", ".new"], (f".new{number}" for number in itertools.count(2)))
+    paths = (copy.with_stem(copy.stem + suffix) for suffix in suffixes)
+    return next(path for path in paths if not os.path.lexists(path) or _fingerprint(path) in known)
+
+
+def _cells(notebook: Path) -> list[dict]:
+    return json.loads(notebook.read_bytes())["cells"]
+
+
+def _fingerprint(path: Path) -> str:
     """A hash of the file or, for a notebook, of the text in its cells. Empty for a link or an unreadable file."""
     if path.is_symlink():
         return ""
     try:
-        texts = ["".join(cell["source"]) for cell in _cells(path)] if path.suffix == ".ipynb" else None
-        content = path.read_bytes() if texts is None else json.dumps([text for text in texts if text]).encode()
+        if path.suffix == ".ipynb":
+            texts = ["".join(cell["source"]) for cell in _cells(path)]
+            content = json.dumps([text for text in texts if text]).encode()  # running the last cell adds an empty one
+        else:
+            content = path.read_bytes()
     except (OSError, ValueError, LookupError, TypeError):
         return ""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _has_been_run(path: Path) -> bool:
+    return path.suffix == ".ipynb" and path.exists() and any(cell.get("execution_count") for cell in _cells(path))
+
+
 def _copy(original: Path, copy: Path) -> str:
-    """Copy atomically. A notebook that has been run holds the user's results, so it is first moved aside."""
+    """Copy atomically, and say what happened. A notebook that has been run holds results, so it is moved aside."""
     copy.parent.mkdir(parents=True, exist_ok=True)
-    draft, outcome = copy.with_name(f".vklab-{secrets.token_hex()}.tmp"), UPDATED if copy.exists() else ADDED
+    outcome = UPDATED if copy.exists() else ADDED
+    draft = copy.with_name(f".vklab-{secrets.token_hex()}.tmp")
     try:
         shutil.copyfile(original, draft)  # without the mode: an installed original may be read-only
-        if copy.suffix == ".ipynb" and copy.exists() and any(cell.get("execution_count") for cell in _cells(copy)):
-            outcome += f"; your run of the old one is in {Path(move_aside(copy) or '').name}"
+        kept = move_aside(copy) if _has_been_run(copy) else None
         draft.replace(copy)
     finally:
         draft.unlink(missing_ok=True)
+    if kept:
+        return f"{outcome}; your run of the old one is in {kept.name}"
     return outcome
-
-
-def update(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Yields each file that it writes, with what happened. A new version of an edited file is delivered once."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise ValueError(f"FOLDER must be a folder, and {folder} is not")
-    ledgers = [path for path in (FIRST_RELEASE, folder / LEDGER) if path.is_file()]
-    delivered = {word for path in ledgers for word in path.read_text("ascii", "replace").split()}
-    current = {folder / place: (path, fingerprint(path.resolve())) for place, path in sorted(originals().items())}
-    for copy, (original, wanted) in current.items():
-        beside = (copy.with_stem(f"{copy.stem}.new{count if count > 1 else ''}") for count in itertools.count(1))
-        free = next(
-            path
-            for path in itertools.chain([copy], beside)
-            if not os.path.lexists(path) or fingerprint(path) in {*delivered, wanted}
-        )
-        if fingerprint(free) != wanted and (free == copy or wanted not in delivered):
-            outcome = _copy(original, free)
-            yield free, outcome if free == copy else f"the new version of {copy.name}, which you have edited"
-    replace_file(folder / LEDGER, "\n".join(sorted({*delivered, *(each for _, each in current.values())})))
