@@ -92,9 +92,12 @@ def _borders(scored: pd.DataFrame) -> alt.Chart:
 
 
 def scores(scored: pd.DataFrame) -> Iterator[Part]:
-    """What each rule loses, and where the crossover lies. A tie or noise is no loss."""
-    scored = scored.assign(loss=scored["loss"].where(scored["clear"], 1.0))
-    yield pd.DataFrame(_score(cells) for _, cells in scored.groupby("rule", sort=False))
+    """What each rule loses in the cells that have a clear winner, and where the crossover lies."""
+    clear = scored[scored["clear"]]
+    if clear.empty:
+        yield "**No rule can be scored:** every cell is a tie, or too noisy to tell."
+        return
+    yield pd.DataFrame(_score(cells) for _, cells in clear.groupby("rule", sort=False))
 
     starts = []
     for experts, tokens in scored.groupby("experts")["crossover_tokens"].first().items():
@@ -109,7 +112,7 @@ def _score(cells: pd.DataFrame) -> dict[str, str]:
     worst = "{loss:.1f}× (experts {experts}, batch {tokens})".format(**cells.iloc[cells["loss"].argmax()])
     return {
         "rule": cells["rule"].iloc[0],
-        "wrong picks": f"{wrong_picks} of {len(cells)}",
+        "wrong picks": f"{wrong_picks} of {len(cells)} clear cells",
         "time ÷ best, geometric mean": f"{geometric_mean(cells['loss']):.2f}×",
         "at worst": worst if wrong_picks else "",
     }
@@ -123,22 +126,23 @@ def judge_proposal(cells: pd.DataFrame) -> str:
     changed = proposal[proposal["choice"] != upstream["choice"]]
     if changed.empty:
         return "no answer: nothing right was measured where the two rules differ."
+    clear = changed[changed["clear"]]
+    if clear.empty:
+        return f"**no verdict.** Each of the {len(changed)} cells that it changes is a tie, or too noisy to tell."
 
-    losses = _picks_the_loser(changed).sum()
-    gains = changed["clear"].sum() - losses
+    losses = _picks_the_loser(clear).sum()
+    gains = len(clear) - losses
     if gains and losses:
         answer = "only in part"
     elif gains:
         answer = "yes"
-    elif losses:
-        answer = "no"
     else:
-        answer = "it makes no difference"
-    ratios = changed["ratio"]
-    worst = "{tokens} tokens and {experts} experts".format(**changed.iloc[ratios.argmax()])
+        answer = "no"
+    ratios = clear["ratio"]
+    worst = "{tokens} tokens and {experts} experts".format(**clear.iloc[ratios.argmax()])
     return (
         f"**{answer}.** Of the {len(changed)} cells that it changes, it speeds up {gains} and slows down {losses}. "
-        f"There it takes from {ratios.min():.2f}× to **{ratios.max():.2f}×** upstream's time (worst at {worst}), "
+        f"In those it takes from {ratios.min():.2f}× to **{ratios.max():.2f}×** upstream's time (worst at {worst}), "
         f"and {geometric_mean(ratios):.2f}× in the geometric mean."
     )
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import nbformat
 import pandas as pd
 import pytest
 
@@ -40,3 +41,15 @@ def words():
         return "\n".join(texts)
 
     return of
+
+
+@pytest.fixture
+def cell_with():
+    """The one cell of a notebook that holds this text."""
+
+    def find(notebook, text):
+        cells = nbformat.read(NOTEBOOKS / f"{notebook}.ipynb", 4).cells
+        (source,) = [cell.source for cell in cells if text in cell.source]
+        return source
+
+    return find

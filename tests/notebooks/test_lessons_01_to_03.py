@@ -1,4 +1,3 @@
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +5,6 @@ from lessons import cards, crossover, gathering, router
 from lessons.gathering import trace_ballot
 
 import vklab
-from vklab.paths import NOTEBOOKS
 from vklab.policies import find_crossover, rule_losses
 
 
@@ -29,9 +27,8 @@ def test_the_published_prompt_gains_are_within_noise():
     assert gains["is_noise"].groupby("test").agg(set).to_dict() == {"pp512": {True}, "tg128": {False}}
 
 
-def test_a_saving_a_layer_becomes_a_gain():
-    cells = nbformat.read(NOTEBOOKS / "01_router.ipynb", 4).cells
-    (cell,) = [cell.source for cell in cells if cell.source.startswith("def gain_percent(")]
+def test_a_saving_a_layer_becomes_a_gain(cell_with):
+    cell = cell_with("01_router", "def gain_percent(")
     names = {"np": np}
     exec(cell.partition("\n\n\n")[0], names)
     gain_percent = names["gain_percent"]
@@ -96,7 +93,7 @@ def proposal_cells(matvec_us, experts=256, **columns):
 
 @pytest.mark.parametrize(
     ("matvec_us", "answer"),
-    [((50, 80), "**yes"), ((50, 300), "**only in part"), ((100, 300), "**no."), ((99, 101), "**it makes no")],
+    [((50, 80), "**yes"), ((50, 300), "**only in part"), ((100, 300), "**no."), ((99, 101), "**no verdict")],
 )
 def test_the_verdict_on_the_proposal_follows_the_data(matvec_us, answer):
     assert crossover.judge_proposal(proposal_cells(matvec_us)).startswith(answer)
@@ -121,3 +118,26 @@ def test_ids_in_eight_rows_get_ggmls_mat_vec_and_in_more_its_mat_mat():
         shape = {"top_k": 32 // rows, "routing": ids.reshape(rows, -1), "shared_input": False}
         steps = vklab.profile(spec, rows, op="mul_mat_id", engine="ggml", **shape)
         assert steps["pipeline"].iloc[-1].startswith(kernel)
+
+
+def test_noisy_cells_give_no_ratio_and_no_score(words):
+    cells = proposal_cells((59, 178), spread=0.8)
+    assert "no verdict" in crossover.judge_proposal(cells)
+    assert "×" not in crossover.judge_proposal(cells) + words(crossover.scores(rule_losses(cells)))
+
+
+def test_a_noisy_cell_is_left_out_of_the_range_of_the_clear_ones():
+    verdict = crossover.judge_proposal(proposal_cells((50, 178), spread=[0, 0.8, 0, 0, 0, 0]))
+    assert "from 0.50× to **0.50×**" in verdict
+
+
+def test_one_timing_of_each_dispatch_is_not_shown_as_the_worth_of_fusing(monkeypatch, defined_in, cell_with, words):
+    steps = {"label": ["fused", "apart", "apart"], "pipeline": ["topk_moe", "soft_max", "argsort"]}
+    busy = pd.DataFrame(steps).assign(time_us=[2500.0, 50.0, 50.0])
+    monkeypatch.setattr(vklab, "profile", lambda *arguments, **options: busy)
+    monkeypatch.setattr(vklab, "Ggml", lambda **options: None)
+    names = defined_in("01_router")
+    exec(cell_with("01_router", "GGML_VK_DISABLE_FUSION"), names)
+    parts = list(names["draw"](names["lesson"].device))
+    assert all(isinstance(part, str) for part in parts) and "500" not in words(parts)
+    assert "2 × dispatch" in words(parts)

@@ -1,20 +1,17 @@
 """The verdicts follow the data, and a wrong row is never ranked."""
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 from lessons import quantization, routing, rungs
 
 import vklab
-from vklab.paths import NOTEBOOKS
 
 
-@pytest.fixture(scope="module")
-def predict():
-    cells = nbformat.read(NOTEBOOKS / "04_naive_to_fast.ipynb", 4).cells
+@pytest.fixture
+def predict(cell_with):
     names = {}
-    exec(next(cell.source for cell in cells if cell.source.startswith("def predict(")), names)
+    exec(cell_with("04_naive_to_fast", "def predict("), names)
     return names["predict"]
 
 

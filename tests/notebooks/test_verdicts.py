@@ -67,9 +67,9 @@ def test_no_lesson_names_a_winner_among_equal_times(recorded):
     assert "tie for the fastest" in next(quantization.trade_off(level("formats"), 1))
     assert router.saving_us(level("router_times")) == 0
     cells = find_crossover(level("crossover_map"))
-    table, sentence = crossover.scores(rule_losses(cells))
-    assert set(table["wrong picks"]) == {f"0 of {len(cells)}"} and "batch" not in sentence
-    assert crossover.judge_proposal(cells).startswith("**it makes no difference")
+    (sentence,) = crossover.scores(rule_losses(cells))
+    assert "No rule can be scored" in sentence
+    assert crossover.judge_proposal(cells).startswith("**no verdict")
 
 
 def test_published_figures_tell_the_lessons_story():
