@@ -1,3 +1,5 @@
+import ast
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,3 +143,32 @@ def test_one_timing_of_each_dispatch_is_not_shown_as_the_worth_of_fusing(monkeyp
     parts = list(names["draw"](names["lesson"].device))
     assert all(isinstance(part, str) for part in parts) and "500" not in words(parts)
     assert "2 × dispatch" in words(parts)
+
+
+def shown_by(cell, names):
+    """The value of a cell's last expression."""
+    *statements, last = ast.parse(cell).body
+    exec(ast.unparse(statements), names)
+    return eval(ast.unparse(last), names)
+
+
+def test_the_ballot_can_be_seen_on_64_lanes(defined_in, cell_with):
+    notebook = "02_subgroups_and_gathering"
+    panel = shown_by(cell_with(notebook, "gathering.ballot_picture"), defined_in(notebook))
+    panel.controls["size"].value = 64
+    assert rows_drawn(panel.parts[1])["lane"].max() == 63
+
+
+def test_the_old_rule_is_not_applied_to_the_readers_device(defined_in, cell_with):
+    notebook = "02_subgroups_and_gathering"
+    table = shown_by(cell_with(notebook, "TESTS = {"), defined_in(notebook))
+    assert list(table.index) == ["NVIDIA", "RDNA", "GCN", "Intel"]
+    assert list(table.loc["RDNA", ["first test", "the fix"]]) == ["✗ serial", "✓ ballot"]
+
+
+def test_the_question_about_spills_stands_beside_a_table_that_has_them(defined_in, cell_with):
+    notebook = "02_subgroups_and_gathering"
+    _, table = shown_by(cell_with(notebook, "cards.compiled"), defined_in(notebook)).parts
+    spills = table[table["engine"] == "vklab"].sort_values("subgroup")["spills"]
+    assert spills.iloc[0] == 0 < spills.iloc[-1]
+    assert not table.duplicated().any() and table.notna().all(axis=None)
