@@ -20,6 +20,8 @@ RED = "#CC3311"
 TIME_TITLE = "time (µs)"
 LOG_SCALE: Any = {"type": "log", "nice": False, "padding": 18}
 
+_NEVER_WRITTEN = 0xFFFFFFFF  # what `device.empty` leaves in an unsigned integer
+
 
 def colours(field: str, by_value: dict[str, str], **legend: Any) -> alt.Color:
     """The colour channel for a field whose values have these colours."""
@@ -57,15 +59,22 @@ def lane_grid(cells: pd.DataFrame, state_colours: dict[str, str], tips: list[str
 def invocation_grid(places: np.ndarray, device_label: str) -> alt.LayerChart:
     """A box for each row of `places`, which holds an invocation's number, workgroup, subgroup and lane."""
     names = ["invocation", "workgroup", "subgroup", "lane"]
-    cells = pd.DataFrame(places, columns=names)
+    is_written = (places != _NEVER_WRITTEN).all(axis=1)
+    if not is_written.any():
+        raise ValueError("no invocation has written its place: check the grid, and the shader's last line")
+    cells = pd.DataFrame(places[is_written], columns=names)
     cells["state"] = "workgroup " + cells["workgroup"].astype(str)
     cells["row"] = cells["state"] + ", subgroup " + cells["subgroup"].astype(str)
     cells = cells.assign(column=cells["lane"], text=cells["invocation"], device=device_label)
     state_colours = dict(zip(cells["state"].unique(), cycle(["#CCE4F4", "#EEDD88", "#FFAABB"])))
+    notes = []
+    if not is_written.all():
+        notes.append(f"{np.count_nonzero(~is_written)} of {len(places)} places were never written")
     return charts.frame(
         lane_grid(cells, state_colours, names),
         cells,
         "Each box is an invocation, and each row a subgroup",
+        *notes,
         width=26 * cells["lane"].nunique(),
         height=16 * cells["row"].nunique(),
     )

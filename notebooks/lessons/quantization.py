@@ -18,6 +18,7 @@ DISTRIBUTIONS = ["normal", "heavy tails", "outliers"]
 
 _WIDTH = 256  # of the square matrices on which a format's error is computed
 _OPERANDS = {1e-5: "f32", 2e-3: "f16", 3e-2: "int8"}  # by the tolerance that vklab holds a kernel to
+_OUTLIER_FACTOR = 2  # a peer's time this far over our slowest would press all others flat, so it is given in words
 _LOSS_TITLE = "quantization error of the layer's output"
 
 
@@ -144,8 +145,11 @@ def trade_off(table: pd.DataFrame, batch: int) -> Iterator[Part]:
         f"are clearly faster than the more exact ones on it: {listing(front['weights'].tolist())}."
     )
     note = "lower and further left is better; one format's points share a vertical; f32 is only in the table"
-    chart = _trade_off_chart(ours, peers, front)
+    is_outlier = peers["time_us"] > _OUTLIER_FACTOR * ours["time_us"].max()
+    chart = _trade_off_chart(ours, peers[~is_outlier], front)
     yield charts.frame(chart, table, f"Time against error at batch {tokens}", note, width=640)
+    for row in peers[is_outlier].itertuples():
+        yield f"Far above the chart: `{row.kernel}` takes {row.time_us:,.0f} µs in `{row.weights}`."
     yield _trade_off_table(ours, peers)
 
 
@@ -165,6 +169,7 @@ def _trade_off_chart(ours: pd.DataFrame, peers: pd.DataFrame, front: pd.DataFram
 
 
 def _trade_off_table(ours: pd.DataFrame, peers: pd.DataFrame) -> pd.DataFrame:
+    best = ours.sort_values("time_us").iloc[0]
     f16 = rows_by("weights", ours).get("f16")
     peer_rows = rows_by("weights", peers)
     lines = []
@@ -175,6 +180,7 @@ def _trade_off_table(ours: pd.DataFrame, peers: pd.DataFrame) -> pd.DataFrame:
             "kernel": row["kernel"],
             TIME_TITLE: f"{row['time_us']:,.1f}",
             "GB/s": row["gb_per_s"],
+            f"against {best['weights']}": "" if row["weights"] == best["weights"] else against(row, best),
         }
         if f16 is not None:
             line["against f16"] = "" if row["weights"] == "f16" else against(row, f16)

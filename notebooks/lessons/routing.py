@@ -17,7 +17,7 @@ import vklab
 from lessons.drawing import GREY, GRID, LOG_SCALE, TIME_TITLE, Part, colours, side_by_side, tooltips
 from lessons.rungs import uniform_ids
 from lessons.switch import DATA
-from lessons.verdicts import NOISE, against, layer_of, right_rows, rows_by
+from lessons.verdicts import against, layer_of, right_rows, rows_by
 from vklab.ui import charts
 
 TRACE = DATA / "routing-granite-1b.npy"  # vklab's scripts/record_routing.py says how it was made
@@ -182,12 +182,16 @@ def replayed(table: pd.DataFrame) -> Iterator[Part]:
     one_token_us = rows.loc[rows["tokens"] == 1, "time_us"]
     drift = one_token_us.max() / one_token_us.min() - 1
     if drift > _MOST_DRIFT:
-        yield f"One token is the same work under any routing, yet those times differ by {drift:.0%}. Measure again."
+        yield (
+            f"**No verdict:** one token is the same work under any routing, yet those times differ by {drift:.0%}. "
+            "The machine was too busy; measure again."
+        )
+        return
     lines = []
     for tokens, usual in uniform.items():
         line = {"tokens": tokens, "kernel": usual["variant"], "uniform (µs)": f"{usual['time_us']:,.1f}"}
         for _, row in rows[(rows["tokens"] == tokens) & (rows["routing"] != "uniform")].iterrows():
-            line[row["routing"]] = NOISE if drift > _MOST_DRIFT else against(row, usual)
+            line[row["routing"]] = against(row, usual)
         lines.append(line)
     yield pd.DataFrame(lines)
 

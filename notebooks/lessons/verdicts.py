@@ -85,8 +85,6 @@ def fastest(table: pd.DataFrame, by: str = "variant") -> str:
         if doubt and doubt != TIE:
             return f"the fastest is {doubt}"
     tied = [name for name, doubt in doubts.items() if doubt == TIE]
-    if len(tied) >= 4:
-        return f"{len(tied) + 1} of them tie for the fastest"
     if tied:
         return f"{listing([best[by], *tied])} tie for the fastest"
     return f"**`{best[by]}`** is the fastest"

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from lessons import cards, crossover, gathering, router
+from lessons.drawing import invocation_grid
 from lessons.gathering import trace_ballot
 
 import vklab
@@ -172,3 +173,12 @@ def test_the_question_about_spills_stands_beside_a_table_that_has_them(defined_i
     spills = table[table["engine"] == "vklab"].sort_values("subgroup")["spills"]
     assert spills.iloc[0] == 0 < spills.iloc[-1]
     assert not table.duplicated().any() and table.notna().all(axis=None)
+
+
+def test_places_that_no_invocation_wrote_are_counted_and_not_drawn(device):
+    places = np.array(device.empty((3, 4), np.uint32))
+    with pytest.raises(ValueError, match="no invocation has written"):
+        invocation_grid(places, "a device")
+    places[0] = 0
+    chart = invocation_grid(places, "a device").to_json()
+    assert "4294967295" not in chart and "2 of 3 places were never written" in chart

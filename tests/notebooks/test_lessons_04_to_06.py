@@ -1,5 +1,7 @@
 """The verdicts follow the data, and a wrong row is never ranked."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,3 +122,25 @@ def test_routings_that_differ_at_one_token_set_the_noise(recorded, words):
     assert "1.25× slower" in words(routing.replayed(table))
     table.loc[(table["routing"] == "zipf") & (table["tokens"] == 1), "time_us"] = 150
     assert "slower" not in words(routing.replayed(table))
+
+
+@pytest.mark.parametrize("batch", [0, 1, 2])
+def test_the_formats_that_tie_are_named_and_the_table_agrees(recorded, batch):
+    sentence, *_, table = quantization.trade_off(recorded("formats"), batch)
+    named = re.findall(r"`(\w+)`", sentence.partition("for the fastest")[0])
+    verdicts = table.set_index("format")[f"against {named[0]}"]
+    assert len(named) > 1 and set(verdicts.index[verdicts == "a tie"]) == set(named[1:])
+
+
+def test_an_outlier_is_given_in_words_and_does_not_flatten_the_chart(recorded):
+    _, chart, outlier, _ = quantization.trade_off(recorded("formats"), 0)
+    times_us = [point["time_us"] for data in chart.to_dict()["datasets"].values() for point in data]
+    assert max(times_us) < 3 * min(times_us)
+    assert "ggml" in outlier and "544 µs" in outlier and "bf16" in outlier
+
+
+def test_a_busy_replay_gives_one_sentence_in_place_of_a_table(recorded):
+    table = recorded("real_routing")
+    table.loc[table["routing"] == "zipf", "time_us"] *= 2
+    parts = list(routing.replayed(table))
+    assert all(isinstance(part, str) for part in parts) and "No verdict" in parts[-1]

@@ -113,3 +113,14 @@ def test_without_a_device_a_live_cell_says_so_in_one_line():
     lesson.device = None
     (line,) = lesson.live(lambda device: [1 / 0]).parts
     assert "needs a Vulkan device" in line
+
+
+def test_a_point_that_could_not_run_adds_no_empty_label(device, words):
+    lesson = Lesson(device)
+
+    @lesson.experiment
+    def with_a_gap(device):
+        return pd.DataFrame({"status": ["unsupported", "ok"], "device": ["", device.capabilities.label]})
+
+    text = words(lesson.show(lambda table: [], with_a_gap).parts)
+    assert text.count("Figures:") == 1 and device.capabilities.label in text
