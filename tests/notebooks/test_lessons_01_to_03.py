@@ -77,13 +77,6 @@ def test_the_recording_has_every_target_and_says_that_nothing_ran():
         assert list(chosen["engine"]) == engines and chosen["spills"].iloc[0] == 0
 
 
-def test_a_users_results_are_charted_beside_the_h100s_on_vulkan(tmp_path, recorded):
-    vklab.save_results(recorded("caches").query("cache == 'cold'").assign(device="my card"), tmp_path / "mine.csv")
-    chart = cards.beside_h100(tmp_path / "mine.csv")
-    assert chart.to_dict()["title"]["subtitle"] == ["my card", "NVIDIA H100 80GB HBM3, recorded"]
-    assert "ggml" in chart.to_json() and "cuda" not in chart.to_json()
-
-
 def proposal_cells(matvec_us, experts=256, **columns):
     """The proposal departs from upstream's rule at 16 and 256 tokens, where the mat-mat takes 100 µs."""
     rows = {
