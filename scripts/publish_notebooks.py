@@ -13,59 +13,68 @@ from pathlib import Path
 import nbclient
 import nbformat
 import vl_convert
+from nbformat import NotebookNode
+from nbformat.v4 import new_output
 from PIL import Image
 
 from vklab.paths import NOTEBOOKS
 
 PLAYGROUND_PICTURE = NOTEBOOKS.parent / "docs/images/playground.png"
-SCALE = 1.5
+PIXEL_RATIO = 1.5  # a picture has this many pixels for each that it takes on the page
 
 
-def picture(png: bytes, scale: float) -> nbformat.NotebookNode:
+def picture(png: bytes) -> NotebookNode:
     """JupyterLab shows no SVG in a notebook that it does not trust yet. 64 colours make a PNG four times smaller."""
-    image, small = Image.open(io.BytesIO(png)).convert("RGB"), io.BytesIO()
+    image = Image.open(io.BytesIO(png)).convert("RGB")
+    small = io.BytesIO()
     image.quantize(64, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
-    size = {"image/png": {"width": round(image.width / scale)}}
-    return nbformat.v4.new_output(
-        "display_data", {"image/png": base64.b64encode(small.getvalue()).decode()}, metadata=size
-    )
+    data = {"image/png": base64.b64encode(small.getvalue()).decode()}
+    return new_output("display_data", data, metadata={"image/png": {"width": round(image.width / PIXEL_RATIO)}})
 
 
-def stored(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
-    """Without progress bars and logs."""
-    kept = []
+def stored(outputs: list[NotebookNode]) -> list[NotebookNode]:
+    """What to keep of a cell's outputs: its figures and what it printed, without progress bars and logs."""
+    kept: list[NotebookNode] = []
     for output in outputs:
         data = output.get("data", {})
         if "image/svg+xml" in data:
-            kept.append(picture(vl_convert.svg_to_png(data["image/svg+xml"], SCALE), SCALE))
+            kept.append(picture(vl_convert.svg_to_png(data["image/svg+xml"], PIXEL_RATIO)))
         elif data:
-            kept.append(nbformat.v4.new_output("display_data", data))
+            kept.append(new_output("display_data", data))
         elif output.get("name") == "stdout":
-            before = kept.pop().text if kept and kept[-1].output_type == "stream" else ""
-            kept.append(nbformat.v4.new_output("stream", text=before + output.text))
+            if kept and kept[-1].output_type == "stream":
+                kept[-1].text += output.text
+            else:
+                kept.append(new_output("stream", text=output.text))
     for output in kept:
         if output.output_type == "stream":
-            output.text = re.sub(r"\r.*\r", "", output.text)
+            output.text = re.sub(r"\r.*\r", "", output.text)  # a progress bar, which has erased itself
     return [output for output in kept if output.get("text") != ""]
 
 
 def publish(path: Path) -> None:
-    """No cell keeps a count of its runs: by those, `vklab lab` knows a copy that a user has run."""
     notebook = nbformat.read(path, 4)
-    metadata = notebook.metadata.copy()
+    metadata = notebook.metadata.copy()  # running the notebook adds this machine's versions and the widgets' state
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     if path.stem == "00_playground":
-        cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes(), SCALE)]
+        cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes())]
     else:
-        options = {"record_timing": False, "resources": {"metadata": {"path": path.parent}}}
-        nbclient.NotebookClient(notebook, **options).execute(env=os.environ | {"VKLAB_PUBLISH": "1"})
+        client = nbclient.NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}})
+        client.execute(env=os.environ | {"VKLAB_PUBLISH": "1"})
         for cell in cells:
-            cell.update(outputs=stored(cell.outputs), execution_count=None)
+            cell.outputs = stored(cell.outputs)
+            cell.execution_count = None  # `vklab lab` takes a notebook with a count for one that its user has run
     notebook.metadata = metadata
-    path.write_text(nbformat.writes(notebook).replace(f"{Path.home()}/", "~/") + "\n", encoding="utf-8")
+    text = nbformat.writes(notebook).replace(f"{Path.home()}/", "~/")
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    paths = [Path(name) for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb"))
+    for path in paths:
+        publish(path)
+        print(f"{path.name}: {path.stat().st_size // 1000} kB", flush=True)
 
 
 if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:] or sorted(NOTEBOOKS.glob("*.ipynb"))):
-        publish(path)
-        print(f"{path.name}: {path.stat().st_size // 1000} kB", flush=True)
+    main()

@@ -19,10 +19,11 @@ import numpy as np
 
 def record(model_name: str, text: str, tokens: int) -> np.ndarray:
     """The model reads the text as it is, with no chat template, in float32. Each token's best expert comes first."""
-    import torch
+    import torch  # here, so that --help works without them
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    if not (top_k := getattr(AutoConfig.from_pretrained(model_name), "num_experts_per_tok", None)):
+    top_k = getattr(AutoConfig.from_pretrained(model_name), "num_experts_per_tok", None)
+    if not top_k:
         raise ValueError(f"{model_name} is not a Mixture-of-Experts model: its config has no num_experts_per_tok")
     token_ids = AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt").input_ids[:, :tokens]
     if token_ids.shape[1] < tokens:
@@ -32,7 +33,9 @@ def record(model_name: str, text: str, tokens: int) -> np.ndarray:
     layers = []
 
     def keep_ids(router: torch.nn.Module, inputs: tuple, outputs: tuple) -> None:
-        layers.extend(each.numpy() for each in outputs if each.dtype == torch.int64 and each.shape == (tokens, top_k))
+        for output in outputs:  # a router also returns logits and weights, in an order that differs between models
+            if output.dtype == torch.int64 and output.shape == (tokens, top_k):
+                layers.append(output.numpy())
 
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
