@@ -7,8 +7,6 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from vklab.bench.child import Trace
-from vklab.bench.report import Report
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS
 from vklab.paths import NOTEBOOKS
@@ -158,7 +156,7 @@ def test_a_time_below_the_floor_is_never_called_faster(over_floor, has_verdict):
     ours = Row(op="layer", status=Status.OK, time_us=100, median_us=100, spread=0.01, over_floor=10)
     ours = replace(ours, experts=4, top_k=2, d_model=64, d_ff=64, weights="f32", tokens=1)
     mine = replace(ours, time_us=30, median_us=30, over_floor=over_floor)
-    checks = {"any": CaseResult("mul_mat_id", "any", "mine", "pass", report=Report(Trace(), True))}
-    text = magics.render(Review("here", ("naive", "mine"), checks, [ours.columns(), mine.columns()]))["text/plain"]
+    checks = {"any": CaseResult("mul_mat_id", "any", "mine", "pass")}
+    text = magics.render(Review("here", ("naive", "mine"), checks, [ours, mine]))["text/plain"]
     assert ("0.30×" in text) == has_verdict
     assert ("below the floor" in text) != has_verdict

@@ -142,7 +142,7 @@ def test_the_main_file_comes_first_and_a_router_owns_no_product():
 )
 def test_a_file_beside_the_main_one_is_checked_and_timed(device, file, right, wrong):
     add_shader("mine", file, read_shader(file))
-    assert [row["status"] for row in review(USER_SHADERS["mine"], device=device).timings] == ["ok", "ok"]
+    assert [row.status for row in review(USER_SHADERS["mine"], device=device).timings] == ["ok", "ok"]
     add_shader("mine", file, read_shader(file).replace(right, wrong))
     outcome = review(USER_SHADERS["mine"], device=device)
     assert outcome.checks[ORDINARY].mismatch.wrong.any() and not outcome.timings

@@ -1,6 +1,7 @@
 """`vklab check`: the hard inputs, as a grid of passes and failures."""
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from tqdm import tqdm
 
 from vklab.cli.options import GGML, MANY, add_command, add_own_shader, given, own_shader
 from vklab.gpu.adapters import adapters, has_validation_layer
-from vklab.gpu.device import open_device
+from vklab.gpu.device import Device, open_device
 from vklab.kernels.lanes import choose_lanes
 from vklab.kernels.names import ROUTERS, VARIANTS, find
-from vklab.llamacpp.engine import find_ggml
+from vklab.kernels.variant import BaseVariant
+from vklab.llamacpp.engine import Ggml, find_ggml
+from vklab.workbench.battery import CaseResult
 from vklab.workbench.battery.in_engine import run_in_engine
 from vklab.workbench.battery.trial import SMALL
 from vklab.workbench.check import run_battery
@@ -33,44 +36,70 @@ def add_parser(subparsers: Any) -> None:
     add_own_shader(parser)
 
 
-def format_grid(table: pd.DataFrame) -> str:
-    parts = []
-    for op, rows in table.groupby("op", sort=False):
-        marks = rows.assign(status=rows["status"].map(_MARKS)).pivot(index="case", columns="variant", values="status")
-        marks = marks.loc[rows["case"].unique(), rows["variant"].unique()].fillna("")
-        parts.append(marks.rename_axis(index=None, columns=str(op)).to_string())
-    reasons = []
-    for (variant, status, reason), rows in table.groupby(["variant", "status", "reason"], sort=False):
-        cases = "every case" if len(rows) == (table["variant"] == variant).sum() else "; ".join(rows["case"])
-        if status != "pass":
-            reasons.append(f"{_MARKS[str(status)]} {variant} ({cases}): {reason}")
-    counts = table["status"].value_counts()
-    total = ", ".join(f"{counts.get(status, 0)} {status}" for status in _MARKS)
-    return "\n\n".join(filter(None, [*parts, "\n".join(reasons), total]))
-
-
 def run(arguments: argparse.Namespace) -> int:
     asked = [find("--variant", name) for name in dict.fromkeys(arguments.variant or [])]
-    asked += filter(None, [own_shader(arguments)])
-    engines = [find_ggml(each) for each in arguments.engine or []]
-    if engines and (asked or arguments.subgroup_size):
+    own = own_shader(arguments)
+    if own:
+        asked.append(own)
+    builds = [find_ggml(each) for each in arguments.engine or []]
+    if builds and (asked or arguments.subgroup_size):
         raise ValueError("ggml chooses its own kernels: --engine takes no variant, shader or subgroup size")
     adapters()  # a missing driver is the first thing to tell
     device = open_device(arguments.device, validate=has_validation_layer())
-    lanes = choose_lanes(device.capabilities, arguments.subgroup_size)
-    validation = "on" if device.validate else "OFF, as the layer is not installed"
-    subgroup = f"; subgroup {lanes.size}, {lanes.mode}" * (not engines)
-    if not engines or any(engine.backend == "vulkan" for engine in engines):
-        print(f"{device.capabilities.label}{subgroup}; validation {validation}\n", flush=True)
-    rows = run_battery(
-        device, asked or [*ROUTERS.values(), *VARIANTS.values()], arguments.subgroup_size, arguments.weights
-    )
-    if engines:
-        for engine in (each for each in engines if each.variables()):
-            print(f"{engine.label} runs with {' '.join(engine.variables())}")
-        spec = replace(SMALL, **given(arguments, ("weights",)))
-        rows = (row for engine in engines for row in run_in_engine(engine, device, spec))
-    table = pd.DataFrame(each.columns() for each in tqdm(rows, unit=" cases", leave=False, disable=None))
-    print(format_grid(table))
+    results = _check_ggml(builds, device, arguments) if builds else _check_ours(asked, device, arguments)
+    table = pd.DataFrame(result.columns() for result in tqdm(results, unit=" cases", leave=False, disable=None))
+    print(_format_grid(table))
+
+    has_failure = (table["status"] == "fail").any()
     passed = set(table["variant"][table["status"] == "pass"])
-    return int((table["status"] == "fail").any() or not passed or not passed >= {each.name for each in asked})
+    all_asked_ran = all(variant.name in passed for variant in asked)
+    return 0 if passed and all_asked_ran and not has_failure else 1
+
+
+def _check_ours(asked: list[BaseVariant], device: Device, arguments: argparse.Namespace) -> Iterator[CaseResult]:
+    lanes = choose_lanes(device.capabilities, arguments.subgroup_size)
+    print(f"{device.capabilities.label}; subgroup {lanes.size}, {lanes.mode}; {_validation(device)}\n", flush=True)
+    variants = asked or [*ROUTERS.values(), *VARIANTS.values()]
+    return run_battery(device, variants, arguments.subgroup_size, arguments.weights)
+
+
+def _check_ggml(builds: list[Ggml], device: Device, arguments: argparse.Namespace) -> Iterator[CaseResult]:
+    if any(build.backend == "vulkan" for build in builds):
+        print(f"{device.capabilities.label}; {_validation(device)}\n", flush=True)
+    for build in builds:
+        if build.variables():
+            print(f"{build.label} runs with {' '.join(build.variables())}")
+    spec = replace(SMALL, **given(arguments, ("weights",)))
+    return (result for build in builds for result in run_in_engine(build, device, spec))
+
+
+def _validation(device: Device) -> str:
+    return "validation on" if device.validate else "validation OFF, as the layer is not installed"
+
+
+def _format_grid(table: pd.DataFrame) -> str:
+    """A grid for each op, the reasons, and the totals."""
+    parts = [_marks(str(op), rows) for op, rows in table.groupby("op", sort=False)]
+    reasons = _reasons(table)
+    if reasons:
+        parts.append("\n".join(reasons))
+    counts = table["status"].value_counts()
+    parts.append(", ".join(f"{counts.get(status, 0)} {status}" for status in _MARKS))
+    return "\n\n".join(parts)
+
+
+def _marks(op: str, rows: pd.DataFrame) -> str:
+    marks = rows.assign(mark=rows["status"].map(_MARKS)).pivot(index="case", columns="variant", values="mark")
+    in_order_of_running = marks.loc[rows["case"].unique(), rows["variant"].unique()]
+    return in_order_of_running.fillna("").rename_axis(index=None, columns=op).to_string()
+
+
+def _reasons(table: pd.DataFrame) -> list[str]:
+    """One line for the cases that a variant did not pass for the same reason."""
+    cases_of = table["variant"].value_counts()
+    not_passed = table[table["status"] != "pass"]
+    lines = []
+    for (variant, status, reason), rows in not_passed.groupby(["variant", "status", "reason"], sort=False):
+        cases = "every case" if len(rows) == cases_of[str(variant)] else "; ".join(rows["case"])
+        lines.append(f"{_MARKS[str(status)]} {variant} ({cases}): {reason}")
+    return lines

@@ -9,11 +9,12 @@ from vklab.bench.point import Point
 from vklab.bench.sizes import method_for
 from vklab.cli.options import SHAPE, given, own_shader
 from vklab.errors import Unsupported
-from vklab.gpu.adapters import has_validation_layer
+from vklab.gpu.adapters import adapters, has_validation_layer
 from vklab.gpu.device import Device, open_device
 from vklab.kernels.names import find
 from vklab.kernels.plan import Policy
 from vklab.kernels.tuned import tuned_plan
+from vklab.kernels.variant import BaseVariant
 from vklab.llamacpp.engine import find_ggml
 from vklab.models import find_spec
 from vklab.moe.formats import GGML_FORMATS
@@ -21,67 +22,103 @@ from vklab.moe.spec import MoESpec
 from vklab.workbench.edits import spec_for
 from vklab.workbench.options import time_limit_s
 
-
-def growing(point: Point) -> list[Point]:
-    """First the widths grow at one token, then the batch."""
-    spec, block = point.spec, max(64, *(GGML_FORMATS[name].block for name in point.spec.formats))
-
-    def narrowed(width: int, shift: int) -> int:
-        return min(width, max(block, (width >> shift) // block * block)) if shift else width
-
-    widths = dict.fromkeys((narrowed(spec.d_model, shift), narrowed(spec.d_ff, shift)) for shift in range(4, -1, -1))
-    steps = [replace(point, spec=replace(spec, d_model=d_model, d_ff=d_ff), tokens=1) for d_model, d_ff in widths]
-    batches = dict.fromkeys(min(4**power, point.tokens) for power in range(1, point.tokens.bit_length() + 1))
-    return steps + [replace(point, tokens=tokens) for tokens in batches if tokens > 1]
+_WIDTH_DIVISORS = (16, 8, 4, 2)
+_BATCH_GROWTH = 4
 
 
 def run_triage(arguments: argparse.Namespace) -> int:
-    own, asked = own_shader(arguments), find("--variant", arguments.variant)
+    own = own_shader(arguments)
+    asked = find("--variant", arguments.variant)
     if own and asked and own.op == asked.op:
         raise ValueError("--shader takes the place of --variant")
-    spec = replace(spec_for(own, find_spec(arguments.preset or "granite-1b")), **given(arguments, SHAPE))
-    if arguments.engine:
-        if own or asked or arguments.subgroup_size:
-            raise ValueError("ggml chooses its own kernels: --engine takes no variant, shader or subgroup size")
-        return _triage_ggml(arguments, spec)
-    first_values = {name: values[0] for name, values in arguments.tunable or []}
-    policy = Policy(subgroup_size=arguments.subgroup_size).using(asked)
-    policy = replace(
-        policy.using(own) if own else policy,
-        tunables=dict.fromkeys(("gate_up", "down"), first_values) if first_values else {},
-    )
+    spec = spec_for(own, find_spec(arguments.preset or "granite-1b"))
+    spec = replace(spec, **given(arguments, SHAPE))
+    variants = [each for each in (asked, own) if each]
+    if not arguments.engine:
+        return _triage_ours(arguments, spec, variants)
+    if variants or arguments.subgroup_size:
+        raise ValueError("ggml chooses its own kernels: --engine takes no variant, shader or subgroup size")
+    return _triage_ggml(arguments, spec)
+
+
+def _triage_ours(arguments: argparse.Namespace, spec: MoESpec, variants: list[BaseVariant]) -> int:
+    policy = Policy(subgroup_size=arguments.subgroup_size)
+    for variant in variants:
+        policy = policy.using(variant)
+    if arguments.tunable:
+        first_values = {name: values[0] for name, values in arguments.tunable}
+        policy = replace(policy, tunables={"gate_up": first_values, "down": first_values})
     engine = OwnEngine(in_child=True, time_limit_s=time_limit_s(arguments))
     goal = Point(spec, engine=engine, policy=policy, **given(arguments, ("tokens",)))
-    device = open_device(open_device(arguments.device), validate=has_validation_layer())
+    device = _open(arguments, validate=True)
     try:
-        plan = tuned_plan(spec, goal.tokens, device, policy)  # the small steps run the same variant
+        plan = tuned_plan(spec, goal.tokens, device, policy)
     except Unsupported as error:
         print(f"cannot run: {error}")
         return 1
     print(f"{device.capabilities.label}; subgroup {plan.lanes.size}, {plan.lanes.mode}")
-    print(f"{plan.variant} and {plan.router} on {spec.experts} experts, top {spec.top_k}, {spec.weights}")
-    return _grow(replace(goal, policy=replace(policy, variant=plan.down.variant)), device)
+    print(f"{plan.variant} and {plan.router} on {_describe(spec)}")
+    same_variant = policy.using(plan.down.variant)  # for the small steps, whose own plans might choose another
+    return _grow(replace(goal, policy=same_variant), device, skips_unsupported=False)
 
 
 def _triage_ggml(arguments: argparse.Namespace, spec: MoESpec) -> int:
     ggml = find_ggml(arguments.engine)
-    ggml = ggml if arguments.time_limit is None else replace(ggml, time_limit_s=time_limit_s(arguments))
-    device = open_device(open_device(arguments.device), validate=has_validation_layer() and ggml.backend == "vulkan")
-    print(f"{device.capabilities.label}\n" * (ggml.backend == "vulkan"), end="")
-    print(f"{ggml.label} on {spec.experts} experts, top {spec.top_k}, {spec.weights}", *ggml.variables(), sep="; ")
-    return _grow(Point(spec, engine=ggml, **given(arguments, ("tokens",))), device)
+    if arguments.time_limit is not None:
+        ggml = replace(ggml, time_limit_s=time_limit_s(arguments))
+    is_on_vulkan = ggml.backend == "vulkan"
+    device = _open(arguments, validate=is_on_vulkan)
+    if is_on_vulkan:
+        print(device.capabilities.label)
+    print(f"{ggml.label} on {_describe(spec)}", *ggml.variables(), sep="; ")
+    goal = Point(spec, engine=ggml, **given(arguments, ("tokens",)))
+    return _grow(goal, device, skips_unsupported=True)  # an edited shader of ggml's may run only at a later size
 
 
-def _grow(goal: Point, device: Device) -> int:
+def _open(arguments: argparse.Namespace, validate: bool) -> Device:
+    adapters()  # a missing driver is the first thing to tell
+    return open_device(arguments.device, validate=validate and has_validation_layer())
+
+
+def _describe(spec: MoESpec) -> str:
+    return f"{spec.experts} experts, top {spec.top_k}, {spec.weights}"
+
+
+def _grow(goal: Point, device: Device, skips_unsupported: bool) -> int:
+    """Run each step on the way to `goal` once, up to the first fault. Returns the exit code."""
+    points = growing(goal)
     with Bench(device, method_for(device.capabilities, "once")) as bench:
-        for point in (points := growing(goal)):
+        for point in points:
             print(f"{point.spec.d_model:>6} × {point.spec.d_ff:<6} batch {point.tokens:<7}", end="", flush=True)
-            (result,) = bench.measure([point])
-            if result.row["status"] == "ok":
-                print(f"right; {result.report.times if result.report else result.row['variant']}")
+            (row,) = bench.measure([point])
+            if row.is_ok:
+                print(f"right; {row.phase_times or row.variant}")
                 continue
-            print("FAULT\n\n" if result.faulty else "cannot run: ", result.row["reason"], sep="")
-            if result.faulty or point is points[-1] or point.engine_name == "vklab":  # ggml's edit may run only later
+            if row.is_faulty:
+                print(f"FAULT\n\n{row.reason}")
+                return 1
+            print(f"cannot run: {row.reason}")
+            if point is points[-1] or not skips_unsupported:
                 return 1
     print(f"No fault. Validation: {'no messages' if device.validate else 'off'}.")
     return 0
+
+
+def growing(goal: Point) -> list[Point]:
+    """The steps to `goal`: first the widths grow at one token, then the batch."""
+    spec = goal.spec
+    block = max(64, *(GGML_FORMATS[name].block for name in spec.formats))
+
+    def narrowed(width: int, divisor: int) -> int:
+        whole_blocks = width // divisor // block * block
+        return min(width, max(block, whole_blocks))
+
+    widths = [(narrowed(spec.d_model, divisor), narrowed(spec.d_ff, divisor)) for divisor in _WIDTH_DIVISORS]
+    widths.append((spec.d_model, spec.d_ff))
+    specs = [replace(spec, d_model=d_model, d_ff=d_ff) for d_model, d_ff in dict.fromkeys(widths)]
+    steps = [replace(goal, spec=each, tokens=1) for each in specs]
+    tokens = 1
+    while tokens < goal.tokens:
+        tokens = min(_BATCH_GROWTH * tokens, goal.tokens)
+        steps.append(replace(goal, tokens=tokens))
+    return steps

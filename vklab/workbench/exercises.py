@@ -17,7 +17,8 @@ class Exercise:
 
     @property
     def source(self) -> str:
-        return read_shader(read_start(self.start)[1]).replace(self.right, self.wrong)
+        _, file = read_start(self.start)
+        return read_shader(file).replace(self.right, self.wrong)
 
 
 EXERCISES = {

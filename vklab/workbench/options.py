@@ -13,17 +13,51 @@ from vklab.kernels.variant import TIME_LIMIT_S, BaseVariant
 from vklab.moe.accuracy import TOLERANCES
 from vklab.workbench.edits import edited_variant
 
+_GRID_EXAMPLE = '"rows / 64, tokens * top_k"'
+_GRID_FUNCTIONS = {"min": min, "max": max, "ceil": math.ceil}
+
 
 def add_shader_options(parser: Any) -> None:
     parser.add_argument("--from", dest="start", metavar="VARIANT[:FILE]", help="the file of ours that it replaces")
-    grid = 'or, from scratch: its workgroup counts, which are rounded up, such as "rows / 64, tokens * top_k"'
-    parser.add_argument("--grid", metavar="X[,Y[,Z]]", help=grid)
-    tunable = "values for a specialization constant, the default first; may be repeated"
-    parser.add_argument("--tunable", metavar="NAME=A[,B…]", type=_tunable, action="append", help=tunable)
+    parser.add_argument(
+        "--grid",
+        metavar="X[,Y[,Z]]",
+        help=f"or, from scratch: its workgroup counts, which are rounded up, such as {_GRID_EXAMPLE}",
+    )
+    parser.add_argument(
+        "--tunable",
+        metavar="NAME=A[,B…]",
+        type=_tunable,
+        action="append",
+        help="values for a specialization constant, the default first; may be repeated",
+    )
     parser.add_argument("--layout", choices=LAYOUTS, help="with --grid: what Weights holds (default: gguf)")
     parser.add_argument("--operands", choices=TOLERANCES, help="with --grid: what it multiplies (default: f32)")
-    limit = f"for each phase in the child process (default: {TIME_LIMIT_S:g})"
-    parser.add_argument("--time-limit", metavar="SECONDS", type=float, help=limit)
+    parser.add_argument(
+        "--time-limit",
+        metavar="SECONDS",
+        type=float,
+        help=f"for each phase in the child process (default: {TIME_LIMIT_S:g})",
+    )
+
+
+def shader_from(options: argparse.Namespace, name: str, glsl: FilePath) -> BaseVariant:
+    """The variant or router that these options make of the GLSL."""
+    if bool(options.start) == bool(options.grid):
+        raise ValueError(f"give either --from, such as --from naive, or --grid, such as --grid {_GRID_EXAMPLE}")
+    for_grid = {option: getattr(options, option) for option in ("layout", "operands") if getattr(options, option)}
+    if options.grid:
+        tunables = dict(options.tunable or [])
+        return Variant(name, glsl, _grid(options.grid), tunables, time_limit_s=time_limit_s(options), **for_grid)
+    if for_grid:
+        raise ValueError(f"--{next(iter(for_grid))} goes with --grid; with --from, the original decides")
+    return edited_variant(name, options.start, glsl, time_limit_s(options))
+
+
+def time_limit_s(options: argparse.Namespace) -> float:
+    if options.time_limit is None:
+        return TIME_LIMIT_S
+    return check_float("--time-limit", options.time_limit, above=0)
 
 
 def _tunable(text: str) -> tuple[str, list[float]]:
@@ -35,30 +69,15 @@ def _tunable(text: str) -> tuple[str, list[float]]:
 
 
 def _grid(formula: str) -> Callable[[Any], list[int]]:
+    """A `Variant`'s grid function. The formula is the user's own Python, as a lambda would be."""
+
     def grid(shape: Any) -> list[int]:
-        functions = {"__builtins__": {"min": min, "max": max, "ceil": math.ceil}}
         try:
-            counts = eval(formula.strip(), functions, vars(shape))  # the user's own arithmetic, as a lambda would be
-            return [math.ceil(count) for count in (counts if isinstance(counts, tuple) else [counts])]
+            counts = eval(formula.strip(), {"__builtins__": _GRID_FUNCTIONS}, vars(shape))
+            if not isinstance(counts, tuple):
+                counts = (counts,)
+            return [math.ceil(count) for count in counts]
         except Exception as error:
             raise ValueError(f"--grid {formula!r}: {error}. It may use {', '.join(vars(shape))}") from None
 
     return grid
-
-
-def time_limit_s(options: argparse.Namespace) -> float:
-    return TIME_LIMIT_S if options.time_limit is None else check_float("--time-limit", options.time_limit, above=0)
-
-
-def shader_from(options: argparse.Namespace, name: str, glsl: FilePath) -> BaseVariant:
-    if bool(options.start) == bool(options.grid):
-        raise ValueError(
-            'give either --from, such as --from naive, or --grid, such as --grid "rows / 64, tokens * top_k"'
-        )
-    chosen = {option: value for option in ("layout", "operands") if (value := getattr(options, option))}
-    if options.grid:
-        tunables = dict(options.tunable or [])
-        return Variant(name, glsl, _grid(options.grid), tunables, time_limit_s=time_limit_s(options), **chosen)
-    if chosen:
-        raise ValueError(f"--{next(iter(chosen))} goes with --grid; with --from, the original decides")
-    return edited_variant(name, options.start, glsl, time_limit_s(options))

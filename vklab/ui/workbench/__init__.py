@@ -9,6 +9,7 @@ __all__ = ["add_shader", "check"]
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%load_ext`, with itself as `shell`."""
     from vklab.ui.workbench.magics import Workbench  # a script needs no IPython
 
     shell.register_magics(Workbench)

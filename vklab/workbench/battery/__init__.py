@@ -11,7 +11,7 @@ from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.guards import IndexCheckingDevice
 from vklab.kernels.variant import BaseVariant, UnusedEdit
 from vklab.workbench.battery import products, routers
-from vklab.workbench.battery.mismatch import Mismatch, find_mismatch
+from vklab.workbench.battery.mismatch import Mismatch
 from vklab.workbench.battery.trial import CASES, Case, Trial, WrongResult
 
 ORDINARY = "ordinary input"
@@ -69,12 +69,12 @@ def run_case(case: Case, trial: Trial) -> CaseResult:
     result = CaseResult(case.op, case.name, trial.variant.name, "pass")
     device = IndexCheckingDevice(trial.device)
     try:
-        result = replace(result, reason=case.run(replace(trial, device=device)) or "")
+        remark = case.run(replace(trial, device=device))
+        result = replace(result, reason=remark or "")
     except Unsupported as error:
         result = replace(result, status="unavailable", reason=str(error))
     except WrongResult as error:
-        mismatch = find_mismatch(trial.compared, trial.standard.tolerance)
-        result = replace(result, status="fail", reason=str(error), mismatch=mismatch)
+        result = replace(result, status="fail", reason=str(error), mismatch=error.mismatch)
     except DeviceError as error:  # the device may be lost, so its guards cannot be read
         return replace(result, status="fail", reason=str(error))
     stray_access = device.stray_index() or device.stray_write()

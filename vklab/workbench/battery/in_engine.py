@@ -1,8 +1,8 @@
-"""Those hard cases that ggml can be given, on any build and backend of it."""
+"""Those hard cases that another project's engine can be given."""
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,20 +20,30 @@ from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
 from vklab.workbench.battery import CaseResult
-from vklab.workbench.battery.trial import CASES, Trial, WrongResult
+from vklab.workbench.battery.trial import CASES, Case, Trial, WrongResult
 
 # The others fake a limit of the device, ask for a subgroup size, or test what only vklab promises.
-_TAKEN = (
-    "padding never wins", "bias changes only the choice", "logits that are not finite",
-    "k above the subgroup size", "every token to one expert", "ragged rows and columns",
-    "tiles one short full and one over", "one expert twice in a token", "sums beyond f16", "values beyond f16",
-    "biases and a weight on the input", "a layer with k above the subgroup size",
-)  # fmt: skip
+_CASES_FOR_ANY_ENGINE = (
+    "padding never wins",
+    "bias changes only the choice",
+    "logits that are not finite",
+    "k above the subgroup size",
+    "every token to one expert",
+    "ragged rows and columns",
+    "tiles one short full and one over",
+    "one expert twice in a token",
+    "sums beyond f16",
+    "values beyond f16",
+    "biases and a weight on the input",
+    "a layer with k above the subgroup size",
+)
 
 
 @dataclass(frozen=True)
 class _EngineTrial(Trial):
-    runner: Any = None
+    """The engine chooses its own kernels, so there is no variant."""
+
+    runner: Runner = field(kw_only=True)
 
     @property
     def standard(self) -> Standard:
@@ -43,41 +53,46 @@ class _EngineTrial(Trial):
         return wanted
 
     def product(self, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
-        (experts, rows, cols), table = w.shape, np.asarray(ids, np.int32)
-        spec = MoESpec(experts, table.shape[1], cols, rows, w.format, down_weights="f32")
-        inputs = x.astype(np.float32), table[None]
-        return self._run(
-            replace(random_weights(spec), gate=w), inputs, op="mul_mat_id", shared_input=x.ndim == 2
-        ).values
+        experts, rows, cols = w.shape
+        ids = np.asarray(ids, np.int32)
+        spec = MoESpec(experts, ids.shape[1], cols, rows, w.format, down_weights="f32")
+        weights = replace(random_weights(spec), gate=w)  # an engine takes the op's matrices from a layer's gate
+        inputs = x.astype(np.float32), ids[None]
+        return self._run(weights, inputs, op="mul_mat_id", shared_input=x.ndim == 2).values
 
     def top_k(self, logits: np.ndarray, top_k: int, bias: Any, **gating: Any) -> tuple[np.ndarray, np.ndarray]:
         spec = MoESpec(logits.shape[1], top_k, 1, 1, selection_bias=bias is not None, **gating)
-        output = self._run(replace(random_weights(spec), selection_bias=bias), (logits,), op="topk_moe")
+        weights = replace(random_weights(spec), selection_bias=bias)
+        output = self._run(weights, (logits,), op="topk_moe")
         return np.asarray(output.ids), output.values
 
     def layer(self, weights: LayerWeights, x: np.ndarray) -> np.ndarray:
         return self._run(weights, (x,)).values
 
     def _run(self, weights: LayerWeights, inputs: Inputs, **settings: Any) -> Output:
-        runner: Runner = self.runner
-        runner.load(Workload(weights.spec, "uniform", 0, method_for(self.device.capabilities, "once"), weights))
-        program = runner.prepare(Point(weights.spec, len(inputs[0]), **settings))
-        program.feed(inputs)
-        program.run()
-        output = program.read()
-        runner.release()
+        method = method_for(self.device.capabilities, "once")
+        self.runner.load(Workload(weights.spec, "uniform", 0, method, weights))
+        prepared = self.runner.prepare(Point(weights.spec, len(inputs[0]), **settings))
+        prepared.feed(inputs)
+        prepared.run()
+        output = prepared.read()
+        self.runner.release()
         return output
 
 
 def run_in_engine(engine: Engine, device: Device, spec: MoESpec) -> Iterator[CaseResult]:
-    """Rows like those of `run_case`. After a crash, the next case gets a new process."""
+    """Most cases take their shape and format from `spec`. After a crash, the next case gets a new process."""
     with closing(engine.open(device, method_for(device.capabilities, "once"))) as runner:
-        for case in (each for each in CASES if each.name in _TAKEN):
-            status, reason = "pass", ""
-            try:
-                case.run(_EngineTrial(device, None, None, spec, runner=runner))
-            except Unsupported as error:
-                status, reason = "unavailable", str(error)
-            except (WrongResult, DeviceError, ChildError) as error:
-                status, reason = "fail", str(error)
-            yield CaseResult(case.op, case.name, engine.label, status, reason)
+        for case in CASES:
+            if case.name in _CASES_FOR_ANY_ENGINE:
+                yield _run_case(case, _EngineTrial(device, None, spec=spec, runner=runner), engine.label)
+
+
+def _run_case(case: Case, trial: _EngineTrial, label: str) -> CaseResult:
+    try:
+        case.run(trial)
+    except Unsupported as error:
+        return CaseResult(case.op, case.name, label, "unavailable", str(error))
+    except (WrongResult, DeviceError, ChildError) as error:
+        return CaseResult(case.op, case.name, label, "fail", str(error))
+    return CaseResult(case.op, case.name, label, "pass")

@@ -39,7 +39,7 @@ def _ranges(indices: np.ndarray, length: int) -> str:
     return ", ".join(texts)
 
 
-def differs(result: np.ndarray, expected: np.ndarray, tolerance: float) -> np.ndarray:
+def _differs(result: np.ndarray, expected: np.ndarray, tolerance: float) -> np.ndarray:
     """Flags the values that are off by more than `tolerance`, relative to themselves plus the typical value."""
     typical = np.sqrt(np.mean(np.square(expected)))
     return ~np.isclose(result, expected, rtol=tolerance, atol=tolerance * typical)
@@ -47,7 +47,7 @@ def differs(result: np.ndarray, expected: np.ndarray, tolerance: float) -> np.nd
 
 def find_mismatch(compared: Compared, tolerance: float) -> Mismatch | None:
     """None if the fault was not in these values."""
-    flags = {name: differs(result, expected, tolerance) for name, (result, expected) in compared.items()}
+    flags = {name: _differs(result, expected, tolerance) for name, (result, expected) in compared.items()}
     wrong = np.any(list(flags.values()), axis=0)
     if not wrong.any():
         return None

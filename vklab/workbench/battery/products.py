@@ -8,6 +8,7 @@ import numpy as np
 from vklab.errors import Unsupported
 from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.kernels.layer import MoELayer
+from vklab.kernels.layout import ceil_div
 from vklab.kernels.resident import matrix_bytes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
@@ -15,60 +16,71 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
+from vklab.workbench.battery.mismatch import find_mismatch
 from vklab.workbench.battery.trial import Trial, WrongResult, case, expect
 
 product_case = case("mul_mat_id")
+_LARGEST_SPREADS = {"f16": 1e4, "q4_1": 1e4, "q5_1": 1e4, "q8_0": 1e6}  # of normal weights that a format can hold
 
 
 def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> None:
-    trial.compared.update(value=(result, expected))
-    fault = judge(result, expected, trial.standard.tolerance).fault
-    expect(not fault, fault)
+    tolerance = trial.standard.tolerance
+    fault = judge(result, expected, tolerance).fault
+    if fault:
+        raise WrongResult(fault, find_mismatch({"value": (result, expected)}, tolerance))
 
 
 def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
+    """Run mul_mat_id, compare it with the reference, and return its result."""
     y = trial.product(w, x, ids)
     _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
     return y
 
 
 def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:
-    weights, x = random_weights(spec), trial.normal(tokens, spec.d_model)
+    """Run a layer with random weights, and compare it with the reference."""
+    weights = random_weights(spec)
+    x = trial.normal(tokens, spec.d_model)
     _expect_close(trial, trial.layer(weights, x), reference.layer(weights, x))
 
 
-def _small(trial: Trial, experts: int = 4, spread: float = 1) -> Quantized:
+def _small_weights(trial: Trial, experts: int = 4, spread: float = 1) -> Quantized:
+    """33 rows are one more than a whole number of strips."""
     return trial.weights((experts, 33, trial.spec.d_model), spread=spread)
 
 
 @product_case
 def every_token_to_one_expert(trial: Trial) -> None:
-    check_product(trial, _small(trial), trial.inputs(2100), np.full((2100, 2), 3))
+    check_product(trial, _small_weights(trial), trial.inputs(2100), np.full((2100, 2), 3))
 
 
 @product_case
 def ragged_rows_and_columns(trial: Trial) -> None:
     for wanted, width in [("f16", 1), ("f16", 33), ("q8_0", 96), ("mxfp4", 2880)]:
-        cols = width + -width % FORMATS[format := trial.format(wanted)].block
+        format = trial.format(wanted)
+        block = FORMATS[format].block
+        cols = ceil_div(width, block) * block
         ids = trial.rng.integers(3, size=(3, 1))
         check_product(trial, trial.weights((3, 33, cols), format), trial.normal(3, cols), ids)
 
 
 @product_case
 def tiles_one_short_full_and_one_over(trial: Trial) -> None:
+    """An expert for each load: none, and about each size of tile."""
     counts = [0] + [tile + offset for tile in (8, 16, 32, 64, 128) for offset in (-1, 0, 1)]
     ids = trial.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(-1, 2)
-    check_product(trial, _small(trial, len(counts)), trial.inputs(len(ids), 2), ids)
+    check_product(trial, _small_weights(trial, len(counts)), trial.inputs(len(ids), 2), ids)
 
 
 @product_case
 def one_expert_twice_in_a_token(trial: Trial) -> None:
-    check_product(trial, _small(trial), trial.inputs(9, 2), np.full((9, 2), 3))
+    check_product(trial, _small_weights(trial), trial.inputs(9, 2), np.full((9, 2), 3))
 
 
 @product_case
 def ids_out_of_range(trial: Trial) -> None:
-    w, x = _small(trial), trial.inputs(3)
+    w = _small_weights(trial)
+    x = trial.inputs(3)
     y = check_product(trial, w, x, [[0, -1], [-1, -1], [3, 1]])
     expect(not y[1].any() and not y[0, 1].any(), "an id of -1 did not give zeros")
     check_product(trial, w, x, np.full((3, 2), -1))
@@ -82,10 +94,13 @@ def ids_out_of_range(trial: Trial) -> None:
 
 @product_case
 def sums_beyond_f16(trial: Trial) -> None:
-    shape, format = (1, 33, 256), trial.format("f16")
+    """256 · 16 · 16 is 65,536, and the largest f16 is 65,504."""
+    shape = (1, 33, 256)
+    format = trial.format("f16")
     w = quantize(np.full(shape, 16), format) if FORMATS[format].can_encode else trial.weights(shape, format, 1000)
     y = check_product(trial, w, np.full((3, 256), 16), np.zeros((3, 1), int))
-    expect((y == 65536).all() or (w.dequantize() != 16).any(), f"256 · 16 · 16 gave {y.flat[0]}")
+    if (w.dequantize() == 16).all():
+        expect((y == 65536).all(), f"256 · 16 · 16 gave {y.flat[0]}")
 
 
 @product_case
@@ -94,10 +109,9 @@ def values_beyond_f16(trial: Trial) -> None:
     spike = trial.inputs(3)
     spike[1, 5] = 1e5
     for x in (spike, 1e-9 * trial.inputs(3), 1e20 * trial.inputs(3)):
-        check_product(trial, _small(trial), x, ids)
-    largest = {"f16": 1e4, "q4_1": 1e4, "q5_1": 1e4, "q8_0": 1e6}.get(trial.spec.weights, 5e4)  # that the format holds
-    for spread in (1e-5, largest):
-        check_product(trial, _small(trial, 3, spread), trial.inputs(3), ids)
+        check_product(trial, _small_weights(trial), x, ids)
+    for spread in (1e-5, _LARGEST_SPREADS.get(trial.spec.weights, 5e4)):
+        check_product(trial, _small_weights(trial, 3, spread), trial.inputs(3), ids)
 
 
 @product_case
@@ -133,12 +147,15 @@ def a_layer_with_k_above_the_subgroup_size(trial: Trial) -> None:
 
 @product_case
 def weights_past_a_limit(trial: Trial) -> None:
-    w, x, ids = _small(trial, 64), trial.inputs(3), np.full((3, 1), 63)
-    size = matrix_bytes(trial.variant.layout, w.format, *w.shape)
-    binding = size if trial.variant.binds_weights else size // 8
-    check_product(trial.claiming(max_binding_bytes=binding), w, x, ids)
+    """Weights that are reached by address may pass the binding range, but none may pass one allocation."""
+    w = _small_weights(trial, 64)
+    x = trial.inputs(3)
+    ids = np.full((3, 1), 63)
+    size_bytes = matrix_bytes(trial.variant.layout, w.format, *w.shape)
+    binding_bytes = size_bytes if trial.variant.binds_weights else size_bytes // 8
+    check_product(trial.claiming(max_binding_bytes=binding_bytes), w, x, ids)
     try:
-        check_product(trial.claiming(max_allocation_bytes=size - 1), w, x, ids)
+        check_product(trial.claiming(max_allocation_bytes=size_bytes - 1), w, x, ids)
     except Unsupported:
         return
     raise WrongResult("weights larger than one allocation were not refused")
@@ -148,7 +165,7 @@ def weights_past_a_limit(trial: Trial) -> None:
 def too_many_workgroups(trial: Trial) -> None:
     check_product(
         trial.claiming(max_workgroups=7, max_workgroups_yz=7),
-        _small(trial, 16),
+        _small_weights(trial, 16),
         trial.inputs(20),
         trial.rng.integers(16, size=(20, 2)),
     )
@@ -163,11 +180,12 @@ def narrow_and_wide_subgroups(trial: Trial) -> str:
     usual = choose_lanes(capabilities).size
     possible = possible_sizes(capabilities)
     native = capabilities.native_subgroup_sizes
-    tried, refusal = [], ""
+    tried = []
+    refusal = "the device has no other"
     for size in sorted({possible[0], possible[-1], native[0], native[-1]} - {usual}):
         ids = trial.rng.integers(4, size=(70, 2))
         try:
-            check_product(replace(trial, subgroup_size=size), _small(trial), trial.inputs(70), ids)
+            check_product(replace(trial, subgroup_size=size), _small_weights(trial), trial.inputs(70), ids)
         except Unsupported as error:
             refusal = str(error)
         else:

@@ -9,7 +9,8 @@ from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge_routing
 from vklab.moe.spec import GATINGS, MoESpec
-from vklab.workbench.battery.trial import Trial, case, expect
+from vklab.workbench.battery.mismatch import find_mismatch
+from vklab.workbench.battery.trial import Trial, WrongResult, case, expect
 
 router_case = case("topk_moe")
 
@@ -17,21 +18,25 @@ router_case = case("topk_moe")
 def check_router(
     trial: Trial, logits: Any, top_k: int, bias: Any = None, **gating: Any
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Run topk_moe, compare it with the reference, and return its ids and weights."""
     logits = np.asarray(logits, np.float32)
     bias = None if bias is None else np.asarray(bias, np.float32)
     ids, weights = trial.top_k(logits, top_k, bias, **gating)
     spec = MoESpec(logits.shape[1], top_k, 1, 1, **gating)
     right_ids, right_weights = reference.topk_moe(spec, logits, bias)
-    trial.compared.update(id=(ids, right_ids), weight=(weights, right_weights))
     fault = judge_routing(spec, logits, bias, ids, weights, trial.standard).fault
-    expect(not fault, fault)
-    if bias is None and trial.standard.exact:  # the ranking is then exact
-        expect((ids == right_ids).all(), "the ids are not best first, with ties to the lowest")
+    is_ranking_exact = bias is None and trial.standard.exact
+    if not fault and is_ranking_exact and (ids != right_ids).any():
+        fault = "the ids are not best first, with ties to the lowest"
+    if fault:
+        compared = {"id": (ids, right_ids), "weight": (weights, right_weights)}
+        raise WrongResult(fault, find_mismatch(compared, trial.standard.tolerance))
     return ids, weights
 
 
 @router_case
 def padding_never_wins(trial: Trial) -> None:
+    """With a bias of −2 every real score is negative, and so below a padding of 0."""
     for experts in (1, 96, 160):
         check_router(trial, trial.normal(5, experts), min(experts, 8), np.full(experts, -2), gating="sigmoid")
 
@@ -44,15 +49,21 @@ def bias_changes_only_the_choice(trial: Trial) -> None:
 
 @router_case
 def a_winner_for_each_token(trial: Trial) -> None:
+    """Each token has another clear winner, which shows lanes that mix up tokens, at every subgroup size."""
     logits = trial.normal(22, 40) + 9 * np.eye(22, 40, 7)
-    for size in [trial.subgroup_size] if trial.subgroup_size else possible_sizes(trial.device.capabilities):
+    sizes = [trial.subgroup_size] if trial.subgroup_size else possible_sizes(trial.device.capabilities)
+    for size in sizes:
         check_router(replace(trial, subgroup_size=size), logits, 3)
 
 
 @router_case
 def logits_that_are_not_finite(trial: Trial) -> None:
     logits = trial.normal(8, 12)
-    logits[1], logits[3], logits[5, 2:], logits[6, ::2], logits[7, [4, 9]] = np.nan, -np.inf, np.nan, -np.inf, np.inf
+    logits[1] = np.nan
+    logits[3] = -np.inf
+    logits[5, 2:] = np.nan
+    logits[6, ::2] = -np.inf
+    logits[7, [4, 9]] = np.inf
     check_router(trial, logits, 4)
     check_router(trial, logits, 4, renormalize=False)
     check_router(trial, logits, 4, [np.nan, -np.inf] * 5 + [0, np.inf], gating="sigmoid")
