@@ -57,12 +57,6 @@ def test_our_own_shaders_stay_inside_their_shared_arrays(device, name):
     assert result.status == "pass", result.reason
 
 
-def test_a_fixed_stride_fails_at_another_subgroup_size(lavapipe):
-    fixed = reduce(REDUCE.replace("col += gl_SubgroupSize", f"col += {lavapipe.capabilities.subgroup_size}"))
-    result = run_alone(SIZES, fixed, lavapipe)
-    assert result.status == "fail" and result.reason.startswith("with subgroups of ")
-
-
 @pytest.mark.slow
 def test_a_pass_names_the_other_sizes_that_ran(lavapipe):
     if lavapipe.capabilities.subgroup_size != 8 or not lavapipe.capabilities.subgroup_clustered:

@@ -118,7 +118,8 @@ class Battery:
         call = f"run_alone({result.case!r}, variant, device, {self._subgroup_size!r}, {self._weights!r})"
         script = save_script(self._device, [("variant", variant)], call)
         report = replace(report, fault=result.reason, to_reproduce=script)
-        return replace(result, report=report, reason=str(report))
+        reason = f"{report}\n  hint: {result.hint}" if result.hint else str(report)
+        return replace(result, report=report, reason=reason)
 
 
 def run_alone(

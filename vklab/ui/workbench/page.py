@@ -60,6 +60,8 @@ def _failure(result: CaseResult, report: Report) -> list[_Paragraph]:
     paragraphs = [_headline(f"✗ {summary}" if is_compile_error else f"✗ {result.case}: {summary}", FAIL)]
     if rest:
         paragraphs.append(_code(rest))
+    if result.hint:
+        paragraphs.append(_styled(f"Hint: {result.hint}", "font-weight:bold;margin-left:10px;max-width:50em"))
     if result.mismatch:
         paragraphs += [_code(str(result.mismatch)), _map(result.mismatch)]
     details = _code("\n".join(f"{label + ':':<14}{text}" for label, text in report.details().items()))

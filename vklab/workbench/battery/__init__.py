@@ -11,6 +11,7 @@ from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.guards import IndexCheckingDevice
 from vklab.kernels.variant import BaseVariant, UnusedEdit
 from vklab.workbench.battery import products, routers
+from vklab.workbench.battery.hints import TILE_OVERRUN
 from vklab.workbench.battery.mismatch import Mismatch
 from vklab.workbench.battery.trial import CASES, Case, Trial, WrongResult
 
@@ -25,6 +26,7 @@ class CaseResult:
     Attributes:
         status: "unavailable" if the case did not run.
         reason: Why it failed or did not run. After a pass, it may say what was tried.
+        hint: The mistake that a user's shader has made, if it is a known one.
         mismatch: Where the values were wrong, if they were.
         report: The phases and the validation layer's messages, if it ran in a child process.
         is_fatal: The shader did not compile, hung or crashed, so that further cases would only do the same.
@@ -35,6 +37,7 @@ class CaseResult:
     variant: str
     status: Literal["pass", "fail", "unavailable"]
     reason: str = ""
+    hint: str = ""
     mismatch: Mismatch | None = None
     report: Report | None = None
     is_fatal: bool = False
@@ -74,10 +77,16 @@ def run_case(case: Case, trial: Trial) -> CaseResult:
     except Unsupported as error:
         result = replace(result, status="unavailable", reason=str(error))
     except WrongResult as error:
-        result = replace(result, status="fail", reason=str(error), mismatch=error.mismatch)
+        result = replace(result, status="fail", reason=str(error), hint=error.hint, mismatch=error.mismatch)
     except DeviceError as error:  # the device may be lost, so its guards cannot be read
         return replace(result, status="fail", reason=str(error))
-    stray_access = device.stray_index() or device.stray_write()
-    if stray_access:  # this is the cause of any wrong values
-        return replace(result, status="fail", reason=stray_access)
-    return result
+    return _with_stray_accesses(result, device)
+
+
+def _with_stray_accesses(result: CaseResult, device: IndexCheckingDevice) -> CaseResult:
+    """A stray access fails the case, and is named in place of any wrong values, which follow from it."""
+    fault = device.stray_index() or device.stray_write()
+    if not fault:
+        return result
+    hint = TILE_OVERRUN if fault.endswith(" tile_pairs") else result.hint
+    return replace(result, status="fail", reason=fault, hint=hint)

@@ -16,6 +16,7 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized, quantize
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
+from vklab.workbench.battery.hints import gather_hint, product_hint
 from vklab.workbench.battery.mismatch import find_mismatch
 from vklab.workbench.battery.trial import Trial, WrongResult, case, expect
 
@@ -33,8 +34,21 @@ def _expect_close(trial: Trial, result: np.ndarray, expected: np.ndarray) -> Non
 def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.ndarray:
     """Run mul_mat_id, compare it with the reference, and return its result."""
     y = trial.product(w, x, ids)
-    _expect_close(trial, y, reference.mul_mat_id(w, x, np.asarray(ids)))
+    ids = np.asarray(ids)
+    try:
+        _expect_close(trial, y, reference.mul_mat_id(w, x, ids))
+    except WrongResult as error:
+        if error.mismatch and trial.variant and trial.variant.digest:  # a user's shader
+            error.hint = _hint(trial, w, x, ids, y, error.mismatch.wrong)
+        raise
     return y
+
+
+def _hint(trial: Trial, w: Quantized, x: np.ndarray, ids: np.ndarray, y: np.ndarray, wrong: np.ndarray) -> str:
+    if trial.replaces_a_gather:
+        return gather_hint(y)
+    lanes = choose_lanes(trial.device.capabilities, trial.subgroup_size).size
+    return product_hint(w, x, ids, y, wrong, lanes)
 
 
 def check_layer(trial: Trial, spec: MoESpec, tokens: int) -> None:

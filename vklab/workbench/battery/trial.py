@@ -26,6 +26,7 @@ class WrongResult(Exception):
     def __init__(self, fault: str, mismatch: Mismatch | None = None) -> None:
         super().__init__(fault)
         self.mismatch = mismatch
+        self.hint = ""  # about the cause, if that is known
 
 
 def expect(condition: object, fault: str) -> None:
@@ -55,6 +56,11 @@ class Trial:
     def standard(self) -> Standard:
         operands = "f32" if self.variant.op == "topk_moe" else self.variant.operands
         return Standard(TOLERANCES[operands])
+
+    @property
+    def replaces_a_gather(self) -> bool:
+        """Whether the user's file defines the `gather` that a tiled kernel calls."""
+        return bool(self.variant.edit) and "uint gather(" in self.variant.edit.source.text
 
     def claiming(self, **capabilities: Any) -> Self:
         """The same trial on a device that claims other limits."""
