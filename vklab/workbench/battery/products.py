@@ -166,7 +166,7 @@ def weights_past_a_limit(trial: Trial) -> None:
     x = trial.inputs(3)
     ids = np.full((3, 1), 63)
     size_bytes = matrix_bytes(trial.variant.layout, w.format, *w.shape)
-    binding_bytes = size_bytes if trial.variant.binds_weights else size_bytes // 8
+    binding_bytes = size_bytes if trial.variant.is_standalone else size_bytes // 8
     check_product(trial.claiming(max_binding_bytes=binding_bytes), w, x, ids)
     try:
         check_product(trial.claiming(max_allocation_bytes=size_bytes - 1), w, x, ids)
