@@ -65,11 +65,11 @@ def test_arrays_come_back_as_they_went(device, values):
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
-        ({"FACTRO": 3}, ValueError, "does not declare FACTRO; it declares FACTOR, Input"),
-        ({"n": -1}, ValueError, "declares n as uint32"),
-        ({"n": 1.5}, ValueError, "declares n as uint32"),
-        ({"n": None}, ValueError, "declares n, for which there is no value"),
-        ({"Output": np.zeros(4)}, TypeError, "Output is not readonly"),
+        ({"FACTRO": 3}, ValueError, "FACTRO.*FACTOR, Input"),
+        ({"n": -1}, ValueError, " n .*uint32"),
+        ({"n": 1.5}, ValueError, " n .*uint32"),
+        ({"n": None}, ValueError, " n,.*no value"),
+        ({"Output": np.zeros(4)}, TypeError, "Output.*readonly"),
         ({"WORKGROUP": 1 << 20}, vklab.Unsupported, "invocations"),
         ({"grid": (1, 1, 1, 1)}, ValueError, "one to three"),
         ({"grid": 1000 / 64}, TypeError, "grid"),

@@ -196,7 +196,6 @@ def test_two_builds_of_ggml_fit_beside_vklab_with_both_layouts_of_gate_and_up(de
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the old compiler is played by a shell script")
 def test_with_a_glslc_that_lacks_cooperative_matrices_the_device_runs_without_them(device, tmp_path):
-    """The device claims NVIDIA's matrices, whose layout is probed by a shader as it is opened."""
     if not device.capabilities.matrix_shapes:
         pytest.skip("the device has no matrix units to lose")
     old_glslc = tmp_path / "glslc"
@@ -211,9 +210,8 @@ def test_with_a_glslc_that_lacks_cooperative_matrices_the_device_runs_without_th
     old_glslc.chmod(0o755)
     code = f"""if True:
         import numpy as np, vklab
-        from vklab.gpu import adapters, shader
+        from vklab.gpu import shader
         shader.find_program = lambda name: {str(old_glslc)!r}
-        adapters._matrix_shapes = lambda *_: ((16, 8, 16),)
         layer, x = vklab.MoELayer.random(vklab.MoESpec(4, 2, 64, 64, "q8_0")), np.ones((2, 64))
         assert np.allclose(layer(x), layer.reference(x), atol=1e-2)
         assert not [name for name in vklab.variants("mul_mat_id", int8=True) if "coopmat" in name]
@@ -222,3 +220,4 @@ def test_with_a_glslc_that_lacks_cooperative_matrices_the_device_runs_without_th
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "without its matrix units: glslc (shaderc 2023.2) lacks GL_KHR_cooperative_matrix" in done.stderr
+    assert "shaderc 2023.2" in done.stdout

@@ -14,7 +14,7 @@ from vklab.kernels.names import VARIANTS, named
 from vklab.kernels.plan import Policy
 from vklab.kernels.standalone import Variant
 from vklab.kernels.tuned import tuned_plan
-from vklab.kernels.variant import BaseVariant, Router
+from vklab.kernels.variant import BaseVariant, ProductVariant, Router
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row
 from vklab.workbench.battery import ORDINARY, CaseResult, cases_for
@@ -89,7 +89,8 @@ def _point_to_time(
     (usual_spec,), (few, many) = default_cases(device.capabilities, "review")
     is_router = isinstance(variant, Router)
     if tokens is None:
-        tokens = many if is_router or getattr(rival, "gather", "") else few
+        has_tiles = isinstance(rival, ProductVariant) and rival.gather
+        tokens = many if is_router or has_tiles else few
     edits_top_k = is_router and variant.edit and variant.edit.file != "router/logits.comp"
     return Point(spec_for(variant, spec or usual_spec, weights), tokens, op="topk_moe" if edits_top_k else "layer")
 
