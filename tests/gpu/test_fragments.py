@@ -46,5 +46,6 @@ def test_the_probe_runs_and_its_words_are_read(device, monkeypatch):
         pytest.skip("the probe's workgroup is smaller than a subgroup")
     monkeypatch.setattr(fragments, "Shader", lambda path: Shader.of(read_source("glsl", glsl)))
     nvidia = device.claiming(matrix_shapes=((16, 8, 16),), subgroup_size=32, size_control=False)
+    nvidia.cache = {}  # so that its pipelines follow what it claims
     assert fragments.probe_order(nvidia) == PLAIN_ORDER
     assert fragments.probe_order(nvidia.claiming(matrix_shapes=((16, 16, 16),))) == ()

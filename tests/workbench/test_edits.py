@@ -176,7 +176,7 @@ def test_work_that_does_not_use_the_edited_file_is_unsupported(device):
     add_shader("mine", "formats/q4_0.glsl", read_shader("formats/q4_0.glsl"))
     with pytest.raises(vklab.Unsupported, match=r"mine.*formats/q4_0\.glsl"):
         vklab.measure(SPEC, variant="mine", device=device)
-    with pytest.raises(vklab.Unsupported, match="mine.*topk_moe"):
+    with pytest.raises(vklab.Unsupported, match=r"mine.*topk_moe"):
         vklab.measure(SPEC, variant="mine", op="topk_moe", device=device)
 
 

@@ -26,7 +26,7 @@ from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
 from vklab.gpu.reflection import Block, Interface, reflect
 from vklab.gpu.shader import Shader, compile_shader, read_source
-from vklab.gpu.steps import Dispatch, Fill, check_one_value
+from vklab.gpu.steps import Dispatch, Fill, check_one_value, pipeline_cache
 
 _KINDS_BY_PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
@@ -37,6 +37,7 @@ class Device(LogicalDevice):
     def __init__(self, index: int, validate: bool) -> None:
         super().__init__(adapters(validate)[index], validate)
         self.index = index
+        pipeline_cache(self)  # made now, or it would keep alive the first view that runs a shader, and its buffers
         self.capabilities = replace(self.capabilities, fragment_order=probe_order(self))
 
     def __repr__(self) -> str:

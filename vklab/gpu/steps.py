@@ -1,6 +1,6 @@
 """The steps that a program is made of, and the pipelines that its dispatches need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -121,18 +121,22 @@ def recipe(step: Dispatch, spirv: bytes) -> tuple[Any, ...]:
     return spirv, tuple(constants), step.subgroup_size
 
 
-def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
-    """The pipeline of each dispatch. New ones are compiled side by side, and the device keeps the latest."""
-    if not dispatches:
-        return []
+def pipeline_cache(device: LogicalDevice) -> Callable[[tuple[Any, ...]], Pipeline]:
+    """From a recipe to its pipeline. The device keeps the latest, and shares them with its views."""
     if "pipelines" not in device.cache:
         device.cache["pipelines"] = lru_cache(_KEPT_PIPELINES)(lambda each: Pipeline(device, *each))
-    pipeline_for = device.cache["pipelines"]
+    return device.cache["pipelines"]
+
+
+def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
+    """The pipeline of each dispatch. New ones are compiled side by side."""
+    if not dispatches:
+        return []
     shaders = list({step.shader for step in dispatches})
     with device.phase("compile"):
         spirv = dict(zip(shaders, parallel_map(compile_shader, shaders), strict=True))
     recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
     distinct = list(set(recipes))
     with device.phase("pipeline creation"):
-        built = dict(zip(distinct, parallel_map(pipeline_for, distinct), strict=True))
+        built = dict(zip(distinct, parallel_map(pipeline_cache(device), distinct), strict=True))
     return [built[each] for each in recipes]

@@ -9,7 +9,7 @@ import numpy as np
 from vklab.bench.ops import OPS
 from vklab.bench.report import Report
 from vklab.results.row import Row
-from vklab.results.ties import doubt
+from vklab.results.ties import tie_or_noise
 from vklab.ui.palette import FAIL, GREY, PASS
 from vklab.workbench.battery import CaseResult
 from vklab.workbench.battery.mismatch import Mismatch
@@ -105,7 +105,7 @@ def _timings(names: tuple[str, str], rows: list[Row]) -> list[_Paragraph]:
             cause = f"this device needs {row.floor_us:,.1f} µs for the work, so some of it may have been skipped"
             return [_headline(f"⚠ {what}: no verdict. The time of {name} is below the floor: {cause}", FAIL), times]
     verdict = f"✓ {what}: right, in {own.time_us / original.time_us:.2f}× the time of {names[0]}"
-    caveat = doubt(original.columns(), own.columns())
+    caveat = tie_or_noise(original, own)
     return [_headline(f"{verdict} ({caveat})" if caveat else verdict, PASS), times]
 
 
