@@ -1,12 +1,12 @@
 import pytest
 
 import vklab
-from vklab.bench.journal import Journal
-from vklab.bench.measure import Bench, Result
+from vklab.bench.measure import Bench
 from vklab.cli import main
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import VARIANTS
-from vklab.kernels.product import require
+from vklab.results.journal import Journal
+from vklab.results.row import Row, Status
 
 SMALL = ["--preset", "granite-3b:q8_0", "--experts", "4", "--top-k", "2", "--d-model", "96", "--d-ff", "96"]
 
@@ -91,7 +91,7 @@ def test_an_output_never_replaces_an_input_and_an_earlier_file_is_kept(tmp_path,
 
 def test_rows_are_saved_as_they_come_and_shown_even_on_a_full_disk(tmp_path, monkeypatch, capsys):
     def fill_the_disk(journal, row):
-        if row["tokens"] == 2:
+        if row.tokens == 2:
             raise OSError("No space left on device")
         append(journal, row)
 
@@ -105,15 +105,16 @@ def test_rows_are_saved_as_they_come_and_shown_even_on_a_full_disk(tmp_path, mon
 
 @pytest.mark.parametrize("command", ["tune", "doctor"])
 def test_a_variant_that_cannot_run_gives_the_exit_code_1(command, capsys, monkeypatch):
-    monkeypatch.setattr(type(VARIANTS["naive"]), "launch", lambda *_: require(False, "not here"))
+    def refuse(*_):
+        raise vklab.Unsupported("not here")
+
+    monkeypatch.setattr(type(VARIANTS["naive"]), "launch", refuse)
     assert main([command, *SMALL[2:], "--variant", "naive"]) == 1 and "not here" in capsys.readouterr().out
 
 
 def test_tune_fails_if_a_trial_was_wrong(tmp_path, monkeypatch):
     def measure(bench, points):
-        return [
-            Result({"status": "wrong" if index else "ok", "time_us": 1.0, "reason": ""}) for index in range(len(points))
-        ]
+        return [Row(status=Status.OK, time_us=1.0), *(Row(status=Status.WRONG) for _ in points[1:])]
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.setattr(Bench, "measure", measure)

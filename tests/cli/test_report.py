@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,7 +44,15 @@ def test_a_report_that_is_ended_leaves_no_child_and_no_temporary_file(ending, tm
     assert list(temporary.iterdir()) == []
 
 
+def test_a_report_of_release_5204f78_opens_as_results():
+    table = vklab.load_results(Path(__file__).with_name("data") / "5204f78-report.txt")
+    assert list(table["engine"]) == ["vklab", "ggml", "vklab", "ggml"] and set(table["status"]) == {"ok"}
+    assert list(table["tokens"]) == [1, 1, 2, 2]
+    assert list(table["time_us"].round(1)) == [203.1, 559.2, 242.7, 829.6]  # as the report's text prints them
+    assert table["build"][1].startswith("ggml 0.12.0")
+
+
 def test_the_commands_of_a_report_exist():
-    commands = report._commands("a card", on_cpu=False)
+    commands = report._commands("0")
     assert [words[0] for words in commands] == ["doctor", "check", "profile", "bench"]
-    assert [make_parser().parse_args(words).device for words in commands] == [None, *["a card"] * 3]
+    assert [make_parser().parse_args(words).device for words in commands] == [None, "0", "0", "0"]

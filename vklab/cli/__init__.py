@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from vklab.cli import bench, check, compare, doctor, estimate, profile, record, report, serve, tune
+from vklab.cli.options import INTERRUPTED
 from vklab.cli.outputs import check_outputs
 from vklab.errors import DeviceError, Unsupported
 
@@ -56,4 +57,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"vklab: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED

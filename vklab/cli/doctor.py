@@ -11,20 +11,9 @@ from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.gpu.device import open_device
 from vklab.workbench.installation import obstacles, tools
 
-_TRIAGE = (
-    "engine",
-    "variant",
-    "preset",
-    "tokens",
-    *SHAPE,
-    "subgroup_size",
-    "shader",
-    "start",
-    "grid",
-    "tunable",
-    "time_limit",
-    "device",
-)
+# Any of these options turns the report into a triage.
+_WHAT_RUNS = ("engine", "variant", "subgroup_size", "shader", "start", "grid", "tunable")
+_TRIAGE = (*_WHAT_RUNS, "preset", "tokens", *SHAPE, "time_limit", "device")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -45,22 +34,44 @@ def add_parser(subparsers: Any) -> None:
     add_own_shader(triage)
 
 
+def run(arguments: argparse.Namespace) -> int:
+    return run_triage(arguments) if given(arguments, _TRIAGE) else report_installation()
+
+
+def report_installation() -> int:
+    has_tools = _report_tools()
+    try:
+        usable = [_report_device(index) for index in range(len(adapters()))]
+    except (Unsupported, DeviceError) as error:
+        print(f"\nDevices\n  MISSING. {error}")
+        usable = []
+    if has_tools and any(usable):
+        print("\nvklab can run. `vklab check` tests its kernels.")
+        return 0
+    print("\nvklab cannot run: see above.")
+    return 2
+
+
 def _line(label: str, text: str) -> None:
     print(f"  {label:<20} {text}", flush=True)
 
 
-def _describe(limits: Capabilities) -> None:
-    sizes = ", ".join(map(str, limits.native_subgroup_sizes))
-    _line("driver", limits.driver)
-    _line("subgroup size", f"{limits.subgroup_size} (native: {sizes})")
-    _line("f16 matrices", ", ".join("×".join(map(str, shape)) for shape in limits.matrix_shapes) or "none")
-    _line("workgroup", f"{limits.max_invocations} invocations, {limits.shared_bytes >> 10} KiB of shared memory")
-    _line("memory", f"{limits.memory_bytes / GIB:.1f} GiB, {limits.max_allocation_bytes / GIB:.1f} in one buffer")
-    _line("timestamps", f"{limits.timestamp_ns:g} ns a tick" if limits.timestamp_ns else "none: the host's clock times")
+def _report_tools() -> bool:
+    """Returns whether all that are needed are there."""
+    print("Tools")
+    found = tools()
+    for tool in found:
+        if tool.found:
+            _line(tool.name, tool.detail)
+        elif tool.needed:
+            _line(tool.name, f"MISSING. {tool.detail}")
+        else:
+            _line(tool.name, f"absent. {tool.detail}")
+    return all(tool.found for tool in found if tool.needed)
 
 
 def _report_device(index: int) -> bool:
-    """Whether anything can run on it."""
+    """Returns whether anything can run on it."""
     adapter = adapters()[index]
     try:
         device = open_device(index)
@@ -68,16 +79,10 @@ def _report_device(index: int) -> bool:
         print(f"\nDevice {index}: {adapter.capabilities.label}")
         _line("cannot be used", adapter.obstacle or str(error))
         return False
-    print(f"\nDevice {index}{' (the default)' * _is_default(index)}: {device.capabilities.label}")
-    _describe(device.capabilities)
-    found = obstacles(device.capabilities)
-    _line("can run", ", ".join(name for name, reason in found.items() if not reason) or "nothing")
-    for reason in dict.fromkeys(filter(None, found.values())):
-        names = [name for name in found if found[name] == reason]
-        _line(
-            f"not {names[0]}" if len(names) == 1 else "cannot run", f"{', '.join(names)}: " * (len(names) > 1) + reason
-        )
-    return not all(found.values())
+    remark = " (the default)" if _is_default(index) else ""
+    print(f"\nDevice {index}{remark}: {device.capabilities.label}")
+    _report_limits(device.capabilities)
+    return _report_variants(device.capabilities)
 
 
 def _is_default(index: int) -> bool:
@@ -87,20 +92,27 @@ def _is_default(index: int) -> bool:
         return False
 
 
-def report_installation() -> int:
-    print("Tools")
-    found = tools()
-    for tool in found:
-        _line(tool.name, tool.detail if tool.found else f"{'MISSING' if tool.needed else 'absent'}. {tool.detail}")
-    try:
-        usable = [index for index in range(len(adapters())) if _report_device(index)]
-    except (Unsupported, DeviceError) as error:
-        print(f"\nDevices\n  MISSING. {error}")
-        usable = []
-    ready = usable and all(tool.found for tool in found if tool.needed)
-    print("\nvklab can run. `vklab check` tests its kernels." if ready else "\nvklab cannot run: see above.")
-    return 0 if ready else 2
+def _report_limits(limits: Capabilities) -> None:
+    sizes = ", ".join(map(str, limits.native_subgroup_sizes))
+    shapes = ", ".join(f"{m}×{n}×{k}" for m, n, k in limits.matrix_shapes)
+    _line("driver", limits.driver)
+    _line("subgroup size", f"{limits.subgroup_size} (native: {sizes})")
+    _line("f16 matrices", shapes or "none")
+    _line("workgroup", f"{limits.max_invocations} invocations, {limits.shared_bytes // 1024} KiB of shared memory")
+    _line("memory", f"{limits.memory_bytes / GIB:.1f} GiB, {limits.max_allocation_bytes / GIB:.1f} in one buffer")
+    _line("timestamps", f"{limits.timestamp_ns:g} ns a tick" if limits.timestamp_ns else "none: the host's clock times")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    return run_triage(arguments) if given(arguments, _TRIAGE) else report_installation()
+def _report_variants(limits: Capabilities) -> bool:
+    """Returns whether any can run. Those that cannot are listed by their reasons."""
+    names_by_obstacle: dict[str, list[str]] = {}
+    for name, obstacle in obstacles(limits).items():
+        names_by_obstacle.setdefault(obstacle, []).append(name)
+    runnable = names_by_obstacle.pop("", [])
+    _line("can run", ", ".join(runnable) or "nothing")
+    for obstacle, names in names_by_obstacle.items():
+        if len(names) == 1:
+            _line(f"not {names[0]}", obstacle)
+        else:
+            _line("cannot run", f"{', '.join(names)}: {obstacle}")
+    return bool(runnable)

@@ -28,10 +28,15 @@ def add_parser(subparsers: Any) -> None:
     add_output(parser, "file", nargs="?", default="vklab-report.txt", help="(default: vklab-report.txt)")
 
 
-def _commands(device: str | None, on_cpu: bool) -> list[list[str]]:
+def _commands(device: str | None) -> list[list[str]]:
     """The bench comes last. Its model and clock are those of the H100's recording."""
+    try:
+        on_cpu = open_device(device).capabilities.on_cpu
+    except (Unsupported, DeviceError):  # the doctor tells why
+        return [["doctor"]]
     chosen = ["--device", device] if device else []
-    cases = [*chosen, "--preset", "granite-3b", "--tokens", *("1 8" if on_cpu else "1 8 32 128 512").split()]
+    batches = ["1", "8"] if on_cpu else ["1", "8", "32", "128", "512"]
+    cases = [*chosen, "--preset", "granite-3b", "--tokens", *batches]
     rivals = ["--engine", "vklab", "ggml", "--clock", "wall"]
     return [["doctor"], ["check", *chosen], ["profile", *cases], ["bench", *cases, *rivals]]
 
@@ -63,22 +68,21 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    file = arguments.file
-    try:
-        commands = _commands(arguments.device, open_device(arguments.device).capabilities.on_cpu)
-    except (Unsupported, DeviceError):  # the doctor tells why
-        commands = [["doctor"]]
-    keep_earlier(file)
-    text, faults = "", 0
+    commands = _commands(arguments.device)
+    keep_earlier(arguments.file)
+    text = ""
+    has_failed = False
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.csv")
         for words in commands:
-            print(heading := f"$ vklab {shlex.join(words)}", flush=True)
-            output, fault = _run([*words, *["--output", str(results)] * (words[0] == "bench")])
+            heading = f"$ vklab {shlex.join(words)}"
+            print(heading, flush=True)
+            output, fault = _run([*words, "--output", str(results)] if words[0] == "bench" else words)
             text += f"{heading}\n{output.decode(errors='replace').rstrip()}\n{fault}\n\n"
-            replace_file(file, text + (results.read_text(encoding="utf-8") if results.exists() else ""))
+            rows = results.read_text(encoding="utf-8") if results.exists() else ""
+            replace_file(arguments.file, text + rows)  # after each command, in case the next takes the machine down
             if fault:
                 print(fault)
-                faults += 1
-    print(f"Written to {file}. Read it before you send it: it names folders of this machine.")
-    return int(faults > 0)
+                has_failed = True
+    print(f"Written to {arguments.file}. Read it before you send it: it names folders of this machine.")
+    return 1 if has_failed else 0

@@ -3,9 +3,11 @@
 import argparse
 from typing import Any
 
+import pandas as pd
+
+from vklab.bench.ops import OPS
 from vklab.bench.tune import tune
-from vklab.cli.cases import add_cases, cases, changed
-from vklab.cli.options import SHAPE, add_command, given, own_shader
+from vklab.cli.options import INTERRUPTED, add_cases, add_command, cases, one_shape, own_shader, reshaped
 from vklab.errors import Unsupported
 from vklab.gpu.device import open_device
 from vklab.kernels.tuning_file import tuning_path
@@ -25,37 +27,43 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = open_device(arguments.device)
-    changes, own = given(arguments, SHAPE), own_shader(arguments)
-    specs, tokens = cases(arguments, own, device.capabilities)
-    if own and (arguments.variant or own.op != "mul_mat_id"):
+    own = own_shader(arguments)
+    if own and (arguments.variant or not OPS[own.op].multiplies):
         raise ValueError("--shader must stand in for a variant, and takes the place of --variant")
     if arguments.tunable and not arguments.grid:
         raise ValueError("--tunable goes with --grid; the tuner tries all values of vklab's own tunables")
-    if several := [name for name, values in changes.items() if len(values) > 1]:
-        raise ValueError(f"--{several[0].replace('_', '-')} takes one value when tuning")
-    specs = [changed(spec, {name: values[0] for name, values in changes.items()}) for spec in specs]
-    print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
+    models, tokens = cases(arguments, own, device.capabilities)
+    specs = [reshaped(model, one_shape(arguments, "when tuning")) for model in models]
     variant: Any = own or arguments.variant
-    stored = faulty = False
+    budget_s = arguments.budget / len(specs)
+    print(f"{device.capabilities.label}; {device.capabilities.driver}", flush=True)
+
+    searches = []
     for spec in specs:
         try:
-            budget_s = arguments.budget / len(specs)
-            table = tune(spec, tokens, budget_s=budget_s, variant=variant, quick=arguments.quick, device=device)
+            trials = tune(spec, tokens, budget_s=budget_s, variant=variant, quick=arguments.quick, device=device)
         except Unsupported as error:
             print(f"\n{spec.name} {spec.weights} cannot run: {error}")
             continue
-        if table.attrs["interrupted"]:
-            return 130
-        best = table[table["status"] == "ok"].groupby("tokens").head(3)
-        shown = best.drop(columns=["status", "reason", "device"]).dropna(axis="columns", how="all")
-        print(f"\n{spec.name} {spec.weights}: {len(table)} trials, of which the best")
-        print(shown.to_string(index=False, float_format="{:,.1f}".format))
-        for reason in filter(None, best["reason"].unique()):
+        if trials.attrs["interrupted"]:
+            return INTERRUPTED
+        print(f"\n{spec.name} {spec.weights}: {len(trials)} trials, of which the best")
+        _print_trials(trials)
+        searches.append(trials)
+    if not any(trials["winner"].any() for trials in searches):
+        return 1
+    print(f"\nStored in {tuning_path(device.capabilities)}")
+    return 1 if any(trials["status"].isin(["wrong", "failed"]).any() for trials in searches) else 0
+
+
+def _print_trials(trials: pd.DataFrame) -> None:
+    """The three best at each batch, and every trial that is not ranked."""
+    is_ranked = trials["status"] == "ok"
+    best = trials[is_ranked].groupby("tokens").head(3)
+    shown = best.drop(columns=["status", "reason", "device"]).dropna(axis="columns", how="all")
+    print(shown.to_string(index=False, float_format="{:,.1f}".format))
+    for reason in best["reason"].unique():
+        if reason:
             print(f"A row that is not the winner: {reason}.")
-        for row in table[table["status"] != "ok"].itertuples():
-            print(f"Not ranked: {row.variant} ({row.gate_up}; {row.down}) is {row.status}: {row.reason}")
-        stored |= bool(table["winner"].any())
-        faulty |= bool(table["status"].isin(["wrong", "failed"]).any())
-    if stored:
-        print(f"\nStored in {tuning_path(device.capabilities)}")
-    return int(faulty or not stored)
+    for row in trials[~is_ranked].itertuples():
+        print(f"Not ranked: {row.variant} ({row.gate_up}; {row.down}) is {row.status}: {row.reason}")
