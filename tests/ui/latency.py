@@ -11,8 +11,8 @@ from contextlib import closing
 from dataclasses import replace
 
 import vklab
-from vklab.ui.playground.meter import kernels, live_source
-from vklab.ui.playground.settings import PEER, Cell, View
+from vklab.ui.playground.meter import kernels, live_origin
+from vklab.ui.playground.settings import Cell, View
 from vklab.ui.playground.worker import Worker
 
 QWEN = {"model": "qwen3.6-35b", "weights": "q4_k", "experts": 256, "top_k": 8}
@@ -22,9 +22,9 @@ WHEN_DONE = [{"tokens": 32}, {"top_k": 3}]
 
 
 def main():
-    source, reports = live_source(vklab.open_device()), queue.Queue()
-    cell = Cell("granite-3b", "q8_0", "uniform", 40, 8, 8, source.native_size)
-    view = View(source, cell, kernels(source), (PEER, "matvec", "tiled_sorted"))
+    origin, reports = live_origin(vklab.open_device()), queue.Queue()
+    cell = Cell("granite-3b", "q8_0", "uniform", 40, 8, 8, origin.native_size)
+    view = View(origin, cell, kernels(origin), ("ggml", "matvec", "tiled_sorted"))
 
     def wait(what, condition):
         start = time.perf_counter()
@@ -33,9 +33,9 @@ def main():
             assert not problem, problem
             if survey.view == view and condition(survey):
                 row = survey.current
-                return print(f"{time.perf_counter() - start:6.2f} s  {what}: {row.get('time_us') or row['reason']}")
+                return print(f"{time.perf_counter() - start:6.2f} s  {what}: {row.reason or row.time_us}")
 
-    print(source.label)
+    print(origin.label)
     with closing(Worker(view, lambda *report: reports.put(report))) as worker:
         wait("the first point", lambda survey: survey.current)
         for move in WHILE_BUSY + WHEN_DONE:

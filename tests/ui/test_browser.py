@@ -81,7 +81,7 @@ class Page:
     def rate(self):
         """The headline's tokens/s, once the page shows the kernel's latest figure."""
         text = self.lab.execute(
-            self.page, "from vklab.ui.playground import panels; print(panels.rate(playground._shown.current))"
+            self.page, "from vklab.ui.playground import texts; print(texts.rate(playground._shown.current))"
         )
         expect(self["rate"].locator("b")).to_have_text(text)
         return float(text.replace(",", ""))
@@ -203,7 +203,8 @@ def test_the_current_point_has_a_tooltip_and_no_bar_hides_behind_the_axis(ui):
 def test_a_curve_that_a_crash_cuts_is_marked(ui):
     ui.start(2, experts=8, top_k=1, batch=32)
     crash = (
-        "playground._shown.rounds[playground._shown.view.cell]['matvec'] = dict(status='failed', reason='<it> died')"
+        "from vklab.results.row import Row; "
+        "playground._shown.rounds[playground._shown.view.cell].rows['matvec'] = Row(reason='<it> died')"
     )
     ui.lab.execute(ui.page, f"{crash}; playground._moved()")
     expect(ui["kernels"]).to_contain_text("failed<it> died")
@@ -236,7 +237,7 @@ def test_the_second_device_measures_and_the_plan_stays_open_meanwhile(ui):
     expect(ui["text"]).to_contain_text("lavapipe")
     text, side = ui["text"].bounding_box(), ui["right"].bounding_box()
     assert text["y"] + text["height"] <= side["y"] + side["height"] + 1
-    assert ui.lab.execute(ui.page, "print(playground._worker._here._bench.device.index)") == "1"
+    assert ui.lab.execute(ui.page, "print(playground._worker._quick_meter._bench.device.index)") == "1"
 
 
 def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):

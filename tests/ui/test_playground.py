@@ -1,11 +1,16 @@
 import copy
 import gc
+import gzip
+import json
 import queue
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import product, takewhile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -18,24 +23,26 @@ from vklab.gpu.binding import live_objects
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS
 from vklab.moe.presets import PRESETS
+from vklab.results.row import Row, Status
 from vklab.ui import Playground
-from vklab.ui.playground import figures, panels, recording, worker
+from vklab.ui.playground import figures, recording, static, texts, worker
 from vklab.ui.playground.controls import Controls
-from vklab.ui.playground.meter import Meter, kernels, live_source
-from vklab.ui.playground.settings import PEER, PLAN, Budget, Cell, View, formats_for
+from vklab.ui.playground.meter import Meter, kernels, live_origin
+from vklab.ui.playground.settings import PLAN, Budget, Cell, Round, View, formats_for
 from vklab.ui.playground.survey import Survey
 from vklab.ui.workbench import add_shader
 
 PATIENCE_S = 120
-H100 = recording.recordings().get("Recorded on an H100")
+PEER = "ggml"
+H100 = recording.recordings()[recording.H100]
 GPU = Budget.of("discrete", 24 << 30)
 
 
 @pytest.fixture
 def view(device):
-    source = live_source(device)
-    cell = Cell("granite-3b", "q8_0", "uniform", 8, 2, 2, source.native_size)
-    return View(source, cell, kernels(source), (PEER, "matvec", "tiled_sorted"))
+    origin = live_origin(device)
+    cell = Cell("granite-3b", "q8_0", "uniform", 8, 2, 2, origin.native_size)
+    return View(origin, cell, kernels(origin), (PEER, "matvec", "tiled_sorted"))
 
 
 def moved(view, **changes):
@@ -44,15 +51,16 @@ def moved(view, **changes):
 
 def made_up(cell, kernel, time_us=10.0, **changes):
     row = cell._asdict() | dict(engine=PEER if kernel == PEER else PLAN, variant="matvec" if kernel == PLAN else kernel)
-    row |= dict(status="ok", reason="", error=1e-7, tolerance=1e-5, over_floor=2.0, spread=0.0)
-    return row | dict(time_us=time_us, median_us=time_us, tokens_per_s=1e6 * cell.tokens / time_us) | changes
+    row |= dict(status="ok", error=1e-7, tolerance=1e-5, over_floor=2.0, spread=0.0)
+    row |= dict(time_us=time_us, median_us=time_us, tokens_per_s=1e6 * cell.tokens / time_us)
+    return Row.from_columns(row | changes)
 
 
 def surveyed(view, row_of=made_up, log=None):
     survey = Survey.of(view)
     while survey.jobs:
         cell, names = survey.jobs[0]
-        survey = survey.with_round(cell, {name: row_of(cell, name) for name in names})
+        survey = survey.with_round(cell, Round({name: row_of(cell, name) for name in names}))
         if log is not None:
             log.append((cell, names))
     return survey
@@ -80,17 +88,17 @@ def test_a_models_widths_on_a_cpu_hold_for_every_format():
 
 def test_a_gpu_runs_these_at_full_size_and_refuses_what_is_far_larger():
     assert all(GPU.scaled(model) == PRESETS[model] for model in ("granite-3b", "gpt-oss-20b", "qwen3.6-35b"))
-    with pytest.raises(ValueError, match="take 6,144 MiB, and the playground stops at 2,048"):
+    with pytest.raises(ValueError, match=r"6,144 MiB.* 2,048"):
         GPU.spec(Cell("qwen3.6-35b", "f32", "uniform", 512, 8, 1, 32))
 
 
 def test_scaling_emulation_and_noise_are_announced(view):
     view = moved(view, model="deepseek-v3", subgroup_size=128)
-    notes = panels.notes(surveyed(view), None)
+    notes = texts.notes(surveyed(view), None)
     assert "scaled down from 7168 × 2048, without its shared experts" in notes
     assert "no evidence about such hardware" in notes and "noisy" not in notes
     noisy = surveyed(view, lambda cell, name: made_up(cell, name, median_us=15.0))
-    assert "too noisy to rank kernels: samples spread by 50%" in panels.notes(noisy, None)
+    assert "too noisy to rank kernels: samples spread by 50%" in texts.notes(noisy, None)
 
 
 def test_controls_follow_each_other_and_report_once(device):
@@ -117,7 +125,7 @@ def test_the_current_point_comes_first_and_every_cell_ends_with_all_kernels_in_t
 
 def test_a_gpu_measures_the_next_moves_before_it_starts_llama_cpp(view):
     gpu = SimpleNamespace(capabilities=SimpleNamespace(on_cpu=False))
-    view, log = replace(view, source=replace(view.source, device=gpu)), []
+    view, log = replace(view, origin=replace(view.origin, device=gpu)), []
     surveyed(view, log=log)
     early = {cell for cell, _ in takewhile(lambda job: PEER not in job[1], log)}
     assert early == {*view.over("tokens"), *view.over("top_k")} and len(view.over("top_k")) > 1
@@ -125,15 +133,15 @@ def test_a_gpu_measures_the_next_moves_before_it_starts_llama_cpp(view):
 
 def test_a_quick_look_is_measured_again_even_with_nothing_ticked(view):
     survey = surveyed(replace(view, ticked=()))
-    survey = survey.with_round(view.cell, {PLAN: made_up(view.cell, PLAN) | {"quick look": True}})
-    assert survey.jobs == [(view.cell, (PLAN,))] and "so far" in panels.headline(survey, None)
+    survey = survey.with_round(view.cell, Round({PLAN: made_up(view.cell, PLAN)}, is_quick_look=True))
+    assert survey.jobs == [(view.cell, (PLAN,))] and "so far" in texts.headline(survey, None)
 
 
 def test_points_are_kept_until_the_device_or_a_shader_changes(view):
     survey = surveyed(view)
     assert survey.moved_to(moved(view, experts=16)).moved_to(moved(view, tokens=16)).jobs == []
     edited = view.kernels | {"matvec": copy.copy(view.kernels["matvec"])}
-    for change in ({"attempt": 1}, {"source": replace(view.source)}, {"kernels": edited}):
+    for change in ({"attempt": 1}, {"origin": replace(view.origin)}, {"kernels": edited}):
         assert survey.moved_to(replace(view, **change)).rounds == {}
 
 
@@ -143,22 +151,22 @@ def test_points_are_kept_until_the_device_or_a_shader_changes(view):
 def test_a_slow_or_crashed_kernel_is_cut_off_visibly(view, ending, reason):
     def row_of(cell, name):
         row = made_up(cell, name, **(ending if (name, cell.tokens) == ("tiled_sorted", 4) else {}))
-        return row if row["status"] == "ok" else cell._asdict() | ending
+        return row if row.is_ok else Row.from_columns(ending)
 
     survey = surveyed(view, row_of)
-    assert sorted(cell.tokens for cell, rows in survey.rounds.items() if "tiled_sorted" in rows) == [1, 2, 4]
+    assert sorted(cell.tokens for cell, each in survey.rounds.items() if "tiled_sorted" in each.rows) == [1, 2, 4]
     (mark,) = figures.throughput(survey, None).layer[-1].data["values"]
     assert mark["kernel"] == "tiled_sorted" and reason in mark["reason"]
-    assert reason in panels.kernels(survey.moved_to(moved(view, tokens=64)))
+    assert reason in texts.kernels(survey.moved_to(moved(view, tokens=64)))
 
 
 def test_a_wrong_point_fails_and_has_no_speed(view):
     wrong = dict(status="wrong", reason="<far> off", error=0.5, tolerance=1e-5, variant="matvec")
-    survey = surveyed(replace(view, y="top_k"), lambda cell, name: cell._asdict() | wrong)
-    headline = panels.headline(survey, survey)
+    survey = surveyed(replace(view, y="top_k"), lambda cell, name: Row.from_columns(wrong))
+    headline = texts.headline(survey, survey)
     assert "FAIL" in headline and "&lt;far&gt; off" in headline and "tokens/s" not in headline
     assert {row["tokens_per_s"] for row in records(figures.throughput(survey, survey), "tokens_per_s")} == {None}
-    assert {row["text"] for row in records(figures.cell_map(survey, winner=True), "text")} == {"✕ FAIL"}
+    assert {row["text"] for row in records(figures.winner_map(survey), "text")} == {"✕ FAIL"}
     assert len(figures.errors(survey).layer[-1].data["values"]) == 4 * len(view.values("tokens"))
 
 
@@ -168,49 +176,97 @@ def test_a_map_has_the_winners_lead_or_the_speed_up_and_a_tie_is_neither(view):
         return made_up(cell, name, time_us, median_us=time_us * (1.6 if cell.tokens == 4 else 1))
 
     survey = surveyed(replace(view, y="top_k"), row_of)
-    winners = {row["x"]: (row["fill"], row["text"]) for row in records(figures.cell_map(survey, winner=True), "text")}
+    winners = {row["x"]: (row["fill"], row["text"]) for row in records(figures.winner_map(survey), "text")}
     assert [winners[n] for n in (1, 2, 4, 8)] == [
         ("matvec", "2.0×"),
         ("tie", "≈"),
         (None, "?"),
         ("tiled_sorted", "4.0×"),
     ]
-    assert {row["text"] for row in records(figures.cell_map(survey, winner=False), "text")} == {"4.0×"}
-    assert "4.00×</b>llama.cpp" in panels.headline(survey, None)
+    assert {row["text"] for row in records(figures.speed_up_map(survey), "text")} == {"4.0×"}
+    assert "4.00×</b>llama.cpp" in texts.headline(survey, None)
+
+
+def test_a_time_below_the_floor_wins_nothing(view):
+    def row_of(cell, name):
+        return made_up(cell, name, 1.0, over_floor=0.2) if name in (PLAN, "matvec") else made_up(cell, name)
+
+    survey = surveyed(replace(view, y="top_k"), row_of)
+    for chart in (figures.winner_map(survey), figures.speed_up_map(survey)):
+        assert {(row["fill"], row["text"]) for row in records(chart, "text")} == {(None, "?")}
+    assert "–</b>llama.cpp" in texts.headline(survey, None)
 
 
 def test_the_python_call_repeats_the_view(view):
-    source = replace(view.source, grid=view.source.grid | {"tokens": [1, 2]})
+    origin = replace(view.origin, grid=view.origin.grid | {"tokens": [1, 2]})
     names = {}
-    exec(panels.sweep_call(replace(view, source=source, ticked=("naive",))), names)
+    exec(texts.sweep_call(replace(view, origin=origin, ticked=("naive",))), names)
     rows = names["table"][["experts", "top_k", "d_model", "d_ff", "tokens", "status"]].values.tolist()
     assert rows == [[8, 2, 256, 256, tokens, "ok"] for tokens in (1, 1, 2, 2)]
     assert list(names["table"]["variant"][1::2]) == ["naive"] * 2
 
 
 def test_the_recording_is_right_and_labelled():
-    source = recording.load(H100)
-    cells = View(source, next(iter(source.rounds)), {}).over(*recording.GRID)
-    assert source.grid == recording.GRID and set(source.rounds) <= set(cells)
-    assert all(cell in source.rounds for cell in cells if cell.experts == 40)  # the first view and its neighbours
-    for cell in set(cells) - set(source.rounds):
-        survey = Survey.of(View(source, cell, kernels(source), (PEER,)))
-        assert "not recorded" in panels.headline(survey, None) and survey.jobs == []
-    assert all(rows[name]["status"] == "ok" for rows in source.rounds.values() for name in (PLAN, PEER))
-    rows = [row for rows in source.rounds.values() for row in rows.values()]
-    assert {row["status"] for row in rows} <= {"ok", "unsupported"}
-    assert {row["device"] for row in rows} == {source.label} and source.label.startswith("recorded on NVIDIA H100")
+    origin = recording.load(H100)
+    cells = View(origin, next(iter(origin.rounds)), {}).over(*recording.GRID)
+    assert origin.grid == recording.GRID and set(origin.rounds) <= set(cells)
+    assert all(cell in origin.rounds for cell in cells if cell.experts == 40)  # the first view and its neighbours
+    for cell in set(cells) - set(origin.rounds):
+        survey = Survey.of(View(origin, cell, kernels(origin), (PEER,)))
+        assert "not recorded" in texts.headline(survey, None) and survey.jobs == []
+    assert all(each.rows[name].is_ok for each in origin.rounds.values() for name in (PLAN, PEER))
+    rows = [row for each in origin.rounds.values() for row in each.rows.values()]
+    assert not any(row.is_faulty for row in rows)
+    assert {row.device for row in rows} == {origin.label} and origin.label.startswith("recorded on NVIDIA H100")
+
+
+def test_a_recording_of_release_5204f78_opens_whole():
+    path = Path(__file__).with_name("data") / "5204f78-playground.jsonl.gz"
+    origin = recording.load(path)
+    _, *cells = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+    assert len(origin.rounds) == len(cells) == 4 and origin.peers == (PEER,)
+    for cell, stored in cells:
+        loaded = origin.rounds[Cell(*cell)]
+        plan = stored[PLAN]
+        assert (loaded.why, list(loaded.rows[PLAN].loads)) == (plan.pop("why"), plan.pop("loads"))
+        assert [list(line) for line in loaded.plan] == plan.pop("plan")
+        for kernel, columns in stored.items():
+            expected = {name: value for name, value in columns.items() if value not in (None, "")}
+            assert loaded.rows[kernel].columns() == {"reason": ""} | expected | {"device": origin.label}
+    assert "recorded on lavapipe" in static.page(origin)
+
+
+@pytest.mark.slow
+def test_the_playground_runs_without_any_peer():
+    program = """
+import time
+from vklab.bench.engine import ENGINES
+for name in [name for name, engine in ENGINES.items() if engine.is_peer]:
+    del ENGINES[name]
+from vklab.ui import Playground
+from vklab.ui.playground import recording, static
+playground = Playground()
+while playground.results.empty:
+    time.sleep(0.05)
+playground.close()
+assert "ggml" in static.page(recording.load(recording.recordings()[recording.H100]))
+print(*playground._controls.view().ticked, *set(playground.results["status"]))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE_S)
+    assert printed.split() == ["matvec", "tiled_sorted", "ok"]
 
 
 @pytest.mark.slow
 def test_a_recording_that_was_cut_short_loads_and_says_what_it_lacks(view, tmp_path):
     grid = {name: [value] for name, value in view.cell._asdict().items()} | {"experts": [40], "top_k": [8]}
-    recording.record(view.source.device, path := tmp_path / "grid.gz", grid | {"tokens": [1, 2]}, ("naive",))
+    recording.record(view.origin.device, path := tmp_path / "grid.gz", grid | {"tokens": [1, 2]}, ("naive",))
     path.write_bytes(path.read_bytes()[:-40])
-    source = recording.load(path)
-    survey = Survey.of(View(source, view.cell._replace(experts=40, top_k=8, tokens=1), kernels(source), ("naive",)))
-    assert [row["status"] for row in survey.along("tokens", ("naive",))] == ["ok", "not recorded"]
-    assert survey.jobs == [] and "recorded on lavapipe" in panels.notes(survey, None)
+    origin = recording.load(path)
+    survey = Survey.of(View(origin, view.cell._replace(experts=40, top_k=8, tokens=1), kernels(origin), ("naive",)))
+    kept, lost = (point.row for point in survey.along("tokens", ("naive",)))
+    assert kept.is_ok and texts.status_word(lost) == "not recorded"
+    assert sum(survey.current.loads) == 8 and survey.round(survey.view.cell).why
+    assert survey.jobs == [] and "recorded on lavapipe" in texts.notes(survey, None)
 
 
 @pytest.mark.slow
@@ -220,28 +276,28 @@ def test_a_gpu_sized_layer_keeps_its_weights_when_k_or_routing_changes(view, mon
     made, make = [], weights.random_pooled
     monkeypatch.setattr(weights, "random_pooled", lambda *given: made.append(given[1]) or make(*given))
     cell = view.cell._replace(experts=40, tokens=1)
-    with closing(Meter(view.source.device.index, True, GPU)) as meter:
+    with closing(Meter(view.origin.device.index, True, GPU)) as meter:
         for each in (cell, cell._replace(top_k=4), cell._replace(routing="zipf")):
-            row = meter.measure(each, {PLAN: None}, None)[PLAN]
-            assert (row["status"], row["d_model"], row["d_ff"], sum(row["loads"])) == ("ok", 1536, 512, each.top_k)
+            row = meter.measure(each, {PLAN: None}, None).rows[PLAN]
+            assert (row.status, row.d_model, row.d_ff, sum(row.loads)) == ("ok", 1536, 512, each.top_k)
     assert len(made) == 3  # gate, up and down
 
 
 @pytest.mark.slow
 def test_a_users_shader_or_router_is_ticked_measured_and_dropped_after_an_edit(view):
-    controls, naive = Controls(view.source.device, lambda: None), read_shader("matvec/naive.comp")
-    with patch.dict(USER_SHADERS), closing(Meter(view.source.device.index, True, view.source.budget)) as meter:
+    controls, naive = Controls(view.origin.device, lambda: None), read_shader("matvec/naive.comp")
+    with patch.dict(USER_SHADERS), closing(Meter(view.origin.device.index, True, view.origin.budget)) as meter:
         add_shader("mine", "naive", naive)
         add_shader("router", "fused", read_shader("router/fused.comp"))
         controls.again.click()
         before = controls.view()
-        assert before.ticked[-2:] == ("mine", "router") and "router=[None, 'router']" in panels.sweep_call(before)
-        rows = meter.measure(view.cell, {name: before.kernels[name] for name in ("mine", "router")}, None)
-        assert (rows["mine"]["status"], rows["router"]["router"]) == ("ok", "router")
+        assert before.ticked[-2:] == ("mine", "router") and "router=[None, 'router']" in texts.sweep_call(before)
+        measured = meter.measure(view.cell, {name: before.kernels[name] for name in ("mine", "router")}, None)
+        assert (measured.rows["mine"].status, measured.rows["router"].router) == ("ok", "router")
         add_shader("mine", "naive", naive.replace("    store_output(", "sums *= 2; store_output("))
-        after = replace(before, kernels=kernels(view.source))
-        assert Survey(before, {view.cell: rows}).moved_to(after).rounds == {}
-        assert meter.measure(view.cell, {"mine": after.kernels["mine"]}, None)["mine"]["status"] == "wrong"
+        after = replace(before, kernels=kernels(view.origin))
+        assert Survey(before, {view.cell: measured}).moved_to(after).rounds == {}
+        assert meter.measure(view.cell, {"mine": after.kernels["mine"]}, None).rows["mine"].status == "wrong"
 
 
 class StandInChild:
@@ -256,7 +312,9 @@ class StandInChild:
             watch()
         if "naive" in shown:
             raise ChildError("The child process died.")
-        return {name: made_up(cell, name, turn=tuple(shown)) for name in shown} if cell else self.limits
+        if method == "limits":
+            return self.limits
+        return Round({name: made_up(cell, name, turn=tuple(shown)) for name in shown})
 
     def paused(self, _):
         self.pauses.append(self.busy.is_set())
@@ -279,33 +337,35 @@ def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatc
 
     impossible = moved(view, model="deepseek-v3", experts=4)
     with closing(worker.Worker(impossible, lambda survey, problem: reports.put(problem or survey))) as working:
-        assert "experts must divide into 8 groups" in next_where(lambda survey: survey.current).current["reason"]
+        assert "experts must divide into 8 groups" in next_where(lambda survey: survey.current).current.reason
         assert StandInChild.busy.wait(PATIENCE_S)
         working.request(newest := replace(moved(view, top_k=3), x="top_k"))
         first = next_where(lambda survey: survey.view == newest and survey.current)
-        assert (first.current["status"], sum(first.current["loads"])) == ("ok", 6)
+        assert (first.current.status, sum(first.current.loads)) == ("ok", 6)
         assert StandInChild.pauses == [True]  # or the two would time each other
-        rows = next_where(lambda survey: not survey.jobs).rounds[newest.cell]
-    assert rows["naive"]["status"] == "failed" and rows["matvec"]["turn"] == (PLAN, "matvec")
+        rows = next_where(lambda survey: not survey.jobs).rounds[newest.cell].rows
+    assert rows["naive"].status is Status.FAILED and rows["matvec"].extra["turn"] == (PLAN, "matvec")
 
 
 @pytest.mark.slow
 def test_the_timeline_has_a_lane_for_each_kernel_on_show_and_stays_out_of_the_table(view):
     view = replace(view, ticked=(PEER,))
-    with closing(Meter(view.source.device.index, True, view.source.budget, profile=True)) as meter:
-        rows = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
-    survey = Survey.of(view).with_round(view.cell, rows)
+    with closing(Meter(view.origin.device.index, True, view.origin.budget, profile=True)) as meter:
+        measured = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
+    survey = Survey.of(view).with_round(view.cell, measured)
     (boxes,) = figures.dispatches(survey).to_dict()["datasets"].values()
     lanes = [box["label"] for box in boxes]
-    assert [lanes.count(lane) for lane in dict.fromkeys(lanes)] == [rows[name]["dispatches"] for name in view.shown]
-    assert not {"profile", "dispatches_of"} & set(survey.table)
+    assert [lanes.count(lane) for lane in dict.fromkeys(lanes)] == [
+        measured.rows[name].dispatches for name in view.shown
+    ]
+    assert not {"profile", "loads"} & set(survey.table)
 
 
 def test_a_missing_peer_says_how_to_get_it(view, tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
-    with closing(Meter(view.source.device.index, True, view.source.budget)) as meter:
-        rows = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
-    assert "conda-forge" in panels.kernels(Survey.of(view).with_round(view.cell, rows))
+    with closing(Meter(view.origin.device.index, True, view.origin.budget)) as meter:
+        measured = meter.measure(view.cell, {PLAN: None, PEER: None}, None)
+    assert "conda-forge" in texts.kernels(Survey.of(view).with_round(view.cell, measured))
 
 
 def census():

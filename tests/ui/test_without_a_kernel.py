@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from vklab.cli import main
 from vklab.ui import site, stills
-from vklab.ui.playground import panels, recording
+from vklab.ui.playground import recording, texts
 from vklab.ui.playground.settings import PLAN, Cell
 
 CELLS = [
@@ -52,7 +52,7 @@ def test_a_still_of_a_chart_with_a_control_character_does_not_end_the_process():
 def test_the_site_works_from_its_files_alone(lab, tmp_path):
     folder = tmp_path / "my site"
     assert main(["site", str(folder)]) == 0
-    rounds, problems = recording.load(recording.recordings()["Recorded on an H100"]).rounds, []
+    rounds, problems = recording.load(recording.recordings()[recording.H100]).rounds, []
     with lab.browser.new_page(offline=True) as page:  # which cannot reach the lab's server either
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
@@ -64,8 +64,8 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
             page.select_option("#axis", slider)
             page.evaluate("drawing")
             drawings.add(page.inner_html("#chart"))
-        expected = rounds[Cell("granite-3b", "q8_0", "uniform", 8, 2, 512, 64)][PLAN]
-        expect(page.locator(".vklab-rate b")).to_have_text(panels.rate(expected))
+        expected = rounds[Cell("granite-3b", "q8_0", "uniform", 8, 2, 512, 64)].rows[PLAN]
+        expect(page.locator(".vklab-rate b")).to_have_text(texts.rate(expected))
         expect(page.locator("#chart")).to_contain_text("64 emulated")
         assert len(drawings) == 5
 

@@ -14,13 +14,14 @@ import altair as alt
 import pandas as pd
 
 from vklab.arguments import check_choice
+from vklab.bench.ops import OPS
 from vklab.moe.spec import MoESpec
 from vklab.results.table import COLUMNS, STAGE_COLUMNS
 from vklab.ui.palette import GREY, GRID, SHAPES, STAGES, colour, colour_scale, in_order, shape_scale
 from vklab.ui.stills import printable
 from vklab.ui.view import ChartView
 
-__all__ = ["bars", "colour", "curves", "frame", "plot", "roofline", "show", "stages"]
+__all__ = ["bars", "colour", "curves", "frame", "plot", "roofline", "show"]
 
 TITLES = {
     "tokens": "batch (tokens)",
@@ -289,10 +290,6 @@ def frame(chart: Any, table: pd.DataFrame, title: str, *notes: str, width: int =
     return chart.properties(title=heading, width=width, height=height)
 
 
-def side_by_side(left: Any, right: Any) -> alt.HConcatChart:
-    return (left | right).resolve_scale(color="independent", shape="independent", strokeDash="independent")
-
-
 # Rows and their labels
 
 
@@ -303,7 +300,8 @@ def results(table: pd.DataFrame) -> pd.DataFrame:
     if "kernel" in table:
         return table
     names = table.reindex(columns=["engine", "op", "variant", "router"]).astype(object).fillna("")
-    own_kernel = names["variant"].mask(names["op"] == "topk_moe", names["router"])
+    ops_of_routers = [name for name, op in OPS.items() if op.kernel_column == "router"]
+    own_kernel = names["variant"].mask(names["op"].isin(ops_of_routers), names["router"])
     is_own = names["engine"].isin(["vklab", ""]) & (own_kernel != "")
     return table.assign(kernel=own_kernel.where(is_own, names["engine"]))
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable
 
+from vklab.bench.engine import ENGINES
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.results.table import STAGE_COLUMNS
 
@@ -19,12 +20,13 @@ _DARK = ("#774411", "#994455", "#009988", "#5588CC")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")
 SHAPES = {"circle": "●", "square": "■", "triangle-up": "▲", "diamond": "◆", "triangle-down": "▼", "cross": "✚"}
 _DASH = "M-1,-.2H1V.2H-1Z"  # a flat bar, as an SVG path
+_PEERS = [name for name, engine in ENGINES.items() if engine.is_peer]
+# The known names take these colours in the order in which they are listed or registered.
 _COLOURS = {
     "vklab": INK,
     **dict(zip(VARIANTS, ("#666633", *_MUTED, *_DARK), strict=False)),
     **dict(zip(ROUTERS, ("#004488", "#DDAA33", "#BB5566"), strict=False)),
-    "ggml": "#EE7733",
-    "torch": "#0077BB",
+    **dict(zip(_PEERS, ("#EE7733", "#0077BB"), strict=False)),
     "floor": GREY,
     **dict(zip(STAGES, _LIGHT, strict=False)),
 }
@@ -59,14 +61,18 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(names), key=lambda name: _POSITIONS.get(name, len(_POSITIONS)))
 
 
+def colours_of(names: Iterable[str]) -> dict[str, str]:
+    """For the names of one chart, in order. Where two would share a spare colour, the later takes a free one."""
+    colours: dict[str, str] = {}
+    for name in in_order(names):
+        free = [each for each in (colour(name), *_SPARE) if each not in colours.values()]
+        colours[name] = free[0] if free else colour(name)
+    return colours
+
+
 def colour_scale(names: Iterable[str]) -> dict[str, list[str]]:
-    """Where two names of one chart would share a spare colour, the later takes a free one."""
-    domain = in_order(names)
-    colours: list[str] = []
-    for name in domain:
-        free = [each for each in (colour(name), *_SPARE) if each not in colours]
-        colours.append(free[0] if free else colour(name))
-    return {"domain": domain, "range": colours}
+    colours = colours_of(names)
+    return {"domain": list(colours), "range": list(colours.values())}
 
 
 def shape_scale(names: Iterable[str]) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ _LEDGER = ".vklab-site"  # the hash of each file of the latest build, by which t
 def _notebook(path: Path) -> tuple[str, str]:
     """Its title, and its cells as HTML. The playground's notebook gives the static playground."""
     if path.stem == PLAYGROUND:
-        return "Playground", static.page(recording.load(recording.recordings()["Recorded on an H100"]))
+        return "Playground", static.page(recording.load(recording.recordings()[recording.H100]))
     notebook = nbformat.read(path, 4)
     title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
     body, _ = HTMLExporter(template_name="basic").from_notebook_node(notebook)

@@ -1,22 +1,25 @@
-"""The sliders and the choices. They offer only what can be asked of the model and the device."""
+"""The sliders, the choices and the buttons. They offer only what can be asked of the model and the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
+import traitlets
 
 from vklab.gpu.adapters import adapters
 from vklab.gpu.device import Device, open_device
 from vklab.moe.presets import PRESETS
 from vklab.ui.playground import recording
-from vklab.ui.playground.inputs import Slider
-from vklab.ui.playground.meter import kernels, live_source
-from vklab.ui.playground.panels import kernel_name, technique
-from vklab.ui.playground.settings import PEER, SLIDERS, Cell, View
+from vklab.ui.playground.meter import kernels, live_origin
+from vklab.ui.playground.settings import FIRST_BATCH, FIRST_TICKED, SLIDERS, Cell, View
+from vklab.ui.playground.texts import kernel_name, technique
 
-CURVES, WINNER, SPEED_UP = "curves", "map of the winner", "map of the speed-up"
-FIRST_MODEL, FIRST_BATCH, FIRST_TICKED = "granite-3b", 8, (PEER, "matvec", "tiled_sorted")
+CURVES = "curves"
+WINNER = "map of the winner"
+SPEED_UP = "map of the speed-up"
+_FIRST_MODEL = "granite-3b"
 _HINTS = {
     "experts": "How many experts the layer has",
     "top_k": "Experts that each token takes",
@@ -25,12 +28,25 @@ _HINTS = {
 }
 
 
-def parts(widget: Any) -> Iterator[Any]:
-    """A widget and all that it holds. ipywidgets keeps each alive until it is closed."""
-    yield widget
-    for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
-        if part is not None:
-            yield from parts(part)
+class Slider(anywidget.AnyWidget):
+    """Steps through `options`. A number that is typed beside it goes to the nearest of them."""
+
+    _esm = Path(__file__).with_name("slider.js").read_text(encoding="utf-8")
+    label = traitlets.Unicode().tag(sync=True)
+    hint = traitlets.Unicode().tag(sync=True)
+    value = traitlets.Int().tag(sync=True)
+    options = traitlets.List(traitlets.Int()).tag(sync=True)
+    notes = traitlets.List(traitlets.Unicode()).tag(sync=True)  # a word beside each option
+
+
+class Download(anywidget.AnyWidget):
+    """A button that has the browser save what `text()` then gives. It works under Voilà too."""
+
+    _esm = Path(__file__).with_name("download.js").read_text(encoding="utf-8")
+
+    def __init__(self, name: str, text: Callable[[], str]) -> None:
+        super().__init__()
+        self.on_msg(lambda *_: self.send({"name": name, "text": text()}))
 
 
 def _offer(control: Any, options: list[Any], value: Any) -> None:
@@ -43,33 +59,42 @@ def _offer(control: Any, options: list[Any], value: Any) -> None:
         control.value = value
 
 
+def _device_options(validate: bool) -> list[tuple[str, int]]:
+    """Each usable device's label and index."""
+    labels = {index: each.capabilities.label for index, each in enumerate(adapters(validate)) if not each.obstacle}
+    if len(set(labels.values())) < len(labels):  # two cards of one make
+        return [(f"{index}: {label}", index) for index, label in labels.items()]
+    return [(label, index) for index, label in labels.items()]
+
+
 class Controls:
     """Calls `changed` once for each move, however many other controls have to follow it."""
 
     def __init__(self, device: Device, changed: Callable[[], None]) -> None:
-        self._changed, self._following, self._validate = changed, False, device.validate
-        self._source, self._attempt = live_source(device), 0
+        self._changed = changed
+        self._validate = device.validate
+        self._origin = live_origin(device)
+        self._attempt = 0
+        self._is_following = False
+
         self.cell: dict[str, Any] = {name: Slider(label=label, hint=_HINTS[name]) for name, label in SLIDERS.items()}
         self.cell |= {name: widgets.Dropdown(description=name) for name in ("model", "weights", "routing")}
-        found = enumerate(adapters(device.validate))
-        devices = [(each.capabilities.label, index) for index, each in found if not each.obstacle]
-        if len(dict(devices)) < len(devices):  # two cards of one make
-            devices = [(f"{index}: {label}", index) for label, index in devices]
-        options = [*devices, *recording.recordings().items()]
-        self.device = widgets.Dropdown(description="device", options=options, value=device.index)
-        self.chart = widgets.Dropdown(description="show", options=[CURVES, WINNER, SPEED_UP])
+        devices = [*_device_options(self._validate), *recording.recordings().items()]
+        self.device = widgets.Dropdown(description="device", options=devices, value=device.index)
+        self.chart = widgets.Dropdown(description="show")
         axes = [(label, name) for name, label in SLIDERS.items()]
         self.x = widgets.Dropdown(description="over", options=axes, value="tokens")
         self.y = widgets.Dropdown(description="and", options=axes, value="experts")
         self.again = widgets.Button(description="Measure again", tooltip="Forget the points, as after a busy spell")
-        self.all = widgets.Button(description="all", tooltip="Tick every kernel, or go back to the first three")
+        self.all = widgets.Button(description="all", tooltip="Tick every kernel, or go back to the first few")
         self.ticks: dict[str, Any] = {}
         self.tick_box = widgets.Box(_dom_classes=["vklab-ticks"])
+
         self.cell["tokens"].value = FIRST_BATCH
-        _offer(self.cell["model"], self._source.grid["model"], FIRST_MODEL)
+        _offer(self.cell["model"], self._origin.grid["model"], _FIRST_MODEL)
         self._follow(self.device)
         for control in (*self.cell.values(), self.device, self.chart, self.x, self.y):
-            control.observe(lambda change: self._moved(change.owner, change.old), "value")
+            self._listen_to(control)
         for button in (self.again, self.all):
             button.on_click(self._moved)
 
@@ -77,58 +102,79 @@ class Controls:
         cell = Cell(**{name: control.value for name, control in self.cell.items()})
         ticked = tuple(name for name in self._kernels if self.ticks[name].value)
         y = None if self.chart.value == CURVES else self.y.value
-        return View(self._source, cell, self._kernels, ticked, self.x.value, y, self._attempt)
+        return View(self._origin, cell, self._kernels, ticked, self.x.value, y, self._attempt)
 
-    def _moved(self, control: Any, old: Any = None) -> None:
-        if self._following:
+    def _listen_to(self, control: Any) -> None:
+        control.observe(lambda change: self._moved(change.owner, change.old), "value")
+
+    def _moved(self, control: Any, old_value: Any = None) -> None:
+        if self._is_following:
             return
-        self._following = True
+        self._is_following = True
         try:
-            self._follow(control, old)
+            self._follow(control, old_value)
         finally:
-            self._following = False
+            self._is_following = False
         self._changed()
 
-    def _follow(self, moved: Any, old: Any = None) -> None:
+    def _follow(self, moved: Any, old_value: Any = None) -> None:
+        """Bring the other controls into line with the one that has moved."""
+        if moved is self.device:
+            self._change_origin()
+        if moved is self.again:
+            self._attempt += 1
+        self._follow_cell(moved)
+        self._follow_axes(moved, old_value)
+        self._follow_kernels(moved)
+
+    def _change_origin(self) -> None:
+        if isinstance(self.device.value, Path):
+            self._origin = recording.load(self.device.value)
+        else:
+            self._origin = live_origin(open_device(self.device.value, validate=self._validate))
+        self.again.disabled = not self._origin.device
+        _offer(self.chart, [CURVES, WINNER, SPEED_UP] if self._origin.peers else [CURVES, WINNER], self.chart.value)
+
+    def _follow_cell(self, moved: Any) -> None:
         """A new model brings its own shape and format, and a new device its own subgroup size."""
         values = {name: control.value for name, control in self.cell.items()}
         if moved is self.device:
-            if isinstance(self.device.value, Path):
-                self._source = recording.load(self.device.value)
-            else:
-                self._source = live_source(open_device(self.device.value, validate=self._validate))
-            values["subgroup_size"] = self._source.native_size
-            _offer(self.cell["model"], self._source.grid["model"], values["model"])
+            values["subgroup_size"] = self._origin.native_size
+            _offer(self.cell["model"], self._origin.grid["model"], values["model"])
         model = PRESETS[self.cell["model"].value]
-        if moved is self.cell["model"] or model.name != values["model"] or not values["weights"]:
+        is_first_time = not values["weights"]
+        if moved is self.cell["model"] or model.name != values["model"] or is_first_time:
             values |= {"weights": model.weights, "experts": model.experts, "top_k": model.top_k}
         for name in ("weights", "routing", *SLIDERS):
-            options = self._source.options(name, model.name)
-            most = self.cell["experts"].value
-            _offer(self.cell[name], [each for each in options if name != "top_k" or each <= most], values[name])
-        self.cell["subgroup_size"].notes = list(self._source.modes.values())
+            options = self._origin.options(name, model.name)
+            if name == "top_k":
+                options = [top_k for top_k in options if top_k <= self.cell["experts"].value]
+            _offer(self.cell[name], options, values[name])
+        self.cell["subgroup_size"].notes = list(self._origin.modes.values())
+
+    def _follow_axes(self, moved: Any, old_value: Any) -> None:
         if self.x.value == self.y.value:  # the two axes swap
-            (self.y if moved is self.x else self.x).value = old
+            other = self.y if moved is self.x else self.x
+            other.value = old_value
         self.y.layout.display = "none" if self.chart.value == CURVES else None
-        self.again.disabled = not self._source.device
-        self._attempt += moved is self.again
-        self._follow_kernels(moved)
 
     def _follow_kernels(self, moved: Any) -> None:
         """A user's shader is ticked when it first appears."""
-        self._kernels = kernels(self._source)
+        self._kernels = kernels(self._origin)
+        first_ticked = (*self._origin.peers, *FIRST_TICKED)
         for name, variant in self._kernels.items():
             if name not in self.ticks:
-                ticked = name in FIRST_TICKED or bool(variant and variant.digest)
-                label, hint = kernel_name(name), technique(variant)
-                self.ticks[name] = widgets.Checkbox(ticked, description=label, tooltip=hint, indent=False)
-                self.ticks[name].observe(lambda change: self._moved(change.owner), "value")
+                is_ticked = name in first_ticked or bool(variant and variant.digest)
+                self.ticks[name] = widgets.Checkbox(
+                    is_ticked, description=kernel_name(name), tooltip=technique(name, variant), indent=False
+                )
+                self._listen_to(self.ticks[name])
         for name, tick in self.ticks.items():
             tick.layout.display = None if name in self._kernels else "none"
         self.tick_box.children = [*self.ticks.values(), self.all]
         if moved is self.all:
-            every = not all(self.ticks[name].value for name in self._kernels)
+            were_all_ticked = all(self.ticks[name].value for name in self._kernels)
             for name in self._kernels:
-                self.ticks[name].value = every or name in FIRST_TICKED
+                self.ticks[name].value = name in first_ticked if were_all_ticked else True
         if moved is self.chart and self.chart.value == SPEED_UP:
-            self.ticks[PEER].value = True
+            self.ticks[self._origin.peers[0]].value = True

@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
-
+from vklab.bench.engine import ENGINES
 from vklab.bench.limits import Limits, device_limits
 from vklab.bench.measure import Bench
 from vklab.bench.point import Point
@@ -22,71 +21,76 @@ from vklab.kernels.variant import BaseVariant
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.routing import PATTERNS
-from vklab.ui.playground.settings import PEER, PLAN, Budget, Cell, Round, Source
+from vklab.results.row import Status
+from vklab.ui.playground.settings import PLAN, Budget, Cell, Gap, Origin, Round
+
+PEERS = tuple(name for name, engine in ENGINES.items() if engine.is_peer and engine.on_vulkan)
 
 
 @cache
-def live_source(device: Device) -> Source:
+def live_origin(device: Device) -> Origin:
     capabilities = device.capabilities
     budget = Budget.of(capabilities.kind, capabilities.memory_bytes)
     modes = {size: choose_lanes(capabilities, size).mode for size in possible_sizes(capabilities)}
-    grid: dict[str, list[Any]] = {"model": [*PRESETS], "weights": [*FORMATS], "routing": [*PATTERNS]}
-    grid |= {"experts": [1 << n for n in range(1, 10)], "top_k": [1, 2, 3, 4, 6, 8, 12, 16], "subgroup_size": [*modes]}
-    grid["tokens"] = [1 << n for n in range(budget.most_tokens.bit_length())]
-    return Source(capabilities.label, budget, grid, modes, device)
+    grid: dict[str, list[Any]] = {
+        "model": list(PRESETS),
+        "weights": list(FORMATS),
+        "routing": list(PATTERNS),
+        "experts": [2, 4, 8, 16, 32, 64, 128, 256, 512],
+        "top_k": [1, 2, 3, 4, 6, 8, 12, 16],
+        "tokens": [2**power for power in range(budget.most_tokens.bit_length())],
+        "subgroup_size": list(modes),
+    }
+    return Origin(capabilities.label, budget, grid, modes, PEERS, device)
 
 
-def kernels(source: Source) -> dict[str, BaseVariant | None]:
-    """What can be shown beside the plan's pick: llama.cpp, which is no variant, our variants, and users' shaders."""
-    found: dict[str, BaseVariant | None] = {PEER: None, **VARIANTS}
-    if source.device:
-        return found | USER_SHADERS
-    recorded = {name for rows in source.rounds.values() for name in rows}
-    return {name: variant for name, variant in found.items() if name in recorded}
-
-
-def unmeasured(cell: Cell, status: str, reason: str) -> dict[str, Any]:
-    return cell._asdict() | {"status": status, "reason": reason}
+def kernels(origin: Origin) -> dict[str, BaseVariant | None]:
+    """What can be shown beside the plan's pick: the peers, our variants and, on a device, the user's shaders."""
+    known: dict[str, BaseVariant | None] = {**dict.fromkeys(origin.peers), **VARIANTS}
+    if origin.device:
+        return known | USER_SHADERS
+    recorded = {name for each in origin.rounds.values() for name in each.rows} - {PLAN}
+    retired = sorted(recorded - set(known))  # variants of the release that made the recording
+    return {name: known.get(name) for name in [*known, *retired] if name in recorded}
 
 
 class Meter:
-    """Takes few samples, on the one clock that llama.cpp shares. It keeps the latest weights on the device."""
+    """Takes few samples, on the one clock that all engines share. It keeps the latest weights on the device."""
 
     def __init__(
         self, index: int, validate: bool, budget: Budget, most_layers: int = 32, profile: bool = False
     ) -> None:
-        device, self._budget = open_device(index, validate=validate), budget
+        device = open_device(index, validate=validate)
         method = method_for(device.capabilities, "live", profile=profile and bool(device.capabilities.timestamp_ns))
         self._bench = Bench(device, replace(method, layers=min(most_layers, method.layers)))
+        self._budget = budget
 
     def limits(self) -> Limits:
         return device_limits(self._bench.device)
 
     def measure(self, cell: Cell, shown: Mapping[str, BaseVariant | None], limits: Limits | None) -> Round:
-        """The plan's row is that of the variant which it picks, with its reasons, the loads and the dispatches."""
+        """The plan's row is that of the variant which it picks, so that one is measured too."""
         policy = Policy(subgroup_size=cell.subgroup_size)
         try:
             spec = self._budget.spec(cell)
             plan = tuned_plan(spec, cell.tokens, self._bench.device, policy)
         except (ValueError, Unsupported) as error:
-            return {name: unmeasured(cell, "unsupported", str(error)) for name in shown}
+            return Round(dict.fromkeys(shown, Gap(status=Status.UNSUPPORTED, reason=str(error))))
+
         variants = {name: variant for name, variant in shown.items() if name != PLAN}
-        variants |= {plan.variant: VARIANTS[plan.variant]} if PLAN in shown else {}
+        if PLAN in shown:
+            variants[plan.variant] = VARIANTS[plan.variant]
         point = Point(spec, cell.tokens, cell.routing)
         points = [
-            replace(point, policy=policy.using(each)) if each else replace(point, engine=PEER)
-            for each in variants.values()
+            replace(point, policy=policy.using(variant)) if variant else replace(point, engine=name)
+            for name, variant in variants.items()
         ]
-        results = dict(zip(variants, self._bench.measure(points), strict=True))
-        rows = {name: result.row for name, result in results.items()}
-        dispatches = {name: row.pop("profile") for name, row in rows.items() if "profile" in row}
-        rows |= {name: with_floor(row, limits) for name, row in rows.items() if limits and row["status"] == "ok"}
+        rows = {}
+        for name, row in zip(variants, self._bench.measure(points), strict=True):
+            rows[name] = with_floor(row, limits) if limits and row.is_ok else row
         if PLAN in shown:
-            ids = results[plan.variant].ids
-            loads = [] if ids is None else np.bincount(ids.ravel().clip(0), minlength=spec.experts).tolist()
-            rows[PLAN] = rows[plan.variant] | {"why": plan.reason, "plan": plan.lines(), "loads": loads}
-            rows[PLAN] |= {"dispatches_of": dispatches} if dispatches else {}
-        return rows
+            rows[PLAN] = rows[plan.variant]
+        return Round(rows, plan.reason, tuple(plan.lines()))
 
     def close(self) -> None:
-        self._bench.__exit__()
+        self._bench.close()

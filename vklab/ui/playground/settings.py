@@ -1,4 +1,4 @@
-"""Where the controls stand, and the layers that this asks for."""
+"""Where the controls stand, the layers that this asks for, and what is known of one such layer."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,12 +12,15 @@ from vklab.kernels.variant import BaseVariant
 from vklab.moe.formats import FORMATS
 from vklab.moe.presets import PRESETS
 from vklab.moe.spec import MoESpec
+from vklab.results.row import Row
 
-PLAN, PEER = "vklab", "ggml"  # they stand among the kernels, under the names of their engines
+# A "kernel" here is whatever gets a curve: a variant, a user's shader, a peer, or the plan's pick.
+# The last two go by the names of their engines.
+PLAN = "vklab"
 SLIDERS = {"experts": "experts", "top_k": "top k", "tokens": "batch", "subgroup_size": "subgroup"}
-
-Row = dict[str, Any]
-Round = dict[str, Row]  # by kernel: rows that were timed in turns
+FIRST_BATCH = 8
+FIRST_TICKED = ("matvec", "tiled_sorted")  # beside the peers
+MIB = 1 << 20
 
 
 class Cell(NamedTuple):
@@ -30,6 +33,23 @@ class Cell(NamedTuple):
     top_k: int
     tokens: int
     subgroup_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap(Row):
+    """Stands in for a row that was never measured, and gives the reason. No table of results holds it."""
+
+    word: str = ""  # such as "cut off", where the status would not say it
+
+
+@dataclass(frozen=True)
+class Round:
+    """The rows of one cell, by kernel. They were timed in turns."""
+
+    rows: dict[str, Row] = field(default_factory=dict)
+    why: str = ""  # the plan's reason for its pick
+    plan: tuple[tuple[str, str], ...] = ()  # the lines of `explain`
+    is_quick_look: bool = False  # a rough time, which a full round will replace
 
 
 @dataclass(frozen=True)
@@ -46,8 +66,22 @@ class Budget:
     @classmethod
     def of(cls, kind: str, memory_bytes: int) -> "Budget":
         if kind == "cpu":
-            return cls(256, 1 << 16, 64 << 20, 250_000, 3e8, 0.5)
-        return cls(4096, 1 << 26, min(512 << 20, memory_bytes // 32), 20_000, 5e9, 3.0)
+            return cls(
+                most_tokens=256,
+                matrix_weights=256 * 256,
+                layer_bytes=64 * MIB,
+                run_us=250_000,
+                quick_flops=3e8,
+                patience_s=0.5,
+            )
+        return cls(
+            most_tokens=4096,
+            matrix_weights=8192 * 8192,
+            layer_bytes=min(512 * MIB, memory_bytes // 32),
+            run_us=20_000,
+            quick_flops=5e9,
+            patience_s=3.0,
+        )
 
     def scaled(self, model: str) -> MoESpec:
         """The model with the wider of d_model and d_ff halved until it fits.
@@ -57,18 +91,21 @@ class Budget:
         spec = PRESETS[model]
         step = max(64, *(FORMATS[name].block for name in formats_for(model)))
         while spec.d_model * spec.d_ff > self.matrix_weights or spec.experts * spec.expert_bytes > self.layer_bytes:
-            if max(spec.d_model, spec.d_ff) <= step:
+            wider = max(spec.d_model, spec.d_ff)
+            if wider <= step:
                 break
-            half = max(step, max(spec.d_model, spec.d_ff) // 2 // step * step)
-            spec = replace(spec, d_ff=half) if spec.d_ff >= spec.d_model else replace(spec, d_model=half)
+            half = max(step, wider // 2 // step * step)
+            spec = replace(spec, d_ff=half) if spec.d_ff == wider else replace(spec, d_model=half)
         return spec
 
     def spec(self, cell: Cell) -> MoESpec:
         """Raises ValueError if the model's rules for routing forbid the cell, or if its weights are too large."""
         spec = replace(self.scaled(cell.model), experts=cell.experts, top_k=cell.top_k, weights=cell.weights)
-        if (size := spec.experts * spec.expert_bytes) > 4 * self.layer_bytes:
+        weight_bytes = spec.experts * spec.expert_bytes
+        most_bytes = 4 * self.layer_bytes
+        if weight_bytes > most_bytes:
             raise ValueError(
-                f"its weights take {size >> 20:,} MiB, and the playground stops at {self.layer_bytes >> 18:,}"
+                f"its weights take {weight_bytes // MIB:,} MiB, and the playground stops at {most_bytes // MIB:,}"
             )
         return spec
 
@@ -76,17 +113,18 @@ class Budget:
 def formats_for(model: str) -> list[str]:
     """Those whose blocks divide the model's widths."""
     spec = PRESETS[model]
-    return [name for name, format in FORMATS.items() if not (spec.d_model % format.block or spec.d_ff % format.block)]
+    return [name for name, each in FORMATS.items() if spec.d_model % each.block == 0 and spec.d_ff % each.block == 0]
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """A device to measure on or, with no `device`, the `rounds` that were recorded on one."""
+class Origin:
+    """Where the figures come from: a device to measure on or, with no `device`, the `rounds` of a recording."""
 
     label: str
     budget: Budget
     grid: dict[str, list[Any]]  # the values of each field of a cell
     modes: dict[int, str]  # how each subgroup size is run
+    peers: tuple[str, ...]  # the other engines; a map of the speed-up is against the first
     device: Device | None = None
     rounds: dict[Cell, Round] = field(default_factory=dict)
     limits: Limits | None = None
@@ -95,9 +133,10 @@ class Source:
     def native_size(self) -> int:
         if self.device:
             return usual_size(self.device.capabilities, on_tiles=True)  # the one at which no kernel spills
-        return {mode: size for size, mode in self.modes.items()}["native"]
+        return max(size for size, mode in self.modes.items() if mode == "native")
 
     def options(self, name: str, model: str) -> list[Any]:
+        """The values that a field of a cell can take with this model."""
         if name == "weights":
             return [each for each in self.grid[name] if each in formats_for(model)]
         if name in ("experts", "top_k"):
@@ -109,9 +148,9 @@ class Source:
 class View:
     """Curves against `x` or, with `y`, a map over both."""
 
-    source: Source
+    origin: Origin
     cell: Cell
-    kernels: dict[str, BaseVariant | None]  # all that can be ticked
+    kernels: dict[str, BaseVariant | None]  # all that can be ticked; a peer has no variant
     ticked: tuple[str, ...] = ()
     x: str = "tokens"
     y: str | None = None
@@ -121,19 +160,24 @@ class View:
     def shown(self) -> tuple[str, ...]:
         return PLAN, *self.ticked
 
+    @property
+    def shown_peers(self) -> list[str]:
+        return [name for name in self.ticked if name in self.origin.peers]
+
     def values(self, axis: str) -> list[int]:
-        return self.source.options(axis, self.cell.model)
+        return self.origin.options(axis, self.cell.model)
 
     def over(self, *axes: str) -> list[Cell]:
         """The cells along these axes. Those that share their weights follow each other, the lightest first."""
         ranges = [self.values(name) if name in axes else [value] for name, value in self.cell._asdict().items()]
-        return [cell for cell in map(Cell._make, product(*ranges)) if cell.top_k <= cell.experts]
+        cells = [Cell._make(values) for values in product(*ranges)]
+        return [cell for cell in cells if cell.top_k <= cell.experts]
 
     @cached_property
     def cells(self) -> list[Cell]:
-        return self.over(self.x, self.y or self.x)
+        return self.over(self.x, self.y) if self.y else self.over(self.x)
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        spec = self.source.budget.scaled(self.cell.model)
+        spec = self.origin.budget.scaled(self.cell.model)
         return spec.d_model, spec.d_ff

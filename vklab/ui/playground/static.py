@@ -1,6 +1,7 @@
 """The playground on a recording, as one page of HTML that needs no Python, server or network."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -9,72 +10,96 @@ import altair as alt
 import pandas as pd
 import vl_convert
 
-from vklab.kernels.names import VARIANTS
+from vklab.moe.presets import PRESETS
 from vklab.ui import charts
-from vklab.ui.palette import GREY, INK, colour_scale, shape_scale
-from vklab.ui.playground import figures, panels
-from vklab.ui.playground.recording import KERNELS
-from vklab.ui.playground.settings import PEER, PLAN, SLIDERS, Cell, Source, View
+from vklab.ui.palette import GREY, INK, colour_scale, colours_of, shape_scale
+from vklab.ui.playground import figures, texts
+from vklab.ui.playground.meter import kernels
+from vklab.ui.playground.settings import FIRST_BATCH, FIRST_TICKED, PLAN, SLIDERS, Cell, Origin, View
 from vklab.ui.playground.survey import Survey
 
-_TICKED = (PLAN, PEER, "matvec", "tiled_sorted")
+_WIDTH_PX = 760
+
+
+def page(origin: Origin) -> str:
+    """The body of the page. static.js draws it from the data that is made here."""
+    model = PRESETS[origin.grid["model"][0]]
+    weights, routing = origin.grid["weights"][0], origin.grid["routing"][0]
+    start = Cell(model.name, weights, routing, model.experts, model.top_k, FIRST_BATCH, origin.native_size)
+    recorded = kernels(origin)
+    view = View(origin, start, recorded, tuple(recorded))
+    surveys = [Survey.of(replace(view, cell=cell)) for cell in view.over(*SLIDERS)]
+    rows = pd.DataFrame(record for survey in surveys for record in _records(survey))
+    first_ticked = (PLAN, *origin.peers, *FIRST_TICKED)
+    data = {
+        "sliders": [
+            {"name": name, "label": label, "values": view.values(name), "start": getattr(start, name)}
+            for name, label in SLIDERS.items()
+        ],
+        "kernels": [
+            {"name": name, "label": texts.kernel_name(name), "colour": colour, "ticked": name in first_ticked}
+            for name, colour in colours_of(view.shown).items()
+        ],
+        "modes": origin.modes,
+        "charts": {x: _chart(replace(view, x=x), rows) for x in SLIDERS},
+        "words": {_key(each.view.cell): texts.headline(each, None) + texts.notes(each, None) for each in surveys},
+        "rows": json.loads(rows.to_json(orient="records", double_precision=15)),
+    }
+    here = Path(__file__)
+    return Template(here.with_suffix(".html").read_text(encoding="utf-8")).substitute(
+        vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;"),
+        data=json.dumps(data).replace("<", "\\u003c"),  # so that no text in it can end the script
+        script=here.with_suffix(".js").read_text(encoding="utf-8"),
+    )
+
+
+def _key(cell: Cell) -> str:
+    return ",".join(str(getattr(cell, name)) for name in SLIDERS)
+
+
+def _records(survey: Survey) -> list[dict[str, Any]]:
+    """What the charts need of each row at the survey's own cell."""
+    cell = survey.view.cell
+    return [
+        {
+            **{slider: getattr(cell, slider) for slider in SLIDERS},
+            "kernel": kernel,
+            "name": texts.kernel_name(kernel),
+            "variant": row.variant,
+            "time_us": row.time_us,
+            "tokens_per_s": row.tokens_per_s,
+            "error": row.error,
+            "floor": row.tokens_per_s * row.over_floor,
+        }
+        for kernel, row in survey.timed(cell).items()
+    ]
 
 
 def _chart(view: View, rows: pd.DataFrame) -> dict[str, Any]:
     """Throughput over error. The page fills in the data: `x` is a row's place, and `here` marks the sliders' own."""
     base = alt.Chart(alt.NamedData("rows")).encode(figures.slider_axis(view))
-    names = [*map(panels.kernel_name, (scale := colour_scale(view.shown))["domain"])]
-    colours = alt.Color("name:N", scale=scale | {"domain": names}, legend=None)
-    shapes = alt.Shape("name:N", scale=shape_scale(view.shown) | {"domain": names}, legend=None)
+    colours = alt.Color("kernel:N", scale=colour_scale(view.shown), legend=None)
+    shapes = alt.Shape("kernel:N", scale=shape_scale(view.shown), legend=None)
     tips = charts.tooltips(rows, ["name", "variant", "time_us", "tokens_per_s", "error"])
+    is_plan = alt.datum.kernel == PLAN
 
     def curves(y: alt.Y) -> Any:
-        width = alt.when(alt.datum.kernel == PLAN).then(alt.value(5)).otherwise(alt.value(2))
-        ring = base.transform_filter(f"datum.here && datum.kernel == '{PLAN}'").mark_point(size=330, color=INK)
+        line_width = alt.when(is_plan).then(alt.value(5)).otherwise(alt.value(2))
+        lines = base.mark_line().encode(y, colours, strokeWidth=line_width)
+        ring = base.transform_filter(alt.datum.here & is_plan).mark_point(size=330, color=INK).encode(y)
         points = base.mark_point(filled=True, size=60, opacity=1).encode(y, colours, shapes, tooltip=tips)
-        return base.mark_line().encode(y, colours, strokeWidth=width) + ring.encode(y) + points
+        return lines + ring + points
 
     rate = charts.axis(rows["tokens_per_s"])
     rate["axis"]["format"] = "~s"
-    floor = base.transform_filter(alt.datum.kernel == PLAN).mark_line(color=GREY, strokeDash=[6, 4])
-    top = floor.encode(alt.Y("floor:Q", **rate)) + curves(alt.Y("tokens_per_s:Q", **rate))
-    error = (
-        alt.Y("error:Q", title="relative error").scale(type="log", domain=[1e-8, 1e-1]).axis(format=".0e", tickCount=4)
-    )
-    top = charts.frame(top, rows[["device"]], "Throughput", "◯ your setting; dashed: the floor", width=760, height=280)
-    bottom = charts.frame(curves(error), pd.DataFrame(), "Error against float64", width=760, height=90)
-    return alt.vconcat(top, bottom).to_dict()
-
-
-def page(source: Source) -> str:
-    """The body of the page."""
-    first = Cell(*(values[0] for values in source.grid.values()))
-    view = View(source, first, {name: VARIANTS.get(name) for name in KERNELS}, KERNELS)
-    words, found = {}, []
-    for cell in view.over(*SLIDERS):
-        survey = Survey.of(View(source, cell, view.kernels, KERNELS))
-        place = {name: getattr(cell, name) for name in SLIDERS}
-        words[",".join(map(str, place.values()))] = panels.headline(survey, None) + panels.notes(survey, None)
-        found += [row | place | {"kernel": name} for name, row in survey.right(cell).items()]
-    rows = pd.DataFrame(found)
-    rows = rows.assign(name=rows["kernel"].map(panels.kernel_name), floor=rows["tokens_per_s"] * rows["over_floor"])
-    columns = [*SLIDERS, "kernel", "name", "variant", "time_us", "tokens_per_s", "error", "floor"]
-    start = {"experts": 40, "top_k": 8, "tokens": 8, "subgroup_size": source.native_size}
-    scale = colour_scale(view.shown)
-    data = {
-        "sliders": [
-            {"name": name, "label": label, "values": view.values(name), "start": start[name]}
-            for name, label in SLIDERS.items()
-        ],
-        "kernels": [
-            {"name": name, "label": panels.kernel_name(name), "colour": colour, "ticked": name in _TICKED}
-            for name, colour in zip(scale["domain"], scale["range"], strict=True)
-        ],
-        "modes": source.modes,
-        "charts": {x: _chart(View(source, first, view.kernels, KERNELS, x), rows) for x in SLIDERS},
-        "words": words,
-        "rows": json.loads(rows[columns].to_json(orient="records", double_precision=15)),
-    }
-    template = Template(Path(__file__).with_name("static.html").read_text(encoding="utf-8"))
-    vega = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
-    return template.safe_substitute(vega=vega, data=json.dumps(data).replace("<", "\\u003c"))
+    floor = base.transform_filter(is_plan).mark_line(color=GREY, strokeDash=[6, 4]).encode(alt.Y("floor:Q", **rate))
+    throughput = floor + curves(alt.Y("tokens_per_s:Q", **rate))
+    error = alt.Y("error:Q", title="relative error").scale(type="log", domain=[1e-8, 1e-1])
+    errors = curves(error.axis(format=".0e", tickCount=4))
+    device = pd.DataFrame({"device": [view.origin.label]})
+    return alt.vconcat(
+        charts.frame(
+            throughput, device, "Throughput", "◯ your setting; dashed: the floor", width=_WIDTH_PX, height=280
+        ),
+        charts.frame(errors, pd.DataFrame(), "Error against float64", width=_WIDTH_PX, height=90),
+    ).to_dict()

@@ -1,18 +1,33 @@
-"""What has been measured of a view, what is worth measuring next, and what the figures allow one to say."""
+"""What has been measured of a view, and what is worth measuring next."""
 
 import statistics
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import pandas as pd
 
 from vklab.bench.limits import Limits
+from vklab.results.row import Row, Status
 from vklab.results.table import to_table
-from vklab.results.ties import spread
-from vklab.ui.playground.meter import unmeasured
-from vklab.ui.playground.settings import PEER, PLAN, Cell, Round, Row, View
+from vklab.results.ties import uncertainty
+from vklab.ui.playground.settings import PLAN, Cell, Gap, Round, View
 
-Job = tuple[Cell, tuple[str, ...]]  # kernels to time in turns
+_NOT_RECORDED = Gap(status=Status.UNSUPPORTED, word="not recorded", reason="the recording lacks this point")
+
+
+class Job(NamedTuple):
+    """Kernels to time in turns."""
+
+    cell: Cell
+    kernels: tuple[str, ...]
+
+
+class CurvePoint(NamedTuple):
+    kernel: str
+    x: int
+    row: Row
 
 
 @dataclass(frozen=True)
@@ -28,84 +43,109 @@ class Survey:
 
     @classmethod
     def of(cls, view: View) -> "Survey":
-        return cls(view, view.source.rounds, view.source.limits)
+        return cls(view, view.origin.rounds, view.origin.limits)
 
     def moved_to(self, view: View) -> "Survey":
-        """The rounds hold until the device changes or a user's shader is edited."""
-        if (view.source, view.attempt) != (self.view.source, self.view.attempt):
+        """The rounds hold until the device changes, the user asks to measure again, or a user's shader is edited."""
+        if view.origin is not self.view.origin or view.attempt != self.view.attempt:
             return Survey.of(view)
-        edited = any(view.kernels.get(name) is not variant for name, variant in self.view.kernels.items())
-        return Survey(view, {} if edited else self.rounds, self.limits)
+        is_edited = any(view.kernels.get(name) is not variant for name, variant in self.view.kernels.items())
+        return Survey(view, {} if is_edited else self.rounds, self.limits)
 
-    def with_round(self, cell: Cell, rows: Round) -> "Survey":
-        return replace(self, rounds=self.rounds | {cell: rows})
+    def with_round(self, cell: Cell, new_round: Round) -> "Survey":
+        return replace(self, rounds=self.rounds | {cell: new_round})
+
+    def round(self, cell: Cell) -> Round:
+        return self.rounds.get(cell) or Round()
 
     def row(self, cell: Cell, kernel: str) -> Row | None:
-        """The kernel's result, or a row that says why it will have none. None if it is still to come."""
-        if row := self.rounds.get(cell, {}).get(kernel):
-            return row
-        if (kernel, cell) == (PLAN, self.view.cell) and self.view.source.device:
+        """The kernel's result, or a gap that says why it will have none. None if it is still to come."""
+        rows = self.round(cell).rows
+        if kernel in rows:
+            return rows[kernel]
+        if not self.view.origin.device:
+            return self._cut_off(cell, kernel) or _NOT_RECORDED
+        if kernel == PLAN and cell == self.view.cell:  # the headline is measured, however slow
             return None
-        for top_k in self.view.values("top_k"):
-            for tokens in self.view.values("tokens"):
-                lighter = self.rounds.get(cell._replace(top_k=top_k, tokens=tokens), {}).get(kernel)
-                if lighter and top_k <= cell.top_k and tokens <= cell.tokens:
-                    where = f"at batch {tokens}, top {top_k}"
-                    if lighter["status"] == "failed":
-                        return unmeasured(cell, "cut off", f"it failed {where}: {lighter['reason']}")
-                    if 2 * lighter.get("time_us", 0) > self.view.source.budget.run_us:
-                        return unmeasured(
-                            cell, "cut off", f"too slow to go on: {lighter['time_us'] / 1e3:.0f} ms {where}"
-                        )
-        return None if self.view.source.device else unmeasured(cell, "not recorded", "the recording lacks this point")
+        return self._cut_off(cell, kernel)
 
-    def right(self, cell: Cell) -> Round:
-        """The rows on show that have a time."""
-        rows = self.rounds.get(cell, {})
-        return {name: rows[name] for name in self.view.shown if name in rows and rows[name]["status"] == "ok"}
+    def _cut_off(self, cell: Cell, kernel: str) -> Gap | None:
+        """A kernel is not tried on more work than that on which it failed or was very slow."""
+        for top_k, tokens in product(self.view.values("top_k"), self.view.values("tokens")):
+            if top_k > cell.top_k or tokens > cell.tokens:
+                continue
+            lighter = self.round(cell._replace(top_k=top_k, tokens=tokens)).rows.get(kernel)
+            if not lighter:
+                continue
+            where = f"at batch {tokens}, top {top_k}"
+            if lighter.status is Status.FAILED:
+                return Gap(status=Status.FAILED, word="cut off", reason=f"it failed {where}: {lighter.reason}")
+            if 2 * lighter.time_us > self.view.origin.budget.run_us:  # the next batch is twice as large
+                reason = f"too slow to go on: {lighter.time_us / 1e3:.0f} ms {where}"
+                return Gap(status=Status.UNSUPPORTED, word="cut off", reason=reason)
+        return None
+
+    def timed(self, cell: Cell) -> dict[str, Row]:
+        """The rows on show that are right, and so have a time."""
+        rows = self.round(cell).rows
+        return {name: rows[name] for name in self.view.shown if name in rows and rows[name].is_ok}
 
     @property
     def current(self) -> Row | None:
+        """The plan's row at the sliders' own setting."""
         return self.row(self.view.cell, PLAN)
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """In order: the current point, vklab's curves through it, and last the slow-starting llama.cpp.
-
-        Before llama.cpp, a GPU also measures where a move of the batch or top_k would land.
-        """
-        view = self.view
-        ours = tuple(name for name in view.shown if name != PEER)
-        wanted: list[Job] = [] if self.current else [(view.cell, (PLAN,))]
-        wanted += [(cell, ours) for cell in (view.cell, *view.over(view.x))]
-        if view.source.device and not view.source.device.capabilities.on_cpu:
-            wanted += [(cell, (PLAN,)) for cell in (*view.over("top_k"), *view.over("tokens"))]
-        wanted += [(cell, view.shown) for cell in (view.cell, *view.cells)]
+        """What is left to measure, the most urgent first."""
         jobs = []
-        for cell, names in dict.fromkeys(wanted):
-            rows = {name: self.row(cell, name) for name in names}
-            if missing := [name for name, row in rows.items() if not row or row.get("quick look")]:
-                known = [name for name in names if name in self.rounds.get(cell, {})]
-                jobs.append((cell, tuple(name for name in names if name in missing + known)))
+        for cell, kernels in self._wanted():
+            known = self.round(cell)
+            missing = [name for name in kernels if not self.row(cell, name)]
+            if missing or known.is_quick_look:
+                # The known rows are timed again, in turns with the missing ones.
+                jobs.append(Job(cell, tuple(name for name in kernels if name in missing or name in known.rows)))
         return list(dict.fromkeys(jobs))
 
-    def along(self, axis: str, kernels: tuple[str, ...]) -> list[Row]:
-        """Each kernel's rows through the current cell, in order, with their "kernel" and their place "x"."""
-        found = ((name, cell, self.row(cell, name)) for name in kernels for cell in self.view.over(axis))
-        return [row | {"kernel": name, "x": getattr(cell, axis)} for name, cell, row in found if row]
+    def _wanted(self) -> list[Job]:
+        """In order: the current point, vklab's curves through it, and last the peers, which are slow to start.
+
+        Before the peers, a GPU also measures where a move of the batch or top_k would land.
+        """
+        view = self.view
+        ours = tuple(name for name in view.shown if name not in view.origin.peers)
+        wanted = []
+        if not self.current:
+            wanted.append(Job(view.cell, (PLAN,)))
+        wanted += [Job(cell, ours) for cell in (view.cell, *view.over(view.x))]
+        if view.origin.device and not view.origin.device.capabilities.on_cpu:
+            wanted += [Job(cell, (PLAN,)) for cell in (*view.over("top_k"), *view.over("tokens"))]
+        wanted += [Job(cell, view.shown) for cell in (view.cell, *view.cells)]
+        return list(dict.fromkeys(wanted))
+
+    def along(self, axis: str, kernels: tuple[str, ...]) -> list[CurvePoint]:
+        """Each kernel's curve through the current cell, in order."""
+        points = []
+        for kernel, cell in product(kernels, self.view.over(axis)):
+            row = self.row(cell, kernel)
+            if row:
+                points.append(CurvePoint(kernel, getattr(cell, axis), row))
+        return points
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """The measured points on show, each once, as rows of a sweep."""
-        rows: list[Row] = []
+        measured = []
         for cell in self.view.cells:
-            found = self.rounds.get(cell, {})
-            names = [found.get(PLAN, {}).get("variant"), *self.view.ticked]
-            rows += [found[name] for name in dict.fromkeys(names) if name in found and "engine" in found[name]]
-        return to_table(rows)
+            rows = self.round(cell).rows
+            pick = rows[PLAN].variant if PLAN in rows else ""
+            for name in dict.fromkeys([pick, *self.view.ticked]):
+                if name in rows and not isinstance(rows[name], Gap):
+                    measured.append(rows[name].columns())
+        return to_table(measured)
 
     @property
     def noise(self) -> float:
-        """The typical spread of the points on show."""
-        spreads = [spread(row) for cell in self.view.cells for row in self.right(cell).values()]
-        return statistics.median(spreads) if len(spreads) > 3 else 0
+        """The typical uncertainty of the times on show. Three points are too few to tell."""
+        values = [uncertainty(row) for cell in self.view.cells for row in self.timed(cell).values()]
+        return statistics.median(values) if len(values) > 3 else 0
