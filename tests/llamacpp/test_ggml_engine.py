@@ -11,10 +11,14 @@ import pytest
 
 import vklab
 from vklab import Ggml
-from vklab.bench.timing import HOST_BOUND, with_gpu_time
+from vklab.bench.measure import Bench
+from vklab.bench.point import Point
+from vklab.bench.sizes import Method
+from vklab.bench.timing import with_gpu_time
 from vklab.cli import main
 from vklab.gpu.pipeline import resources
 from vklab.llamacpp.watched import split_layers, stages_of
+from vklab.results.row import Row
 from vklab.ui import timeline
 
 SPEC = vklab.MoESpec(16, 4, 64, 32, "q8_0")
@@ -75,9 +79,10 @@ def test_the_cpu_backend_is_checked_and_labelled_and_cannot_be_profiled():
 
 
 def test_a_row_that_the_host_bounds_is_flagged():
-    row = {"time_us": 77.0, "reason": ""}
-    assert with_gpu_time(row, 35.0, on_cpu=False) == row | {"gpu_us": 35.0, "reason": HOST_BOUND}
-    assert not with_gpu_time(row, 70.0, on_cpu=False)["reason"] and not with_gpu_time(row, 35.0, on_cpu=True)["reason"]
+    row = Row(time_us=77.0)
+    flagged = with_gpu_time(row, 35.0, on_cpu=False)
+    assert flagged.gpu_us == 35.0 and "host" in flagged.reason
+    assert not with_gpu_time(row, 70.0, on_cpu=False).reason and not with_gpu_time(row, 35.0, on_cpu=True).reason
 
 
 def test_layers_and_stages_follow_from_the_pipelines_names():
@@ -120,6 +125,13 @@ def test_the_dlls_of_a_release_a_build_and_conda_are_found(tmp_path, place):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
     assert Ggml(tmp_path).libraries() == files
+
+
+def test_a_build_without_the_cpu_backend_says_that_it_needs_one(tmp_path):
+    for library in Ggml().libraries():
+        (tmp_path / library.name).symlink_to(library)
+    with pytest.raises(vklab.Unsupported, match="libggml-cpu"):
+        vklab.measure(SPEC, engine=Ggml(tmp_path))
 
 
 def test_the_command_lines_form_gives_the_same_engine():
@@ -179,17 +191,25 @@ def test_of_two_devices_with_one_name_ggml_takes_vklabs(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | env).split() == [b"0", b"1"]
 
 
+def measure_four_routers(spec):
+    with Bench(vklab.open_device(), Method(layers=4, samples=1, floor=False)) as bench:
+        (row,) = bench.measure([Point(spec, 5, engine="ggml", op="topk_moe")])
+    assert row.is_ok, row.reason
+    return row
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gating", ["softmax", "topk_softmax", "sigmoid"])
 def test_the_router_alone_is_fused_and_each_step_waits_for_the_one_before(gating):
-    from vklab.bench.measure import Bench
-    from vklab.bench.point import Point
-    from vklab.bench.sizes import Method
+    row = measure_four_routers(vklab.MoESpec(16, 4, 64, 32, gating=gating, selection_bias=gating == "sigmoid"))
+    assert (row.dispatches, row.barriers) == (1, 1)
 
-    spec = vklab.MoESpec(16, 4, 64, 32, gating=gating, selection_bias=gating == "sigmoid")
-    with Bench(vklab.open_device(), Method(layers=4, samples=1, floor=False)) as bench:
-        (result,) = bench.measure([Point(spec, 5, engine="ggml", op="topk_moe")])
-    assert [result.row[name] for name in ("status", "dispatches", "barriers")] == ["ok", 1, 1]
+
+@pytest.mark.slow
+def test_the_steps_of_a_router_that_is_not_fused_do_not_run_side_by_side():
+    """graph_optimize would interleave independent steps, and several would then share each barrier."""
+    row = measure_four_routers(vklab.MoESpec(16, 4, 64, 32, gating="sigmoid"))
+    assert row.dispatches == 6 and row.barriers >= 5
 
 
 @pytest.mark.slow

@@ -1,7 +1,11 @@
+"""The peers' runners, called directly: each layout and family against float64, and ggml's fusions."""
+
+import ctypes
 import os
 import re
 import shutil
 import sys
+import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +19,7 @@ from vklab.bench.child import Child
 from vklab.bench.sizes import Method
 from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
-from vklab.llamacpp import Ggml
-from vklab.llamacpp.runner import RunnerSetup
+from vklab.llamacpp import Ggml, runner
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
@@ -98,6 +101,11 @@ def ggml(device_name):
         yield peer
 
 
+def logged_operations(peer):
+    """What GGML_VK_PERF_LOGGER printed for the latest run."""
+    return peer.child.output().split("Vulkan Timings:")[-1]
+
+
 def prepare_as(peer, layout, x):
     y, ids, variant = result_of(peer, "prepare_layer", x, True, [layout])
     assert variant.startswith(layout)
@@ -108,7 +116,7 @@ def prepare_as(peer, layout, x):
 def test_ggml_computes_the_layer_in_both_layouts(ggml, name):
     weights, routers, x = problem(SPECS[name], 6)
     ggml.ask("load_layer", weights, routers, 2)
-    for layout in ("separate", "merged")[: 1 + weights.spec.has_gate]:
+    for layout in ("separate", "merged") if weights.spec.has_gate else ("separate",):
         for tokens in (1, 6):
             assert_right(weights, x[:tokens], *prepare_as(ggml, layout, x[:tokens]))
 
@@ -155,14 +163,10 @@ def test_ggml_fuses_in_every_layer(ggml, name, tokens, fusions):
     ggml.ask("load_layer", weights, routers, 2)
     for layout in ("separate", "merged"):
         prepare_as(ggml, layout, x)
-        log = ggml.child.output().split("Vulkan Timings:")[-1]
+        log = logged_operations(ggml)
         for fusion in (*fusions, "MULTI_ADD"):
             assert re.search(rf"^{fusion} .*: 32 x", log, re.MULTILINE), log
         assert "GET_ROWS" not in log
-
-
-def logged_operations(peer):
-    return peer.child.output().split("Vulkan Timings:")[-1]
 
 
 def test_ggml_clamps_in_one_operation_where_its_build_can(ggml, libraries):
@@ -189,50 +193,58 @@ def test_the_backend_gets_to_optimize_the_graph(libraries):
     assert optimized != as_built
 
 
-SPY = """
-import ctypes
-import numpy as np
-from vklab.llamacpp import runner as ggml_engine
+class Spy(runner.GgmlRunner):
+    """In the child process, it notes what each layer of a submission is given."""
 
-class Spy(ggml_engine.GgmlRunner):
-    def look_inside(self, base_library, weights, routers, x):
-        add_layer, layers = ggml_engine.add_layer, []
+    def look_inside(self, weights, routers, x, chained):
+        add_layer = runner.add_layer
+        inputs, downs, ys = [], [], []
 
-        def record(graph, spec, router, gate_up, down, x, residual):
+        def add_and_note(graph, spec, router, gate_up, down, x, residual):
             y, ids = add_layer(graph, spec, router, gate_up, down, x, residual)
-            layers.append((down.matrices, y))
+            inputs.append(x)
+            downs.append(down.matrices)
+            ys.append(y)
             return y, ids
 
-        ggml_engine.add_layer = record
+        runner.add_layer = add_and_note
         self.load_layer(weights, routers, 3)
-        self.prepare_layer(x, True, ["separate"])
+        self.prepare_layer(x, chained, ["separate"])
         self.run()
-        downs, ys = zip(*layers)
-        get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", ctypes.CDLL(base_library)))
-        last = self._backend.read(ys[-1], np.float32)[0, 0]
-        return last, [downs.index(down) for down in downs], set(map(get_data, ys))
-"""
+        base = ctypes.CDLL(self._setup.libraries[0])
+        get_data = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("ggml_get_data", base))
+        return SimpleNamespace(
+            inputs=[self._backend.read(each, np.float32)[0, 0] for each in inputs],
+            last_y=self._backend.read(ys[-1], np.float32)[0, 0],
+            copies=[downs.index(down) for down in downs],
+            addresses=set(map(get_data, ys)),
+        )
 
 
-def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(libraries, tmp_path, monkeypatch):
-    (tmp_path / "ggml_spy.py").write_text(SPY)
-    monkeypatch.syspath_prepend(tmp_path)
-    from ggml_spy import Spy
+def look_inside(libraries, *arguments):
+    with Child(Spy, runner.RunnerSetup(libraries), env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
+        return child.call("look_inside", *arguments)
 
+
+def test_the_ggml_chain_is_dependent_cycles_its_copies_and_reuses_scratch(libraries):
     weights, routers, x = problem(PLAIN, 3, layers=32)
-    with Child(Spy, RunnerSetup(libraries), env={"GGML_VK_VISIBLE_DEVICES": "0"}) as child:
-        last, copies, addresses = child.call("look_inside", libraries[0], weights, routers, x)
+    seen = look_inside(libraries, weights, routers, x, True)
     expected = x
     for router in routers:
         expected = expected + reference.layer(replace(weights, router=router), expected)
-    assert not accuracy.judge(last - x, expected - x, TOLERANCE).fault
-    assert copies == [layer % 3 for layer in range(32)]
-    assert len(addresses) < 32
+    assert not accuracy.judge(seen.last_y - x, expected - x, TOLERANCE).fault
+    assert seen.copies == [layer % 3 for layer in range(32)]
+    assert len(seen.addresses) < 32
 
 
-@pytest.mark.parametrize(
-    "format", [pytest.param(name, marks=[] if each.can_encode else pytest.mark.slow) for name, each in FORMATS.items()]
-)
+def test_layers_that_are_not_chained_never_get_the_input_of_the_one_before(libraries):
+    weights, routers, x = problem(PLAIN, 3, layers=3)
+    seen = look_inside(libraries, weights, routers, x, False)
+    assert [np.array_equal(each, x) for each in seen.inputs] == [True, False, True]
+    assert not accuracy.judge(seen.last_y, reference.layer(replace(weights, router=routers[2]), x), TOLERANCE).fault
+
+
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.slow
 def test_ggml_mul_mat_id(ggml, format):
     rng, matrices = np.random.default_rng(0), random_weights(MoESpec(4, 2, 256, 256, format)).gate
@@ -242,7 +254,7 @@ def test_ggml_mul_mat_id(ggml, format):
         y, _, _ = result_of(ggml, "prepare_mul_mat_id", x, np.array(ids, np.int32))
         assert not accuracy.judge(y, reference.mul_mat_id(matrices, x, ids[0]), TOLERANCE).fault
     ggml.ask("run")
-    assert re.search(r"MUL_MAT_ID.*: 3 x", ggml.child.output().split("Vulkan Timings:")[-1])
+    assert re.search(r"MUL_MAT_ID.*: 3 x", logged_operations(ggml))
 
 
 def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
@@ -290,20 +302,20 @@ def test_torch_arithmetic_on_the_cpu(name, tokens):
     np.testing.assert_array_equal(inputs.numpy(), x)
 
 
-@pytest.mark.parametrize("op", ["layer", "mul_mat_id", pytest.param("topk_moe", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("op", ["layer", "mul_mat_id", "topk_moe"])
 @pytest.mark.slow
-def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, monkeypatch, op):
+def test_ggml_is_judged_again_on_another_input_after_its_timing(device, libraries, ignore_new_inputs, op):
     layer = vklab.MoELayer.random(PLAIN, device=device)
     assert vklab.measure(layer, 2, engine="ggml", op=op, quick=True).status == "ok"
     # As if it had kept its last answer.
-    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
+    ignore_new_inputs()
     row = vklab.measure(PLAIN, 2, engine="ggml", op=op, quick=True, device=device)
     assert row.status == "wrong" and "on another input" in row.reason
 
 
 def test_a_ggml_that_hangs_is_stopped(device, libraries, monkeypatch):
     def hang(*_, **__):
-        __import__("time").sleep(600)
+        time.sleep(600)
 
     monkeypatch.setattr("vklab.llamacpp.engine.WatchedRunner", hang)
     row = vklab.measure(PLAIN, engine=Ggml(time_limit_s=0.5), quick=True, device=device)

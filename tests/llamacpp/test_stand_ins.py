@@ -14,7 +14,6 @@ import pytest
 
 import vklab
 from vklab.llamacpp import stand_in
-from vklab.llamacpp.estimate import estimate
 from vklab.llamacpp.model_file import open_model
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
@@ -102,6 +101,6 @@ def test_llama_bench_runs_every_kind_of_stand_in(name, monkeypatch):
     small_body = stand_in.Body(layers=4, heads=2, kv_heads=2, head_size=256, vocabulary=99)
     monkeypatch.setattr(stand_in, "BODIES", dict.fromkeys(["qwen3-30b", "qwen3.6-35b"], small_body))
     spec = vklab.preset(name, experts=8, d_model=256, d_ff=256)
-    rows = estimate(spec, 2, engine="ggml,backend=cpu", llama_bench="-p 4 -n 2 -r 1 -t 1")
+    rows = vklab.estimate(spec, 2, engine="ggml,backend=cpu", llama_bench="-p 4 -n 2 -r 1 -t 1")
     assert list(rows["test"]) == ["pp4", "tg2"] and (rows[["tokens_per_s", "moe_us"]] > 0).all(axis=None)
     assert list(rows["step_us"] * rows["tokens_per_s"]) == pytest.approx([4e6, 1e6])

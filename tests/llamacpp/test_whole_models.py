@@ -1,4 +1,4 @@
-"""Whole models: stand-ins, llama-bench in turns, its pasted tables, and the estimate."""
+"""Whole models: llama-bench in turns, the check of their layers, and the estimate."""
 
 import json
 import sys
@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import vklab
-from vklab.bench.measure import Bench, Result
+from vklab import estimate
+from vklab.bench.measure import Bench
 from vklab.cli import main
-from vklab.llamacpp.estimate import estimate
 from vklab.llamacpp.model_file import open_model
 from vklab.results.intervals import welch_estimate
+from vklab.results.row import Row, Status
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 BRIEF = "-p 4 -n 2 -r 1 -t 1"
@@ -117,14 +118,14 @@ print(json.dumps([test | speed for test in json.loads(os.environ["TESTS"])]))"""
 
 
 @pytest.mark.slow
-def test_the_sides_take_turns_and_only_a_right_one_has_a_speed(scripted, tmp_path, monkeypatch):
+def test_the_sides_take_turns_and_only_a_right_one_has_a_speed(scripted, tmp_path, ignore_new_inputs):
     outcome = vklab.compare(scripted("1"), scripted("2"), model=SPEC, rounds=3)
     assert (tmp_path / "log").read_text() == "122112" and "Z80, on the CPU" in outcome.markdown
     assert "| custom q8_0 stand-in | tg2 | 30.0 | 60.0 | 2.00× | 2.00 – 2.00 | **faster** |" in outcome.markdown
     (row,) = vklab.compare(scripted("1"), scripted("x"), model=SPEC).table.itertuples()
     assert row.verdict == "failed" and row.reason.startswith("after: ") and "ValueError" in row.reason
     # As if it had kept its last answer.
-    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
+    ignore_new_inputs()
     wrong = vklab.compare(scripted("1"), scripted("2"), model=SPEC, rounds=3).table
     assert list(wrong["verdict"]) == ["wrong"] and wrong[["speedup", "after_tokens_per_s"]].isna().all(axis=None)
 
@@ -142,11 +143,11 @@ def test_the_header_gives_the_shape_of_every_block_that_runs(tmp_path, architect
 
 
 @pytest.mark.slow
-def test_an_unknown_family_is_checked_at_its_shapes(scripted, tmp_path, monkeypatch):
+def test_an_unknown_family_is_checked_at_its_shapes(scripted, tmp_path, ignore_new_inputs):
     model = write_model(tmp_path / "m.gguf", "unheard-of", 2)
     assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["faster"]
     # As if it had kept its last answer.
-    monkeypatch.setattr("vklab.bench.child.Proxy.feed", lambda *_: None, raising=False)
+    ignore_new_inputs()
     assert list(vklab.compare(scripted("1"), scripted("2"), model=model, rounds=3).table["verdict"]) == ["wrong"]
 
 
@@ -159,7 +160,7 @@ def test_a_model_whose_layers_cannot_be_checked_gets_no_verdict(scripted, tmp_pa
 @pytest.fixture
 def layers_of_5_ms(monkeypatch):
     def measure(bench, points):
-        return [Result({"status": "ok", "time_us": 5000.0, "device": "d", "build": "b"}) for _ in points]
+        return [Row(status=Status.OK, time_us=5000.0) for _ in points]
 
     monkeypatch.setattr(Bench, "measure", measure)
 
@@ -200,7 +201,14 @@ def test_no_estimate_is_made_of_layers_that_vklab_cannot_run_or_place(scripted, 
     with pytest.raises(vklab.Unsupported, match=r"layer 0 of m\.gguf"):
         estimate(write_model(tmp_path / "m.gguf", "deepseek4", 2, hash_routed=1), engine=scripted("1"))
     with pytest.raises(ValueError, match="-fitt"):
-        estimate(SPEC, engine=scripted("1", [{"fit_target": 1024}]))
+        estimate(SPEC, engine=scripted("1", [{"fit_target": 1024}], "vulkan"))
+
+
+@pytest.mark.slow
+def test_a_layer_that_cannot_run_alone_leaves_the_speeds_without_a_verdict(scripted, monkeypatch):
+    monkeypatch.setattr(Bench, "measure", lambda *_: [Row(status=Status.UNSUPPORTED, reason="it is too large")])
+    (row,) = vklab.compare(scripted("1"), scripted("2"), model=SPEC, rounds=3).table.itertuples()
+    assert row.verdict == "unchecked" and np.isnan(row.speedup) and "too large" in row.reason
 
 
 @pytest.mark.slow

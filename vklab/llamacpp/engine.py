@@ -13,8 +13,7 @@ from typing import Any, Self
 import pandas as pd
 
 from vklab.bench.child import Child
-from vklab.bench.engine import ChildRunner, Engine, Runner
-from vklab.bench.measure import find_engine
+from vklab.bench.engine import ChildRunner, Engine, Runner, find_engine
 from vklab.bench.ops import OPS
 from vklab.bench.peer import TIME_LIMIT_S, Peer
 from vklab.bench.point import Point
@@ -27,12 +26,14 @@ from vklab.gpu.device import Device
 from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild, find_libraries
 from vklab.llamacpp.checkout import digest, read_sources
 from vklab.llamacpp.library import Library
+from vklab.llamacpp.pasted import read_sides
 from vklab.llamacpp.runner import GgmlRunner, RunnerSetup
 from vklab.llamacpp.tools import find_tool
 from vklab.llamacpp.vulkan_layer import build_layer, enable_layer
 from vklab.llamacpp.watched import TargetCompiler, WatchedRunner
 from vklab.llamacpp.whole_models import compare_models
 from vklab.moe.spec import MoESpec
+from vklab.results.pairing import SavedSide
 
 _SHIM_BYTES = 3840 << 20  # Mesa's shims hold 4 GiB, and ggml crashes when they are full
 _BEFORE_SETTING = re.compile(r",\s*(?=\w+=)")  # the comma in "ggml,backend=cpu"
@@ -55,6 +56,8 @@ class Ggml(GgmlBuild, Peer):
 
     time_limit_s: float = field(default=TIME_LIMIT_S, kw_only=True)
     name = "ggml"
+    title = "llama.cpp"
+    summary = "llama.cpp's own Vulkan backend, on the same weights."
     ops = tuple(OPS)
 
     @classmethod
@@ -85,6 +88,10 @@ class Ggml(GgmlBuild, Peer):
             "capture layer": lambda: f"{build_layer('capture').name}, built by {find_tool('cc')}",
             "edits of ggml": lambda: f"with {find_tool('c++')} and {find_tool('git')}",
         }
+
+    @classmethod
+    def read_output(cls, given: FilePath | pd.DataFrame, sides: int) -> list[SavedSide]:
+        return read_sides(given, sides)
 
     def __repr__(self) -> str:
         arguments = []

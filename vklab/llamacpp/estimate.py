@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -16,9 +17,19 @@ from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.llamacpp.engine import Ggml, find_ggml
-from vklab.llamacpp.llama_bench import BenchTest, batches_of, open_llama_bench
+from vklab.llamacpp.llama_bench import BenchTest, batches_of, device_label, open_llama_bench
 from vklab.llamacpp.model_file import ModelFile, MoeBlock, open_model
 from vklab.moe.spec import MoESpec
+
+
+@dataclass
+class _LayerTimes:
+    """The time of all the counted MoE layers of one step, and where ggml's were measured."""
+
+    ggml_us: float = 0.0
+    vklab_us: float = 0.0
+    device: str = ""
+    build: str = ""
 
 
 def estimate(
@@ -60,11 +71,6 @@ def estimate(
     return pd.DataFrame(rows)
 
 
-def amdahl(share: float, speedup: float) -> float:
-    """The speed-up of the whole, when a part that takes `share` of its time becomes `speedup` times as fast."""
-    return 1 / (1 - share + share / speedup)
-
-
 def _require_exact_layers(model: ModelFile) -> None:
     if model.obstacle:
         raise Unsupported(f"The MoE layers cannot be measured: {model.obstacle}")
@@ -79,69 +85,74 @@ def _require_exact_layers(model: ModelFile) -> None:
 def _estimate_test(
     bench: Bench, ggml: Ggml, model: ModelFile, test: BenchTest, speedup: float | None
 ) -> dict[str, Any]:
-    if len(batches_of(test)) > 1:
-        raise ValueError(f"{test['test']} mixes two batch sizes: use -p and -n, not -pg")
-    if test.get("fit_target"):
-        raise ValueError("-fitt does not report which experts it leaves on the CPU: use -ngl, -ncmoe or -ot")
-    (tokens,) = batches_of(test)
-
+    tokens = _batch_of(test)
     blocks = list(model.moe_blocks)
+    notes = []
     if ggml.backend != "cpu":
         blocks = [block for block in blocks if not _is_left_on_cpu(block, model, test)]
-    notes = []
     if len(blocks) < len(model.moe_blocks):
         left = len(model.moe_blocks) - len(blocks)
         notes.append(f"{left} of {len(model.moe_blocks)} MoE layers have experts on the CPU, and gain nothing")
     if tokens > 1 and model.running_blocks > 1:  # in a prompt, llama.cpp runs the last block on the last token alone
         blocks = [block for block in blocks if block.index != model.running_blocks - 1]
 
-    engines = [ggml] if speedup else [ggml, "vklab"]
-    totals_us = [0.0 for _ in engines]
-    origin = {"device": test["device"], "build": f"llama-bench {test['build_commit']}"}
-    for spec, count in Counter(block.spec for block in blocks).items():
-        rows = [result.row for result in bench.measure([Point(spec, tokens, engine=each) for each in engines])]
-        for index, row in enumerate(rows):
-            if row["status"] != "ok":
-                raise Unsupported(f"{row['engine']}'s layer at batch {tokens} is {row['status']}: {row['reason']}")
-            totals_us[index] += count * row["time_us"]
-        origin = {"device": rows[0]["device"], "build": rows[0]["build"]}
-
-    moe_us = totals_us[0]
+    layers = _time_layers(bench, blocks, tokens, ggml, with_vklab=speedup is None)
     if speedup is None:
-        speedup = moe_us / totals_us[1] if blocks else math.nan
+        speedup = layers.ggml_us / layers.vklab_us if blocks else math.nan
     step_us = 1e6 * tokens / test["tokens_per_s"]
-    share = moe_us / step_us
+    share = layers.ggml_us / step_us
     if share >= 1:
         notes.append("the layers alone took longer than the whole step, so they do not stand for the model's own")
         share = math.nan
-    overall = amdahl(share, speedup) if blocks else 1.0
+    overall_speedup = 1 / (1 - share + share / speedup) if blocks else 1.0  # Amdahl's law
     return {
         "model": model.name,
         "test": test["test"],
         "tokens_per_s": test["tokens_per_s"],
         "step_us": step_us,
-        "moe_us": moe_us,
+        "moe_us": layers.ggml_us,
         "layer_speedup": speedup,
         "moe_share": share,
-        "estimated_speedup": overall,
-        "estimated_tokens_per_s": overall * test["tokens_per_s"],
+        "estimated_speedup": overall_speedup,
+        "estimated_tokens_per_s": overall_speedup * test["tokens_per_s"],
         "note": "; ".join(notes),
-        **origin,
+        "device": layers.device or device_label(test, ggml.backend),
+        "build": layers.build or f"llama-bench {test['build_commit']}",
     }
+
+
+def _batch_of(test: BenchTest) -> int:
+    batches = batches_of(test)
+    if len(batches) > 1:
+        raise ValueError(f"{test['test']} mixes two batch sizes: use -p and -n, not -pg")
+    return batches[0]
+
+
+def _time_layers(bench: Bench, blocks: list[MoeBlock], tokens: int, ggml: Ggml, with_vklab: bool) -> _LayerTimes:
+    engines = [ggml, "vklab"] if with_vklab else [ggml]
+    times = _LayerTimes()
+    for spec, count in Counter(block.spec for block in blocks).items():
+        rows = bench.measure([Point(spec, tokens, engine=engine) for engine in engines])
+        for row in rows:
+            if not row.is_ok:
+                raise Unsupported(f"{row.engine}'s layer at batch {tokens} is {row.status}: {row.reason}")
+        times.ggml_us += count * rows[0].time_us
+        if with_vklab:
+            times.vklab_us += count * rows[1].time_us
+        times.device = rows[0].device
+        times.build = rows[0].build
+    return times
 
 
 def _is_left_on_cpu(block: MoeBlock, model: ModelFile, test: BenchTest) -> bool:
     """Whether this test's -ot, -ncmoe, -ngl or -dev keeps any of the block's experts in the host's memory."""
+    if test.get("fit_target"):
+        raise ValueError("-fitt does not report which experts it leaves on the CPU: use -ngl, -ncmoe or -ot")
     gpu_layers = test.get("n_gpu_layers", -1)  # they are counted from the output layer back; negative means all
-    is_offloaded = gpu_layers < 0 or block.index > model.stored_blocks - gpu_layers
-    is_on_cpu = block.index < test.get("n_cpu_moe", 0) or not is_offloaded or test.get("devices") == "none"
-    buffers = [_overridden_buffer(name, test) for name in block.tensor_names]
-    for buffer in buffers:
-        if buffer is None and is_on_cpu:
-            return True
-        if buffer is not None and (buffer.startswith("CPU") or buffer.endswith("_Host")):
-            return True
-    return is_on_cpu and not buffers
+    is_offloaded = test.get("devices") != "none" and (gpu_layers < 0 or block.index > model.stored_blocks - gpu_layers)
+    usual_buffer = "GPU" if is_offloaded and block.index >= test.get("n_cpu_moe", 0) else "CPU"
+    buffers = [_overridden_buffer(name, test) or usual_buffer for name in block.tensor_names] or [usual_buffer]
+    return any(buffer.startswith("CPU") or buffer.endswith("_Host") for buffer in buffers)
 
 
 def _overridden_buffer(tensor_name: str, test: BenchTest) -> str | None:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from vklab.arguments import split_words
 from vklab.errors import DeviceError, Unsupported
+from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
 from vklab.llamacpp.build import GgmlBuild
 from vklab.llamacpp.capture import Capture
@@ -37,6 +38,13 @@ def batches_of(test: BenchTest) -> list[int]:
     if test["generated_tokens"]:
         batches.append(1)
     return batches
+
+
+def device_label(test: BenchTest, backend: str) -> str:
+    """Where this test ran, as the column `device` would have it."""
+    if backend == "cpu":
+        return Capabilities(test["cpu_info"] or "", kind="cpu").label
+    return Capabilities(test["device"] or "", kind="other").label
 
 
 class LlamaBench:

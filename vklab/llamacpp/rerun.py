@@ -16,6 +16,7 @@ from vklab.gpu.device import DeviceChoice
 from vklab.kernels.plan import Policy
 from vklab.moe.formats import GGML_FORMATS
 from vklab.moe.spec import MoESpec
+from vklab.results.row import Row, Status
 from vklab.results.table import COLUMNS
 
 _PastedRow = dict[Any, Any]  # a row of `read_bench`, with only the columns that are filled
@@ -132,21 +133,21 @@ def _infer_shared_input(products: list[_PastedRow]) -> None:
         row.setdefault("shared_input", not (follows_separate or follows_merged or is_weighted))
 
 
-def _measure(bench: Bench, template: Point, pasted: list[_PastedRow]) -> Iterator[dict[str, Any]]:
+def _measure(bench: Bench, template: Point, pasted: list[_PastedRow]) -> Iterator[Row]:
     """A product that is there several times, as in a before and an after, is measured once."""
-    measured: dict[_Product, dict[str, Any]] = {}
+    measured: dict[_Product, Row] = {}
     for row in pasted:
         product = _read_product(row)
         try:
             _check_input_type(row)
             point = _make_point(template, product)
         except ValueError as error:
-            result = bench.blank_row(template) | {"status": "unsupported", "reason": str(error)}
+            result = replace(bench.row_for(template), status=Status.UNSUPPORTED, reason=str(error))
         else:
             if product not in measured:
-                measured[product] = bench.measure([point])[0].row
+                measured[product] = bench.measure([point])[0]
             result = measured[product]
-        yield result | product._asdict() | {"model": "pasted"}
+        yield result.with_columns(product._asdict() | {"model": "pasted"})
 
 
 def _read_product(row: _PastedRow) -> _Product:

@@ -10,12 +10,11 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.bench.point import FURTHER_SETTINGS
 from vklab.bench.targets import recorded_capabilities
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.names import VARIANTS
-from vklab.results.table import check_table
-from vklab.results.ties import doubt
+from vklab.results.table import FURTHER_SETTINGS, check_table
+from vklab.results.ties import tie_or_noise
 
 MatvecRule = Callable[[int, int, int], bool]
 
@@ -111,7 +110,7 @@ def _compare_kinds(batch: pd.DataFrame, case_columns: list[str]) -> dict[str, An
     return {name: matvec[name] for name in (*case_columns, "tokens")} | {
         "matvec_us": matvec["time_us"],
         "matmat_us": matmat["time_us"],
-        "clear": not doubt(matvec, matmat),
+        "clear": not tie_or_noise(matvec, matmat),
         "winner": "mat-vec" if ratio <= 1 else "mat-mat",
         "speedup": max(ratio, 1 / ratio),
     }

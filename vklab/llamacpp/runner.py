@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vklab.bench.peer import PeerRunner, clock
-from vklab.bench.workload import Inputs, Output
+from vklab.bench.peer import PeerRunner, seconds_of
+from vklab.bench.workload import Inputs, Output, varied, varied_logits
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.capabilities import Capabilities
 from vklab.llamacpp.graph import Backend, Graph, Tensor, TensorStore
 from vklab.llamacpp.library import Library
-from vklab.llamacpp.moe_graph import Projection, RouterTensors, add_layer, add_routing, max_tensors
+from vklab.llamacpp.moe_graph import Projection, RouterTensors, RoutingTensors, add_layer, add_routing, max_tensors
 from vklab.moe.quantized import Quantized
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
@@ -112,13 +112,13 @@ class GgmlRunner(PeerRunner):
         self, x: np.ndarray, chained: bool = True, layouts: Sequence[str] = ("separate", "merged")
     ) -> str:
         self._drop_batch()
-        (x_tensor,) = self._upload_inputs(x)
+        x_tensors = self._upload_inputs(x, vary=None if chained else varied)
         graphs = {}
         obstacles = dict(self._obstacles)
         for layout in layouts:
             if layout in self._layouts:
                 try:
-                    graphs[layout] = self._build_layers(layout, x_tensor, chained)
+                    graphs[layout] = self._build_layers(layout, x_tensors, chained)
                 except Unsupported as error:
                     obstacles[layout] = str(error)
         if not graphs:
@@ -145,14 +145,14 @@ class GgmlRunner(PeerRunner):
 
     def prepare_mul_mat_id(self, x: np.ndarray, ids: np.ndarray) -> str:
         self._drop_batch()
-        x_tensor, *id_tensors = self._upload_inputs(x.reshape(len(x), -1, x.shape[-1]), *ids)
+        x_tensors = self._upload_inputs(x.reshape(len(x), -1, x.shape[-1]), varied, ids)
         graph = Graph(self._backend, self._batch_memory, 4 * len(ids) + 8)
         products: list[Tensor] = []
         for step in reversed(range(len(ids))):
             # Each step needs a view of its own, or ggml would convert the input for the first step only.
-            inputs = graph.after(products[-1] if products else None, x_tensor)
+            inputs = graph.after(products[-1] if products else None, x_tensors[step % 2])
             matrices = self._matrices[step % len(self._matrices)]
-            products.append(graph.append(graph.mul_mat_id(matrices, inputs, id_tensors[step])))
+            products.append(graph.append(graph.mul_mat_id(matrices, inputs, self._id_tensors[step])))
         graph.overlay(products)
         graph.schedule()
 
@@ -165,12 +165,12 @@ class GgmlRunner(PeerRunner):
         store = TensorStore(self._backend, self._weights_memory, 1)
         selection_bias = store.add_optional(bias)
         store.upload()
-        (logits_tensor,) = self._upload_inputs(logits)
+        logits_tensors = self._upload_inputs(logits, varied_logits)
 
         graph = Graph(self._backend, self._batch_memory, steps * max_tensors(spec))
-        routings = [add_routing(graph, spec, logits_tensor, selection_bias)]
-        for _ in range(1, steps):
-            inputs = graph.after(routings[-1].weights, logits_tensor)
+        routings: list[RoutingTensors] = []
+        for step in reversed(range(steps)):  # step 0 runs last, and its result is the one that is read
+            inputs = graph.after(routings[-1].weights if routings else None, logits_tensors[step % 2])
             routings.append(add_routing(graph, spec, inputs, selection_bias))
         last = routings[-1]
         graph.keep_ids(last.ids)
@@ -186,11 +186,13 @@ class GgmlRunner(PeerRunner):
         return "topk_moe"
 
     def feed(self, inputs: Inputs) -> None:
-        arrays = [inputs[0]]
-        if len(inputs) > 1:
-            arrays.extend(inputs[1])  # mul_mat_id's table of ids for each step
-        for tensor, values in zip(self._inputs, arrays, strict=True):
-            self._backend.write(tensor, values)
+        x = inputs[0]
+        self._backend.write(self._x_tensors[0], x)
+        if self._vary:
+            self._backend.write(self._x_tensors[1], self._vary(x))
+        if self._id_tensors:
+            for tensor, ids in zip(self._id_tensors, inputs[1], strict=True):
+                self._backend.write(tensor, ids)
 
     def read(self) -> Output:
         output = self._read()
@@ -227,21 +229,21 @@ class GgmlRunner(PeerRunner):
         deadline = time.perf_counter() + _TRIAL_S
         while rounds < _TRIAL_ROUNDS or time.perf_counter() < deadline:
             for layout, each in graphs.items():
-                times_s[layout].append(clock(each.graph.compute))
+                times_s[layout].append(seconds_of(each.graph.compute))
             rounds += 1
         return min(graphs, key=lambda layout: min(times_s[layout]))
 
-    def _build_layers(self, layout: str, x: Tensor, chained: bool) -> LayerGraph:
+    def _build_layers(self, layout: str, x_tensors: list[Tensor], chained: bool) -> LayerGraph:
         memory = self._batch_memory.enter_context(ExitStack())
         graph = Graph(self._backend, memory, len(self._routers) * max_tensors(self._spec))
         results = []
-        inputs = x
+        inputs = x_tensors[0]
         for index, router in enumerate(self._routers):
             copy = index % len(self._down)
             gate_up = [copies[copy] for copies in self._layouts[layout]]
             y, ids = add_layer(graph, self._spec, router, gate_up, self._down[copy], inputs, residual=chained)
             results.append((y, ids))
-            inputs = y if chained else graph.after(y, x)
+            inputs = y if chained else graph.after(y, x_tensors[(index + 1) % 2])
         first_y, first_ids = results[0]
         last_y, _ = results[-1]
         graph.keep(first_y)
@@ -258,11 +260,18 @@ class GgmlRunner(PeerRunner):
         store.upload()
         return projections
 
-    def _upload_inputs(self, *arrays: np.ndarray) -> list[Tensor]:
-        store = TensorStore(self._backend, self._batch_memory, len(arrays))
-        self._inputs = [store.add(array) for array in arrays]
+    def _upload_inputs(
+        self, x: np.ndarray, vary: Callable[[np.ndarray], np.ndarray] | None, id_tables: Collection[np.ndarray] = ()
+    ) -> list[Tensor]:
+        """Returns the tensor of x and, with `vary`, that of the input for the odd steps."""
+        store = TensorStore(self._backend, self._batch_memory, 2 + len(id_tables))
+        self._vary = vary
+        self._x_tensors = [store.add(x)]
+        if vary:
+            self._x_tensors.append(store.add(vary(x)))
+        self._id_tensors = [store.add(ids) for ids in id_tables]
         store.upload()
-        return self._inputs
+        return self._x_tensors
 
     def _drop_batch(self) -> None:
         self.submit = None

@@ -12,7 +12,6 @@ import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vklab.bench.engine import ChildRunner, Prepared
+from vklab.bench.ops import LAYER, MUL_MAT_ID, OPS
 from vklab.bench.peer import TIME_LIMIT_S
 from vklab.bench.point import Point
 from vklab.bench.sizes import Method
@@ -112,16 +112,15 @@ class WatchedRunner(_CapturedRunner):
                 "ggml chose other pipelines than in its trial run, so the edits may be missing from them."
             )
         remark = self._checkout.review({each.module: self._names[each.key] for each in pipelines})
-        columns = {"build": f"{self.describe()}; {self._checkout.describe()}", "reason": remark}
-        self.description = replace(self.description, columns={**self.description.columns, **columns})
+        self.columns |= {"build": f"{self.describe()}; {self._checkout.describe()}", "reason": remark}
         return self
 
-    def run(self, evict: bool = False) -> float:
+    def run(self) -> float:
         return self.gpu_us() if self._method.clock == "device" else super().run()
 
     def gpu_us(self) -> float:
         """The sum over ggml's command buffers, which leaves out the time that the GPU waited for the next one."""
-        return sum(self._record(each_dispatch=False).times_us) / self._layers
+        return sum(self._record(each_dispatch=False).times_us) / self.layers
 
     def stages(self) -> dict[str, float]:
         layer = self._typical_layer()
@@ -142,14 +141,16 @@ class WatchedRunner(_CapturedRunner):
 
     def _typical_layer(self) -> list[_TimedDispatch]:
         """The most common sequence of dispatches among the layers, with the median time of each."""
-        run_count = 1 if self._capabilities.on_cpu else 3
-        runs = [self._record() for _ in range(run_count)]
+        runs = []
+        for _ in range(1 if self._capabilities.on_cpu else 3):
+            self.clear()
+            runs.append(self._record())
         dispatches = runs[0].dispatches
         if any(each.pipeline.key not in self._names for each in dispatches):
             self._ask_scout()
         names = [self._names.get(each.pipeline.key) or each.pipeline.module for each in dispatches]
 
-        layers = split_layers(names, self._point.op, self._layers)
+        layers = split_layers(names, self._point.op, self.layers)
         typical_names = statistics.mode(tuple(names[layer]) for layer in layers)
         alike = [layer for layer in layers if tuple(names[layer]) == typical_names]
         times_us = np.median([run.times_us[layer] for run in runs for layer in alike], axis=0).tolist()
@@ -198,13 +199,13 @@ class TargetCompiler(_CapturedRunner):
         variant = self.prepare_layer(np.zeros((tokens, spec.d_model), np.float32))
         dispatches = self._record(timed=False).dispatches
         names = [each.pipeline.name for each in dispatches]
-        rows = list(map(_profile_row, dispatches, stages_of(names, "layer"), names))
+        rows = list(map(_profile_row, dispatches, stages_of(names, LAYER.name), names))
         return {"variant": variant, "build": f"{self.describe()}; {self._driver}", "profile": rows}
 
 
 def split_layers(names: Sequence[str], op: str, layers: int) -> list[slice]:
     """Where each layer lies among a submission's dispatches, given their pipelines' names."""
-    starts = _starts_of_routers(names) if op == "layer" else []
+    starts = _starts_of_routers(names) if OPS[op] is LAYER else []
     if not starts:
         starts = [index * len(names) // layers for index in range(layers)]
     return [slice(start, stop) for start, stop in pairwise([0, *starts[1:], len(names)])]
@@ -235,7 +236,7 @@ def stages_of(names: Sequence[str], op: str) -> list[str]:
             stage = "gather"
         elif _CONVERSION.match(name):
             stage = "to_f16"
-        elif op == "mul_mat_id":
+        elif OPS[op] is MUL_MAT_ID:
             stage = "mul_mat_id"
         elif index < products[0]:
             stage = "logits" if is_product else "top_k"
