@@ -12,56 +12,16 @@ from vklab import estimate
 from vklab.bench.measure import Bench
 from vklab.cli import main
 from vklab.llamacpp.model_file import open_model
-from vklab.results.intervals import welch_estimate
 from vklab.results.row import Row, Status
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 BRIEF = "-p 4 -n 2 -r 1 -t 1"
 
 
-def table(*rows, backend="Vulkan"):
-    lines = [f"| m Q8_0 | {backend} | {fa} | {test} | {speed} |" for fa, test, speed in rows]
-    return "\n".join(["| model | backend | fa | test | t/s |", "| - | - | - | - | - |", *lines, ""])
-
-
-BEFORE = table((0, "pp512", "1000 ± 300"), (0, "tg128", "100 ± 1"), (1, "tg128", "200 ± 1"), (1, "pp512", "9 ± 1"))
-AFTER = table((1, "tg128", "201 ± 1"), (0, "tg128", "120 ± 1"), (0, "pp512", "1100 ± 300"))
-
-
-def test_welchs_interval_worked_by_hand():
-    row = welch_estimate(2, 1, [0.03, 0.03], [6, 6], rows=1)  # 10 degrees of freedom, for which t is 3.169
-    assert row["speedup_high"] == pytest.approx(2 * 2.718282 ** (3.169 * 0.03 / 3**0.5), rel=1e-4)
-
-
-def test_pasted_tables_pair_up_by_test_and_setting_in_any_form(tmp_path):
-    (file := tmp_path / "before.md").write_text(BEFORE, encoding="utf-8")
-    forms = [(BEFORE, AFTER), (file, vklab.read_bench(AFTER)), (f"PR:\n\n{AFTER}\nmaster:\n\n{BEFORE}",)]
-    for sides in [*forms, (f"{BEFORE}\n{AFTER.replace('Vulkan', 'ROCm')}",)]:
-        outcome = vklab.compare(*sides)
-        assert list(outcome.table["verdict"]) == ["within noise", "faster", "within noise", "missing"]
-        assert "| m Q8_0 flash_attn=0 | tg128 | 100.0 | 120.0 | 1.20× |" in outcome.markdown
-        assert "default of 5 repeats" in outcome.markdown and "before (t/s)" in outcome.markdown
-    assert '"verdict": "inconclusive"' in outcome.chart().to_json()
-    assert outcome.markdown.count("| inconclusive") == outcome.markdown.count("| within noise") == 1
-
-
-def test_a_setting_that_differs_between_pasted_sides_is_shown():
-    banner = vklab.compare(table((0, "tg128", "100 ± 1")), table((1, "tg128", "200 ± 1"))).markdown.splitlines()[:2]
-    assert [line.split()[-1] for line in banner] == ["flash_attn=0", "flash_attn=1"]
-
-
-def test_speeds_without_a_spread_get_no_verdict():
-    outcome = vklab.compare(table((0, "tg128", "100 ± 0.00")), table((0, "tg128", "200 ± 0.00")))
-    assert list(outcome.table["verdict"]) == ["not comparable"] and outcome.table["speedup"].isna().all()
-
-
 @pytest.mark.parametrize(
     ("sides", "options", "message"),
     [
-        ((BEFORE,), {}, "exactly two sides"),
         (("vklab",), {}, "after is missing"),
-        ((BEFORE, table((0, "tg64", "1 ± 1"))), {}, "no row in common"),
-        ((BEFORE, AFTER), {"op": "layer"}, "op is for live sides"),
         (("vklab", "ggml"), {"model": SPEC}, "a build of ggml is needed"),
         (("ggml", "ggml"), {"model": SPEC, "tokens": 8}, "tokens is for a single layer"),
         (("ggml", "ggml"), {"model": "granite"}, "must be a GGUF file or one of"),

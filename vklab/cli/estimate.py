@@ -5,8 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.cli.cases import model_of
-from vklab.cli.options import GGML, add_command, add_llama_bench, add_shape
+from vklab.cli.options import GGML, add_command, add_llama_bench, add_shape, model_of
 from vklab.llamacpp.estimate import estimate
 
 # For each column that is printed, its title and its format.

@@ -13,7 +13,7 @@ _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-def build_layer(name: str = "capture", *flags: str) -> Path:
+def build_layer(name: str, *flags: str) -> Path:
     """The library of the layer in NAME.c beside this file. It is compiled on first use, with any further `flags`."""
     if os.name == "nt":
         raise Unsupported("The Vulkan layer that looks inside ggml cannot be built on Windows.")

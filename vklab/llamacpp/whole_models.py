@@ -1,204 +1,150 @@
-"""Two sides on a whole model, in tokens/s: llama-bench run now in turns, or its pasted tables."""
+"""Two builds on a whole model, in tokens/s: each one's own llama-bench, run in turns."""
 
-import tempfile
+import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pandas as pd
 
-from vklab.bench.compare import ROLES, describe_pair, to_comparison
 from vklab.bench.measure import Bench
 from vklab.bench.point import Point
 from vklab.bench.sizes import method_for
 from vklab.errors import DeviceError, Unsupported
 from vklab.files import FilePath
-from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
-from vklab.llamacpp.build import GgmlBuild as Ggml
-from vklab.llamacpp.llama_bench import LlamaBench
-from vklab.llamacpp.llama_bench import batches_of as batch_of
-from vklab.llamacpp.model_file import ModelFile as Model
-from vklab.llamacpp.model_file import open_model
+from vklab.llamacpp.build import GgmlBuild
+from vklab.llamacpp.llama_bench import BenchTest, LlamaBench, batches_of, device_label, open_llama_bench
+from vklab.llamacpp.model_file import ModelFile, open_model
+from vklab.llamacpp.pasted import to_measurements
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
-from vklab.results.intervals import Row, paired_estimate, welch_estimate
+from vklab.results.comparison import compare_measurements, compare_pairs
+from vklab.results.pairing import UNCHECKED, Measurement, Pair
+from vklab.results.row import Status
 
-_USUAL_REPEATS = 5  # llama-bench's default
-_SIDES = {"before": "before master main baseline", "after": "after pr patched"}
-# All other columns are settings, such as flash_attn, that may tell two rows apart.
-_NOT_SETTINGS = (
-    "tool table line heading side note banner model test prompt_tokens generated_tokens depth tokens_per_s repeats "
-    "stddev_tokens_per_s size_gib params_billions test_time avg_ns stddev_ns samples_ns samples_ts build_number"
-)
+_WORST_FIRST = (Status.WRONG, Status.FAILED, UNCHECKED, Status.OK)
 
 
-def _by_case(tables: Sequence[pd.DataFrame]) -> list[dict[tuple[Any, ...], Row]]:
-    """Each table's rows by model, test and those settings that vary within a table. Equal rows go by their order."""
-    tables = [table.astype(object).where(table.notna(), None) for table in tables]
-    texts, keys = [table.fillna("").astype(str) for table in tables], ["model", "test"]
-    for name in map(str, texts[0]):
-        is_setting = name not in _NOT_SETTINGS.split() and all(name in text for text in texts)
-        if is_setting and any((text.groupby(keys)[name].nunique() > 1).any() for text in texts):
-            keys.append(name)
-    return [
-        {
-            (named["model"], named["test"], " ".join(f"{key}={named[key]}" for key in keys[2:]), repeat): row
-            for row, named, repeat in zip(
-                table.to_dict("records"), text.to_dict("records"), text.groupby(keys).cumcount(), strict=True
-            )
-        }
-        for table, text in zip(tables, texts, strict=True)
-    ]
+class _LayerCheck(NamedTuple):
+    """What came of running a layer of the model against float64."""
+
+    status: str
+    reason: str = ""
+    error: float = math.nan
 
 
-def _table(rows: Sequence[Row]) -> pd.DataFrame:
-    """`before_us` and `after_us` are for one token."""
-    table = to_comparison(rows).assign(op="model", test=[row["test"] for row in rows])
-    return table.assign(**{f"{role}_tokens_per_s": 1e6 / table[f"{role}_us"] for role in ROLES})
+@dataclass
+class _Contender:
+    """One side of the comparison, and what is known of it so far.
 
+    Attributes:
+        runs: llama-bench's rows from each round.
+        checks: For each batch size, those of the model's kinds of layer.
+        fault: Why llama-bench did not run.
+    """
 
-def llama_bench_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    if not (wanted := rows["tool"] == "llama-bench").any():
-        raise ValueError("it has no table of llama-bench; other tools' figures cannot be compared")
-    return rows[wanted]
-
-
-def split_sides(rows: Any) -> list[pd.DataFrame]:
-    """The two sides or backends of one paste: by their usual names, or else in the order in which they come."""
-    if rows["side"].isna().all() and rows["backend"].nunique() == 2:
-        rows = rows.assign(side=rows["backend"])
-    names = list(rows["side"].dropna().unique())
-    if len(names) != 2 or rows["side"].hasnans:
-        found = ", ".join([*names, *["rows without a side"] * rows["side"].hasnans])
-        raise ValueError(f"a single paste needs exactly two sides, such as before and after, and this has {found}")
-    if names[0].lower() in _SIDES["after"].split() or names[1].lower() in _SIDES["before"].split():
-        names.reverse()
-    return [rows[rows["side"] == name] for name in names]
-
-
-def compare_pasted(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
-    """From the rows of `read_bench`."""
-    for role, table in zip(ROLES, (before, after), strict=True):
-        if table["side"].nunique() > 1:
-            raise ValueError(f"{role} has several sides of its own: give it alone, as the only side")
-    sides = _by_case([before, after])
-    if not (shared := sides[0].keys() & sides[1].keys()):
-        raise ValueError("before and after have no row in common; rows pair up by model, test and varying settings")
-    rows = []
-    for key in sides[0] | sides[1]:
-        pair = [side.get(key, {}) for side in sides]
-        row = {"model": key[0], "test": key[1], "setting": key[2]} | describe_pair(
-            [*map(_pasted_side, pair, pair[::-1])]
-        )
-        if "verdict" not in row and not all(each["stddev_tokens_per_s"] and each["repeats"] != 1 for each in pair):
-            row |= {"verdict": "not comparable", "reason": "without a ± from several repeats, noise is unknown"}
-        elif "verdict" not in row:
-            spreads = [each["stddev_tokens_per_s"] / each["tokens_per_s"] for each in pair]
-            repeats = [each["repeats"] or _USUAL_REPEATS for each in pair]
-            row |= welch_estimate(row["before_us"], row["after_us"], spreads, repeats, len(shared))
-        rows.append(row)
-    return _table(rows)
-
-
-def _pasted_side(row: Row, other: Row) -> Row:
-    if not row.get("tokens_per_s"):
-        return {"status": "missing", "reason": row.get("note") or "it has no such row"}
-    shown = ("backend", "build_commit", "device", *_NOT_SETTINGS.split())
-    differing = [f"{name}={row[name]}" for name in row if name not in shown and other.get(name, row[name]) != row[name]]
-    build = " ".join([*(str(row[name]) for name in shown[:2] if row.get(name)), *differing])
-    reason = "" if row["repeats"] else f"taken as llama-bench's default of {_USUAL_REPEATS} repeats"
-    return {
-        "status": "ok",
-        "reason": reason,
-        "time_us": 1e6 / row["tokens_per_s"],
-        "device": row["device"],
-        "build": build,
-    }
+    build: GgmlBuild
+    program: LlamaBench
+    runs: list[pd.DataFrame] = field(default_factory=list)
+    checks: dict[int, list[_LayerCheck]] = field(default_factory=dict)
+    fault: DeviceError | Unsupported | None = None
 
 
 def compare_models(
-    engines: Sequence[Ggml],
+    builds: Sequence[GgmlBuild],
     model: FilePath | MoESpec,
     options: str | Sequence[str],
     rounds: int,
     device: Device,
     progress: bool,
 ) -> pd.DataFrame:
-    with tempfile.TemporaryDirectory() as scratch:
-        programs = [LlamaBench(engine, device, options, Path(tempfile.mkdtemp(dir=scratch))) for engine in engines]
-        with open_model(model) as found:
-            return _take_turns(engines, programs, found, rounds, device, progress)
+    """The table of a comparison. `builds` are the two engines, and `options` are llama-bench's."""
+    with ExitStack() as stack:
+        sides = [_Contender(each, stack.enter_context(open_llama_bench(each, device, options))) for each in builds]
+        model_file = stack.enter_context(open_model(model))
+        _take_turns(sides, model_file, rounds, progress)
+
+    if any(side.fault for side in sides):
+        before, after = (_without_speed(side, model_file) for side in sides)
+        return compare_pairs([Pair(before, after)], intervals=1)
+    _check_layers(sides, model_file, device)
+    return compare_measurements(*(_measurements(side, model_file) for side in sides))
 
 
-def _take_turns(
-    engines: Sequence[Ggml], programs: list[LlamaBench], model: Model, rounds: int, device: Device, progress: bool
-) -> pd.DataFrame:
-    """Each round runs both sides' llama-bench, and the other one goes first."""
-    runs: list[list[pd.DataFrame]] = [[], []]
-    faults: list[Row] = [{}, {}]
-    checks: dict[tuple[int, int], Row] = {}  # by side and batch
+def _take_turns(sides: list[_Contender], model: ModelFile, rounds: int, progress: bool) -> None:
+    """Each round runs both sides, and the other one goes first. A round with a fault is the last."""
     with progress_bar(total=2 * rounds, unit="run", disable=not progress) as bar:
-        for turn in range(2 * rounds):
-            side = (turn + turn // 2) % 2
-            try:
-                runs[side].append(programs[side].run(model.path))
-            except (DeviceError, Unsupported) as error:
-                faults[side] = {
-                    "status": "failed" if isinstance(error, DeviceError) else "unsupported",
-                    "reason": str(error),
-                }
-            if turn == 1 and not any(faults):
-                batches = {tokens for test in runs[0][0].to_dict("records") for tokens in batch_of(test)}
-                checks = _check_layers(engines, model, sorted(batches), device)
-            if turn and any(faults):
-                break
-            bar.update()
-    if any(faults):
-        pair = [fault or {"status": "ok", "reason": "", "time_us": None} for fault in faults]
-        return _table([{"model": model.name, "test": "", "setting": ""} | describe_pair(pair)])
-    rows, cases = [], _by_case([run.assign(model=model.name) for side in runs for run in side])
-    for key in cases[0]:
-        times_us = [[1e6 / case[key]["tokens_per_s"] for case in side] for side in (cases[:rounds], cases[rounds:])]
-        pair = []
-        for side, program in enumerate(programs):
-            test = cases[side * rounds][key]
-            worst = min(
-                (checks[side, tokens] for tokens in batch_of(test)),
-                key=lambda row: (row["status"] == "ok", not row["reason"]),
-            )
-            reason = "; ".join(filter(None, [worst["reason"], program.remark]))
-            where = {"device": _device_label(test, engines[side]), "build": program.description}
-            pair.append({"status": worst["status"], "reason": reason, "time_us": min(times_us[side])} | where)
-        row = {"model": model.name, "test": key[1], "setting": key[2]} | describe_pair(pair)
-        rows.append(row if "verdict" in row else row | paired_estimate(times_us[0], times_us[1], len(cases[0])))
-    return _table(rows)
+        for number in range(rounds):
+            for side in reversed(sides) if number % 2 else sides:
+                try:
+                    side.runs.append(side.program.run(model.path))
+                except (DeviceError, Unsupported) as error:
+                    side.fault = error
+                bar.update()
+            if any(side.fault for side in sides):
+                return
 
 
-def _device_label(test: Row, engine: Ggml) -> str:
-    on_cpu = engine.backend == "cpu"
-    return Capabilities(test["cpu_info" if on_cpu else "device"] or "", kind="cpu" if on_cpu else "other").label
-
-
-def _check_layers(
-    engines: Sequence[Ggml], model: Model, batches: list[int], device: Device
-) -> dict[tuple[int, int], Row]:
-    """llama-bench never looks at a result, so each side first runs layers of the model's shapes against float64."""
-    unchecked = {"status": "unchecked", "reason": f"its results were not checked: {model.obstacle}"}
-    found: dict[tuple[int, int], Row] = {
-        (side, tokens): unchecked if model.obstacle else {"status": "ok", "reason": ""}
-        for side in (0, 1)
-        for tokens in batches
-    }
+def _check_layers(sides: list[_Contender], model: ModelFile, device: Device) -> None:
+    """llama-bench never looks at a result, so each side also runs layers of the model's shapes against float64."""
+    batches = sorted({tokens for test in sides[0].runs[0].to_dict("records") for tokens in batches_of(test)})
+    for side in sides:
+        side.checks = {tokens: [] for tokens in batches}
     with Bench(device, method_for(device.capabilities, "once")) as bench:
-        for spec in dict.fromkeys(block.spec for block in model.moe_blocks):
-            for (side, tokens), so_far in found.items():
-                (result,) = bench.measure([Point(spec, tokens, engine=engines[side])])
-                if result.faulty:
-                    found[side, tokens] = result.row
-                elif result.row["status"] != "ok" and so_far["status"] == "ok":
-                    found[side, tokens] = {
-                        "status": "unchecked",
-                        "reason": f"its results were not checked: {result.row['reason']}",
-                    }
-    return found
+        for spec, is_exact in dict.fromkeys((block.spec, block.is_exact) for block in model.moe_blocks):
+            for side in sides:
+                for tokens in batches:
+                    point = Point(spec, tokens, engine=side.build)
+                    side.checks[tokens].append(_check_layer(bench, point, is_exact))
+
+
+def _check_layer(bench: Bench, point: Point, is_exact: bool) -> _LayerCheck:
+    (row,) = bench.measure([point])
+    if row.status is Status.UNSUPPORTED:
+        return _LayerCheck(UNCHECKED, f"its results were not checked: {row.reason}")
+    if row.is_faulty:
+        return _LayerCheck(row.status, row.reason, row.error)
+    remark = "" if is_exact else "layers that vklab cannot read were checked at their shapes, with the usual routing"
+    return _LayerCheck(Status.OK, remark, row.error)
+
+
+def _worst_check(side: _Contender, test: BenchTest, model: ModelFile) -> _LayerCheck:
+    """Of the checks at this test's batch sizes, with the largest error of them all."""
+    checks = [check for tokens in batches_of(test) for check in side.checks[tokens]]
+    if not checks:
+        return _LayerCheck(UNCHECKED, f"its results were not checked: {model.obstacle}")
+    worst = min(checks, key=lambda check: (_WORST_FIRST.index(check.status), not check.reason))
+    errors = [check.error for check in checks if not math.isnan(check.error)]
+    return worst._replace(error=max(errors, default=math.nan))
+
+
+def _measurements(side: _Contender, model: ModelFile) -> list[Measurement]:
+    """One for each of llama-bench's tests, which come in the same order in every round."""
+    tests = side.runs[0].assign(model=model.name)
+    measurements = []
+    for index, (test, measurement) in enumerate(zip(tests.to_dict("records"), to_measurements(tests), strict=True)):
+        check = _worst_check(side, test, model)
+        times_us = [1e6 / run["tokens_per_s"].iloc[index] for run in side.runs]
+        measurements.append(
+            replace(
+                measurement,
+                status=check.status,
+                reason="; ".join(filter(None, [check.reason, side.program.remark])),
+                error=check.error,
+                time_us=min(times_us),
+                round_times_us=times_us,
+                device=device_label(test, side.build.backend),
+                build=side.program.description,
+            )
+        )
+    return measurements
+
+
+def _without_speed(side: _Contender, model: ModelFile) -> Measurement:
+    case = {"model": model.name, "test": ""}
+    if side.fault is None:
+        return Measurement(case=case)
+    status = Status.FAILED if isinstance(side.fault, DeviceError) else Status.UNSUPPORTED
+    return Measurement(case=case, status=status, reason=str(side.fault))
