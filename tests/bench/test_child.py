@@ -10,7 +10,8 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from vklab.bench.child import Child, ChildError, phase, tell
+from vklab.bench.child import Child, ChildError
+from vklab.bench.child_main import phase, tell
 
 
 def python(**options):
@@ -38,6 +39,17 @@ def test_the_object_keeps_its_state():
         child.call("append", 2)
         child.call("sort")
         assert child.call("copy") == [1, 2, 3]
+
+
+def test_a_proxy_reaches_a_kept_result_until_its_process_ends():
+    with python() as child:
+        number, words = child.call_and_keep("complex", 3, 4), child.call_and_keep("list", "ba")
+        words.sort()
+        assert (number.imag, words.copy()) == (4, ["a", "b"])
+        child.close()
+        child.start()
+        with pytest.raises(ChildError, match="ended"):
+            words.copy()
 
 
 def test_the_environment_is_added_to(shared):

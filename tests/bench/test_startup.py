@@ -1,14 +1,13 @@
 import pytest
 
 import vklab
-from vklab.bench import startup
 from vklab.bench.child import Child, ChildError
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 
 
 def test_every_phase_of_a_cold_start_is_timed_and_the_result_is_checked():
-    table = startup.profile_startup(SPEC, tokens=4)
+    table = vklab.profile_startup(SPEC, tokens=4)
     assert list(table["phase"]) == ["shader compilation", "pipeline creation", "first run", "second run"]
     assert set(table["status"]) == {"ok"} and (table["time_ms"] > 0).all()
 
@@ -20,10 +19,10 @@ def test_a_hang_is_reported_with_its_phase(monkeypatch):
         return 1.0
 
     monkeypatch.setattr(Child, "call", hang_in_the_driver)
-    table = startup.profile_startup(SPEC)
+    table = vklab.profile_startup(SPEC)
     assert set(table["status"]) == {"failed"} and set(table["reason"]) == {"in pipeline creation: stopped"}
 
 
 def test_matrices_that_would_need_padding_are_refused():
     with pytest.raises(ValueError, match="multiples of 64, not 96"):
-        startup.profile_startup(vklab.MoESpec(4, 2, 96, 64, "q8_0"))
+        vklab.profile_startup(vklab.MoESpec(4, 2, 96, 64, "q8_0"))

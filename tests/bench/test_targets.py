@@ -11,7 +11,6 @@ from vklab.bench.point import Point
 from vklab.bench.targets import TARGETS
 from vklab.cli import main
 from vklab.gpu.shader import read_shader
-from vklab.llamacpp.library import find_libraries
 from vklab.moe.presets import PRESETS
 
 GRANITE = vklab.preset("granite-3b")
@@ -70,7 +69,7 @@ def test_spills_and_machine_code_are_reported():
 @needs_mesa
 def test_ggml_chooses_as_on_the_card():
     try:
-        find_libraries()
+        vklab.Ggml().libraries()
     except vklab.Unsupported as error:
         pytest.skip(str(error))
     for target, has_matrices in (("rx6800", False), ("rx7900xtx", True)):

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 import vklab
-from vklab.bench.measure import Bench, Result
+from vklab.bench.measure import Bench
 from vklab.kernels.tuning_file import read_tuning, tuning_path, write_tuning
+from vklab.results.row import Row, Status
 
 SPEC = vklab.MoESpec(4, 2, 96, 96, "q8_0")
 VERSION_1 = {
@@ -40,8 +41,8 @@ def raced(monkeypatch):
     def measure(bench, points):
         sizes = [[point.policy.tunables[stage]["workgroup"] for stage in ("gate_up", "down")] for point in points]
         raced.append(sizes)
-        wrong = {"status": "wrong", "reason": "far off"}
-        return [Result(wrong if down == 256 else {"status": "ok", "time_us": 1e4 / (up + down)}) for up, down in sizes]
+        wrong = Row(status=Status.WRONG, reason="far off")
+        return [wrong if down == 256 else Row(status=Status.OK, time_us=1e4 / (up + down)) for up, down in sizes]
 
     monkeypatch.setattr(Bench, "measure", measure)
     return raced
@@ -116,14 +117,22 @@ def test_without_a_home_everything_runs_and_tuning_is_refused_at_once(device, mo
 
 def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
     def measure(bench, points):
-        return [
-            Result({"status": "ok", "time_us": 100.0 - 0.5 * bool(index), "reason": ""}) for index in range(len(points))
-        ]
+        return [Row(status=Status.OK, time_us=99.5 if index else 100.0) for index in range(len(points))]
 
     monkeypatch.setattr(Bench, "measure", measure)
     table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
     assert (table.winner[0], table.time_us[0], table.reason[0]) == (True, 100, "")
     assert table.time_us[1] < 100 and "by 2% twice" in table.reason[1]
+
+
+def test_a_time_below_the_floor_never_wins(device, monkeypatch):
+    def measure(bench, points):
+        impossible = Row(status=Status.OK, time_us=1.0, over_floor=0.1, reason="below the floor")
+        return [Row(status=Status.OK, time_us=100.0), *(impossible for _ in points[1:])]
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
+    assert (table.winner[0], table.time_us[0], table.reason[1]) == (True, 100, "below the floor")
 
 
 @pytest.mark.slow

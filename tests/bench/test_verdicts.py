@@ -24,6 +24,7 @@ layout(binding = 0) readonly buffer Weights { float w[]; };
 layout(binding = 1) readonly buffer Input { float x[]; };
 layout(binding = 2) readonly buffer Ids { int ids[]; };
 layout(binding = 3) buffer Output { float y[]; };
+shared float staged[16];
 void main() {
     uint row = gl_GlobalInvocationID.x, slot = gl_GlobalInvocationID.y;
     uint place = slot * rows + row, end = tokens * top_k * rows;
@@ -63,10 +64,10 @@ def test_no_layer_of_a_timed_run_finds_its_own_result(device, work, cache, layer
         program.run()
     program.stages()
     program.dispatches()
-    assert not program.read().stray_write
+    assert not program.read().stray_access
     if layers == 1:  # the mark does show a repeat
         program.run()
-        assert program.read().stray_write
+        assert program.read().stray_access
 
 
 @pytest.mark.parametrize("clock", ["device", "wall"])
@@ -118,6 +119,12 @@ def test_a_kernel_that_writes_past_its_output_is_wrong(device):
     assert table.reason.str.contains("wrote past a buffer").all()
     compared = vklab.compare("plain", strays, SPEC, 2, rounds=3, device=device).table
     assert list(compared.verdict) == ["wrong"]
+
+
+def test_a_kernel_that_indexes_past_a_shared_array_is_wrong(device):
+    strays = kernel("strays", "staged[gl_LocalInvocationID.x + 1] = sum; barrier(); sum += 0 * min(staged[1], 1);")
+    row = vklab.measure(SPEC, 2, op="mul_mat_id", variant=strays, quick=True, device=device)
+    assert row.status == "wrong" and "staged" in row.reason
 
 
 def test_an_int8_kernel_that_zeroes_the_last_of_many_rows_is_wrong(device):

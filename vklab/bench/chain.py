@@ -23,7 +23,7 @@ from vklab.bench.workload import Inputs, Output, Workload, varied, varied_logits
 from vklab.gpu.array import write
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
-from vklab.gpu.guards import GuardedDevice
+from vklab.gpu.guards import GuardedDevice, IndexCheckingDevice
 from vklab.gpu.pipeline import Pipeline, resources
 from vklab.gpu.program import Program
 from vklab.gpu.steps import Barrier, Dispatch, Fill, Step, Timestamp
@@ -79,6 +79,7 @@ class _TimedChain(Prepared):
         first = self._steps_of(0)
         single = BoundedProgram(self._device, first)
         single.rehearse()
+        self._stray_index = self._find_stray_index(first)
         self.layers = self._count_layers(single)
 
         self._steps_by_layer = [first]
@@ -104,6 +105,14 @@ class _TimedChain(Prepared):
             "barriers": single.barriers + 1,  # and the one before the next layer
             "registers": registers or None,
         }
+
+    def _find_stray_index(self, steps: Sequence[Dispatch]) -> str:
+        """Shared arrays can have no guards, so a user's shader gets one untimed run with checks on its indices."""
+        if not self._point.policy.user_shaders:
+            return ""
+        checking = IndexCheckingDevice(self._device)
+        Program(checking, steps).run()
+        return checking.stray_index()
 
     def _count_layers(self, single: Program) -> int:
         """As many as the method wants, or as fit in its time for a submission."""
@@ -139,7 +148,7 @@ class _TimedChain(Prepared):
         return 1e6 * wall_s / self.layers
 
     def read(self) -> Output:
-        return replace(self._read_output(), stray_write=self._guarded.stray_write())
+        return replace(self._read_output(), stray_access=self._guarded.stray_write() or self._stray_index)
 
     def stages(self) -> dict[str, float]:
         """Timestamps keep stages from overlapping, so these add up to more than the whole."""

@@ -25,8 +25,6 @@ import psutil
 
 from vklab.bench import child_main, reaper
 from vklab.bench.child_main import LENGTH_BYTES, METHOD, Objects
-from vklab.bench.child_main import phase as phase
-from vklab.bench.child_main import tell as tell
 
 # multiprocessing's own start-up would run a user's script again. Before anything can print, stdout is set aside for the
 # answers, and all other output goes to stderr.

@@ -17,12 +17,18 @@ from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
 from vklab.paths import DATA
 
-CAPABILITIES_FILE, COMPILED_FILE = DATA / "cards.json", DATA / "cards.csv"
+CAPABILITIES_FILE = DATA / "cards.json"
+COMPILED_FILE = DATA / "cards.csv"
 _HOW_TO_GET = (
     "On Debian 13, install mesa-vulkan-drivers and mesa-drm-shim from the backports, which covers AMD. On Debian 12, "
     "or for Intel, run vklab's scripts/unpack_mesa.sh FOLDER and set VKLAB_MESA_DIR to that folder."
 )
 _LIBRARY_PLACES = ("usr/lib/*-linux-gnu", "usr/lib64", "usr/lib", "lib/*-linux-gnu", "lib64", "lib")
+_LIBRARIES = {
+    "amd": ("libvulkan_radeon.so", "libdrm.so.2", "libdrm_amdgpu.so.1", "libamdgpu_noop_drm_shim.so"),
+    "intel": ("libvulkan_intel.so", "libdrm.so.2", "libintel_noop_drm_shim.so"),
+}
+_CHIP_VARIABLES = {"amd": "AMDGPU_GPU_ID", "intel": "INTEL_STUB_GPU_DEVICE_ID"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,10 @@ class Target:
     def _libraries(self) -> list[Path]:
         """The driver, then what must be preloaded. Conda's own libdrm would bypass the shim."""
         root = check_path("VKLAB_MESA_DIR", os.environ.get("VKLAB_MESA_DIR") or "/").absolute()
-        names = ["libvulkan_intel.so", "libdrm.so.2", "libintel_noop_drm_shim.so"]
-        if self.vendor == "amd":
-            names = ["libvulkan_radeon.so", "libdrm.so.2", "libdrm_amdgpu.so.1", "libamdgpu_noop_drm_shim.so"]
+        names = _LIBRARIES[self.vendor]
         found = {name: [path for place in _LIBRARY_PLACES for path in root.glob(f"{place}/{name}")] for name in names}
-        if missing := [name for name in names if not found[name]]:
+        missing = [name for name in names if not found[name]]
+        if missing:
             raise Unsupported(
                 f"Compiling for the {self.name} needs {', '.join(missing)}, not found under {root}. {_HOW_TO_GET}"
             )
@@ -54,12 +59,13 @@ class Target:
         library than the system's, and programs that the process starts do not inherit the shim.
         """
         driver, *preloaded = self._libraries()
-        if not (loader := next(driver.parent.glob("ld-linux*.so.?"), None)):
+        loader = next(driver.parent.glob("ld-linux*.so.?"), None)
+        if not loader:
             raise Unsupported(f"The dynamic loader is not beside {driver}. {_HOW_TO_GET}")
         if any(sign in str(driver) for sign in " :;"):
             raise ValueError(f"the dynamic loader cannot take a path with a space, colon or semicolon: {driver}")
         launcher = [str(loader), "--library-path", str(driver.parent), "--preload", " ".join(map(str, preloaded))]
-        chip = {"AMDGPU_GPU_ID" if self.vendor == "amd" else "INTEL_STUB_GPU_DEVICE_ID": self.chip}
+        chip = {_CHIP_VARIABLES[self.vendor]: self.chip}
         return Child(self._enter, driver, factory, args, env={**chip, **(env or {})}, launcher=launcher)
 
     def _enter(self, driver: Path, factory: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -93,12 +99,17 @@ def find_target(name: Any) -> Target:
     return TARGETS[name]
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_lists_to_tuples(each) for each in value)
+    return value
 
 
 @cache
 def recorded_capabilities() -> dict[str, Capabilities]:
     """Of each target, and of "h100" and "lavapipe". scripts/record_cards.py writes them."""
     stored = json.loads(CAPABILITIES_FILE.read_text(encoding="utf-8"))
-    return {key: Capabilities(**{name: _frozen(each[name]) for name in each}) for key, each in stored.items()}
+    return {
+        card: Capabilities(**{name: _lists_to_tuples(value) for name, value in fields.items()})
+        for card, fields in stored.items()
+    }

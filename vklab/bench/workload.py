@@ -36,7 +36,7 @@ class Output:
     ids: np.ndarray | None = None
     finite: bool = True  # is the last layer's output?
     active_experts: float | None = None  # the mean over the layers, if the engine knows it
-    stray_write: str = ""  # where a kernel wrote outside its buffers, if the engine guards them
+    stray_access: str = ""  # how a kernel went out of bounds, if the engine looks for that
 
 
 def varied(x: np.ndarray, turn: int = 1) -> np.ndarray:
@@ -226,8 +226,8 @@ class Workload:
     def judge(self, point: Point, output: Output, standard: Standard, second: bool = False) -> Verdict:
         judges = {LAYER: self._judge_layer, TOPK_MOE: self._judge_routing, MUL_MAT_ID: self._judge_product}
         verdict = judges[OPS[point.op]](point, _rows(point, second), output, standard)
-        if output.stray_write:
-            return replace(verdict, fault=output.stray_write)
+        if output.stray_access:
+            return replace(verdict, fault=output.stray_access)
         if not verdict.fault and not output.finite:
             return replace(verdict, fault="the last layer's output is not finite")
         return verdict

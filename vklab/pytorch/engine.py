@@ -44,6 +44,7 @@ def _installed_version() -> str:
 
 
 def _runner(device_name: str, copies: Callable[[int], int]) -> Runner:
+    """In the child process, the only one that may load torch."""
     try:
         from vklab.pytorch.runner import TorchRunner
     except (ImportError, OSError) as error:

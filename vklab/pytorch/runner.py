@@ -26,68 +26,96 @@ class _Experts(NamedTuple):
     down: torch.Tensor  # [experts, d_model, d_ff]
 
 
-class Chain:
-    """Dependent layers x += moe(x), on any torch device. Nothing in them waits for the host."""
+class _Results(NamedTuple):
+    first_y: torch.Tensor
+    first_ids: torch.Tensor
+    last_y: torch.Tensor
+
+
+class TorchLayers:
+    """Layers on any torch device, one for each router. Nothing in them waits for the host."""
 
     def __init__(self, weights: LayerWeights, routers: list[np.ndarray], copies: int, device: str) -> None:
-        def upload(array: np.ndarray | None, dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
-            return None if array is None else torch.tensor(array, dtype=dtype).to(device)
-
-        def dequantize(matrices: Quantized) -> torch.Tensor:
-            def decode(expert: int) -> torch.Tensor:
-                return torch.tensor(decode_expert(matrices, expert)).bfloat16()
-
-            return torch.stack([matrix.to(device) for matrix in parallel_map(decode, range(matrices.shape[0]))])
-
-        self._spec = spec = weights.spec
+        spec = weights.spec
         if spec.d_model % 8 or spec.d_ff % 8:
             raise Unsupported("torch's grouped matmul needs d_model and d_ff to be multiples of 8")
-        gate_up = torch.cat([dequantize(matrices) for matrices in (weights.gate, weights.up) if matrices], 1)
-        first = _Experts(gate_up, dequantize(weights.down))
+        self._spec = spec
+
+        gate_up = torch.cat([_dequantize(matrices, device) for matrices in (weights.gate, weights.up) if matrices], 1)
+        first = _Experts(gate_up, _dequantize(weights.down, device))
         self._copies = [first, *(_Experts(first.gate_up.clone(), first.down.clone()) for _ in range(copies - 1))]
-        self._routers = [upload(router) for router in routers]
-        self._router_bias, self._selection_bias = upload(weights.router_bias), upload(weights.selection_bias)
+
+        self._routers = [_upload(router, device) for router in routers]
+        self._router_bias = _upload(weights.router_bias, device)
+        self._selection_bias = _upload(weights.selection_bias, device)
         biases = [bias for bias in (weights.gate_bias, weights.up_bias) if bias is not None]
-        self._gate_up_bias = upload(np.hstack(biases) if biases else None, torch.bfloat16)
-        self._down_bias, self._scale = upload(weights.down_bias), upload(weights.expert_scale)
+        self._gate_up_bias = _upload(np.hstack(biases), device, torch.bfloat16) if biases else None
+        self._down_bias = _upload(weights.down_bias, device)
+        self._expert_scale = _upload(weights.expert_scale, device)
         self._all_ids = torch.arange(spec.experts, dtype=torch.int32, device=device)
 
-    def __call__(self, x: torch.Tensor, chained: bool = True) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The first layer's output and ids, and the last layer's output. `x` is left as it is."""
-        first = y, _ = self._layer(0, x, chained)
+    def __call__(self, x: torch.Tensor, chained: bool = True) -> _Results:
+        """x += moe(x) for each layer or, unless `chained`, moe(x) on the same x. `x` is left as it is."""
+        first_y, first_ids = self._layer(0, x, residual=chained)
+        y = first_y
         for index in range(1, len(self._routers)):
-            y, _ = self._layer(index, y if chained else x, chained)
-        return *first, y
+            y, _ = self._layer(index, y if chained else x, residual=chained)
+        return _Results(first_y, first_ids, y)
 
     def _layer(self, index: int, x: torch.Tensor, residual: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        spec, experts = self._spec, self._copies[index % len(self._copies)]
-        ids, shares = _route(spec, functional.linear(x, self._routers[index], self._router_bias), self._selection_bias)
+        spec = self._spec
+        logits = functional.linear(x, self._routers[index], self._router_bias)
+        ids, shares = _route(spec, logits, self._selection_bias)
+        slot_outputs = self._run_experts(self._copies[index % len(self._copies)], x, ids, shares)
+        y = slot_outputs.view(len(x), spec.top_k, spec.d_model).sum(1, dtype=torch.float32)
+        if residual:
+            y = x + y
+        if self._down_bias is not None:
+            y.addmm_(self._down_bias_factors(ids, shares), self._down_bias)
+        return y, ids
 
-        # One row for each (token, slot), sorted by expert.
-        row_ids, order = ids.flatten().int().sort()
-        ends = torch.searchsorted(row_ids, self._all_ids, right=True, out_int32=True)
-        row_shares = shares.flatten().index_select(0, order).bfloat16()[:, None]
-        rows = x.bfloat16().index_select(0, order // spec.top_k)
+    def _run_experts(self, experts: _Experts, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """Each slot's weighted output, without down's bias. The products take the slots sorted by expert."""
+        spec = self._spec
+        sorted_ids, order = ids.flatten().int().sort()
+        group_ends = torch.searchsorted(sorted_ids, self._all_ids, right=True, out_int32=True)
+        sorted_shares = shares.flatten().index_select(0, order).bfloat16()[:, None]
+        inputs = x.bfloat16().index_select(0, order // spec.top_k)
         if spec.weight_on_input:
-            rows *= row_shares
-        gate_up = torch._grouped_mm(rows, experts.gate_up.mT, offs=ends)
+            inputs *= sorted_shares
+
+        gate_up = torch._grouped_mm(inputs, experts.gate_up.mT, offs=group_ends)
         if self._gate_up_bias is not None:
-            gate_up += self._gate_up_bias.index_select(0, row_ids)
+            gate_up += self._gate_up_bias.index_select(0, sorted_ids)
         hidden = _glu(spec, *gate_up.chunk(2, dim=1)) if spec.has_gate else gate_up.relu().square()
-        if self._scale is not None:
-            hidden *= self._scale.index_select(0, row_ids).bfloat16()[:, None]
+        if self._expert_scale is not None:
+            hidden *= self._expert_scale.index_select(0, sorted_ids).bfloat16()[:, None]
         if not spec.weight_on_input:
-            hidden *= row_shares  # before down, where rows are usually shortest
-        rows = torch._grouped_mm(hidden, experts.down.mT, offs=ends)
+            hidden *= sorted_shares  # before down, where rows are usually shortest
+        outputs = torch._grouped_mm(hidden, experts.down.mT, offs=group_ends)
 
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        y = rows.index_select(0, places).view(len(x), spec.top_k, spec.d_model).sum(1, dtype=torch.float32)
-        y = x + y if residual else y
-        if self._down_bias is not None:
-            bias_shares = torch.ones_like(shares) if spec.weight_on_input else shares
-            bias_shares = bias_shares if self._scale is None else bias_shares * self._scale[ids]
-            y.addmm_(x.new_zeros(len(x), spec.experts).scatter_(1, ids, bias_shares), self._down_bias)
-        return y, ids
+        return outputs.index_select(0, places)
+
+    def _down_bias_factors(self, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """[tokens, experts]: how much of each expert's bias a token gets."""
+        factors = torch.ones_like(shares) if self._spec.weight_on_input else shares
+        if self._expert_scale is not None:
+            factors = factors * self._expert_scale[ids]
+        return shares.new_zeros(len(ids), self._spec.experts).scatter_(1, ids, factors)
+
+
+def _upload(array: np.ndarray | None, device: str, dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
+    if array is None:
+        return None
+    return torch.tensor(array, dtype=dtype).to(device)
+
+
+def _dequantize(matrices: Quantized, device: str) -> torch.Tensor:
+    def decode(expert: int) -> torch.Tensor:
+        return torch.tensor(decode_expert(matrices, expert)).bfloat16()
+
+    return torch.stack([matrix.to(device) for matrix in parallel_map(decode, range(matrices.shape[0]))])
 
 
 def _route(spec: MoESpec, logits: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -114,14 +142,17 @@ def _route(spec: MoESpec, logits: torch.Tensor, bias: torch.Tensor | None) -> tu
         shares = shares.softmax(1)
     elif spec.renormalize:
         shares = shares / shares.sum(1, keepdim=True)
-    return ids, shares if spec.scale == 1 else shares * spec.scale
+    if spec.scale != 1:
+        shares = shares * spec.scale
+    return ids, shares
 
 
 def _glu(spec: MoESpec, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     if spec.activation == "geglu":
         return functional.gelu(gate, approximate="tanh") * up
     if spec.activation != "swiglu":
-        gate, up = gate.clamp(max=spec.glu_limit), up.clamp(-spec.glu_limit, spec.glu_limit)
+        gate = gate.clamp(max=spec.glu_limit)
+        up = up.clamp(-spec.glu_limit, spec.glu_limit)
     if spec.activation == "swiglu_oai":
         return gate * (spec.glu_alpha * gate).sigmoid() * (up + 1)
     return functional.silu(gate) * up
@@ -130,6 +161,7 @@ def _glu(spec: MoESpec, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 class TorchRunner(PeerRunner):
     def __init__(self, device_name: str, copies: Callable[[int], int]) -> None:
         super().__init__(copies)
+        self._model: TorchLayers | None = None
         if not torch.cuda.is_available():
             raise Unsupported(f"The torch peer needs CUDA, and torch {torch.__version__} finds no CUDA device")
         if not hasattr(torch, "_grouped_mm"):
@@ -147,23 +179,25 @@ class TorchRunner(PeerRunner):
 
     def load_layer(self, weights: LayerWeights, routers: list[np.ndarray], copies: int) -> None:
         self.submit = None
-        vars(self).pop("_chain", None)  # frees the old weights before the new ones arrive
+        self._model = None  # frees the old weights before the new ones arrive
         try:
-            self._chain = Chain(weights, routers, copies, "cuda")
+            self._model = TorchLayers(weights, routers, copies, "cuda")
         except torch.cuda.OutOfMemoryError as error:
             raise Unsupported(f"These weights do not fit on the device as bf16: {error}") from None
 
     def prepare_layer(self, x: np.ndarray, chained: bool = True) -> str:
+        assert self._model
         self.submit = None
         self._x = torch.tensor(x, device="cuda")  # the graph reads it, but does not keep it alive
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(stream):
-                self._chain(self._x, chained)  # libraries set themselves up on first use, which a graph cannot record
+                self._model(self._x, chained)  # libraries set themselves up on first use, which a graph cannot record
             torch.cuda.synchronize()
             with torch.cuda.graph(graph, stream=stream):
-                self._results = self._chain(self._x, chained)
+                self._results = self._model(self._x, chained)
         except RuntimeError as error:  # on some GPUs the grouped matmul is a loop on the host
             raise Unsupported(f"torch cannot run this layer under a CUDA graph on this device: {error}") from error
 
@@ -176,6 +210,7 @@ class TorchRunner(PeerRunner):
 
     def feed(self, inputs: Inputs) -> None:
         self._x.copy_(torch.tensor(inputs[0]))
+        torch.cuda.synchronize()  # so that the copy is no part of the next run's time
 
     def read(self) -> Output:
         y, ids, last = self._results
