@@ -292,11 +292,11 @@ def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_torch_arithmetic_on_the_cpu(name, tokens):
     torch = pytest.importorskip("torch")
-    from vklab.pytorch.runner import Chain
+    from vklab.pytorch.runner import TorchLayers
 
     weights, routers, x = problem(SPECS[name], tokens, layers=2)
     inputs = torch.tensor(x)
-    y, ids, last = (result.numpy() for result in Chain(weights, routers, 2, "cpu")(inputs))
+    y, ids, last = (result.numpy() for result in TorchLayers(weights, routers, 2, "cpu")(inputs))
     assert_right(weights, x, y, ids)
     assert not accuracy.judge(last - y, reference.layer(replace(weights, router=routers[1]), y), TOLERANCE).fault
     np.testing.assert_array_equal(inputs.numpy(), x)

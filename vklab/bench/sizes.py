@@ -149,11 +149,6 @@ _DEFAULTS = {
         integrated=([_GRANITE_1B], [4, 512]),
         discrete=([_GRANITE_1B], [4, 512]),
     ),
-    "lesson": _Defaults(
-        cpu=([SMALL], [1, 4, 16]),
-        integrated=([_GRANITE_3B], [1, 32, 512]),
-        discrete=([_GRANITE_3B], [1, 32, 512]),
-    ),
 }
 _COPIES_FOR_TWO_SIDES = 16  # each side gets an eighth of the memory, at the least
 

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from vklab.bench.peer import PeerRunner
-from vklab.bench.workload import Inputs, Output
+from vklab.bench.workload import Inputs, Output, varied
 from vklab.errors import Unsupported
 from vklab.moe.quantized import Quantized, decode_expert
 from vklab.moe.spec import MoESpec
@@ -54,12 +54,13 @@ class TorchLayers:
         self._expert_scale = _upload(weights.expert_scale, device)
         self._all_ids = torch.arange(spec.experts, dtype=torch.int32, device=device)
 
-    def __call__(self, x: torch.Tensor, chained: bool = True) -> _Results:
-        """x += moe(x) for each layer or, unless `chained`, moe(x) on the same x. `x` is left as it is."""
+    def __call__(self, x: torch.Tensor, odd_x: torch.Tensor | None = None) -> _Results:
+        """x += moe(x) for each layer, with `x` left as it is. Given `odd_x`: moe(x) and moe(odd_x) in turn."""
+        chained = odd_x is None
         first_y, first_ids = self._layer(0, x, residual=chained)
         y = first_y
         for index in range(1, len(self._routers)):
-            y, _ = self._layer(index, y if chained else x, residual=chained)
+            y, _ = self._layer(index, y if chained else (x, odd_x)[index % 2], residual=chained)
         return _Results(first_y, first_ids, y)
 
     def _layer(self, index: int, x: torch.Tensor, residual: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -188,16 +189,20 @@ class TorchRunner(PeerRunner):
     def prepare_layer(self, x: np.ndarray, chained: bool = True) -> str:
         assert self._model
         self.submit = None
-        self._x = torch.tensor(x, device="cuda")  # the graph reads it, but does not keep it alive
+        # The graph reads these, but does not keep them alive.
+        self._x = torch.tensor(x, device="cuda")
+        self._odd_x = None if chained else torch.tensor(varied(x), device="cuda")
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(stream):
-                self._model(self._x, chained)  # libraries set themselves up on first use, which a graph cannot record
+                self._model(
+                    self._x, self._odd_x
+                )  # libraries set themselves up on first use, which a graph cannot record
             torch.cuda.synchronize()
             with torch.cuda.graph(graph, stream=stream):
-                self._results = self._model(self._x, chained)
+                self._results = self._model(self._x, self._odd_x)
         except RuntimeError as error:  # on some GPUs the grouped matmul is a loop on the host
             raise Unsupported(f"torch cannot run this layer under a CUDA graph on this device: {error}") from error
 
@@ -210,6 +215,8 @@ class TorchRunner(PeerRunner):
 
     def feed(self, inputs: Inputs) -> None:
         self._x.copy_(torch.tensor(inputs[0]))
+        if self._odd_x is not None:
+            self._odd_x.copy_(torch.tensor(varied(inputs[0])))
         torch.cuda.synchronize()  # so that the copy is no part of the next run's time
 
     def read(self) -> Output:
