@@ -62,7 +62,7 @@ def find_spec(model: FilePath, argument: str = "name") -> MoESpec:
 
     An error calls `model` by the name `argument`.
     """
-    source, format = split_format(model)
+    source, format = _split_format(model)
     if source in PRESETS:
         spec = PRESETS[source]
     elif os.path.exists(source) or _PATH_OR_HUB_ID.search(source):
@@ -74,7 +74,7 @@ def find_spec(model: FilePath, argument: str = "name") -> MoESpec:
     return replace(spec, weights=format, up_weights=None, down_weights=None)
 
 
-def split_format(model: FilePath) -> tuple[str, str | None]:
+def _split_format(model: FilePath) -> tuple[str, str | None]:
     """The source and the format of "config.json:q4_k". A file whose own name has a colon stays whole."""
     text = os.fspath(model)
     match = re.fullmatch(r"(.+):(\w+)", text)

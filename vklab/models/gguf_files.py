@@ -132,11 +132,6 @@ class GgufModel:
         return value
 
 
-def moe_specs(path: Path) -> list[MoESpec]:
-    model = GgufModel(path, GGML_FORMATS)
-    return [model.find_layer(layer).spec for layer in range(model.layer_count) if model.obstacle(layer) != DENSE]
-
-
 def moe_specs_by_block(path: Path) -> dict[int, MoESpec]:
     """The spec of each block that has a learned router and that vklab can describe. Their formats may differ."""
     model = GgufModel(path, GGML_FORMATS)

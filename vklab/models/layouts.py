@@ -222,7 +222,7 @@ class StoredLayer:
         for part, format in spec.matrix_formats.items():
             shape = (spec.d_model, spec.d_ff) if part == "down" else (spec.d_ff, spec.d_model)
             parts[part] = Quantized.from_ggml(arrays[part], format, (spec.experts, *shape))
-            check_weights(f"this layer of {spec.name} is damaged: {part}", parts[part])
+            check_weights(f"this layer of {spec.name} cannot be used: {part}", parts[part])
         return LayerWeights(spec, **parts)
 
     def _pop_matrices(self, part: str, data: dict[str, np.ndarray]) -> np.ndarray:

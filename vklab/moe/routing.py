@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vklab.arguments import check_array, check_choice, check_int, to_float32
+from vklab.arguments import check_array, check_choice, check_int
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.moe.weights import random_router
 
@@ -83,24 +83,6 @@ def _chunks(ids: np.ndarray) -> list[tuple[int, np.ndarray]]:
 def _repeats_per_token(ids: np.ndarray) -> np.ndarray:
     """How many of each token's slots hold the id of an earlier slot."""
     return np.count_nonzero(np.diff(np.sort(ids)) == 0, axis=1)
-
-
-def check_given_routing(
-    spec: MoESpec, batch: tuple[int, ...], ids: Any, weights: Any, dtype: type = np.float32
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """A caller's ids and weights as [tokens, top_k], and `most_repeats`. An id of −1 becomes 0, with the weight 0."""
-    if ids is None or weights is None:
-        raise TypeError("ids and weights go together; layer.route(x) gives both")
-    ids, weights = check_array("ids", ids, integer=True), check_array("weights", weights)
-    for name, array in (("ids", ids), ("weights", weights)):
-        if array.shape != (*batch, spec.top_k):
-            raise ValueError(f"{name} must have shape {[*batch, spec.top_k]} for this x, not {list(array.shape)}")
-    most_repeats(ids, spec.experts)
-    if spec.weight_on_input and spec.expert_bias and (ids < 0).any():
-        raise ValueError("ids cannot hold -1 in a layer with both weight_on_input and expert_bias")
-    weights = np.where(ids < 0, 0, to_float32("weights", weights) if dtype is np.float32 else weights).astype(dtype)
-    ids = np.maximum(ids, 0).astype(np.int32).reshape(-1, spec.top_k)
-    return ids, weights.reshape(ids.shape), most_repeats(ids, spec.experts)
 
 
 def make_routers(spec: MoESpec, routing: Routing, count: int, seed: int) -> list[np.ndarray]:
