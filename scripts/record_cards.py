@@ -21,99 +21,126 @@ FIGURES = ["subgroup_size", "registers", "spills", "shared_bytes", "occupancy", 
 
 def record_capabilities() -> None:
     """The H100's entry stays as it is, unless this machine has one."""
-    stored, devices = json.loads(CAPABILITIES_FILE.read_text(encoding="utf-8")), {}
+    devices = {}
     for key, target in TARGETS.items():
         with target.child(lambda index: SimpleNamespace(describe=lambda: adapters()[index].capabilities)) as child:
             devices[key] = replace(child.call("describe"), name=target.name)
     for key in ("lavapipe", "h100"):
-        with suppress(ValueError):
+        with suppress(ValueError):  # no such device here
             devices[key] = vklab.open_device(key).capabilities
-    for key, found in devices.items():
-        stored[key] = {name: each for name, each in asdict(found).items() if each != getattr(Capabilities, name, None)}
+    stored = json.loads(CAPABILITIES_FILE.read_text(encoding="utf-8"))
+    for key, capabilities in devices.items():
+        stored[key] = without_defaults(capabilities)
     lines = [f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in stored.items()]
     CAPABILITIES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
+def without_defaults(capabilities: Capabilities) -> dict[str, Any]:
+    return {name: value for name, value in asdict(capabilities).items() if value != getattr(Capabilities, name, None)}
+
+
 def loops(machine_code: str) -> list[list[str]]:
     """The instructions of each loop in RADV's or Intel's listing, an outer loop before its inner ones."""
-    labels, code, ends = {}, list[str](), {}
+    code: list[str] = []
+    labels: dict[str, int] = {}  # label → its place in `code`
+    ends: dict[int, int] = {}  # a loop's start → the place after the last jump back to it
     for line in machine_code.splitlines():
         if label := re.match(r"(BB\d+|LABEL\d+):", line):
             labels[label[1]] = len(code)
         elif repeated := re.match(r"\s*\(then repeated (\d+) times", line):
-            code += code[-1:] * int(repeated[1])
+            code += [code[-1]] * int(repeated[1])
         elif line.strip() and not re.match(r"\s*(START|END|;|/\*|.*MsgDesc)", line):
             code.append(line)
-            if (jump := re.search(r"(?:branch\S*|while.*JIP:)\s+(\w+)", line)) and jump[1] in labels:
+            jump = re.search(r"(?:branch\S*|while.*JIP:)\s+(\w+)", line)
+            if jump and jump[1] in labels:
                 ends[labels[jump[1]]] = len(code)
     return [code[start:end] for start, end in sorted(ends.items())]
 
 
+def main_loop(row: Any) -> tuple[list[str], float]:
+    """The loop with the most of the widest kind of multiplication, and a lane's multiply-adds in one turn of it."""
+    multiply_adds_by_pattern = {
+        "v_wmma": 16 * 16 * 16 / row.subgroup_size,
+        "dpas": 8 * 16 * 16 / row.subgroup_size,
+        "v_dot4|dp4a": 4,
+        r"v_(fmac|mac|fma|fma_mix|mad)_f32|\bmad\(": 1,
+    }
+    candidates = loops(row.machine_code)
+    for pattern, multiply_adds in multiply_adds_by_pattern.items():
+        counts = [len([line for line in loop if re.search(pattern, line)]) for loop in candidates]
+        most = max(counts)
+        if most:
+            return candidates[counts.index(most)], most * multiply_adds
+    raise ValueError(f"no loop of {row.pipeline} multiplies")
+
+
+def exact_multiply_adds(row: Any) -> float | None:
+    """For most of our kernels the constants tell a lane's multiply-adds in a turn, without those that dequantize."""
+    constants = dict(pair.split("=") for pair in row.constants.split())
+    if "IN_FLIGHT" in constants:  # a mat-vec: cells of 32 weights
+        return 32 * int(constants["IN_FLIGHT"]) * int(constants["MATRICES"])
+    if "RUN_TOKENS" in constants:  # tiles on plain arithmetic: a lane's weights, for each token
+        weights = 128 if row.engine == "tiled_int8" else 64
+        return weights * int(constants["TILE_TOKENS"])
+    if row.engine == "coopmat_int8":  # one step of gate and up, shared out over the workgroup
+        weights = 64 * 32 * int(constants["GROUP_STRIPS"])
+        return weights * int(constants["TILE_TOKENS"]) / int(constants["WORKGROUP"])
+    return None
+
+
 def per_multiply_add(row: Any) -> float:
     """The main loop's instructions, over the multiply-adds that a lane does in one turn of it."""
-    kinds = (
-        ("v_wmma", 16 * 16 * 16 / row.subgroup_size),
-        ("dpas", 8 * 16 * 16 / row.subgroup_size),
-        ("v_dot4|dp4a", 4),
-        (r"v_(fmac|mac|fma|fma_mix|mad)_f32|\bmad\(", 1),
-    )
-    for pattern, each in kinds:
-        counted = [
-            (sum(bool(re.search(pattern, line)) for line in loop), len(loop)) for loop in loops(row.machine_code)
-        ]
-        count, length = max(counted, key=lambda pair: pair[0])
-        if count:
-            work = count * each
-            break
-    constants = dict(pair.split("=") for pair in row.constants.split())
-    if "IN_FLIGHT" in constants:  # ours are counted exactly, without the multiply-adds that dequantize
-        work = 32 * int(constants["IN_FLIGHT"]) * int(constants["MATRICES"])
-    elif "RUN_TOKENS" in constants:
-        work = (128 if row.engine == "tiled_int8" else 64) * int(constants["TILE_TOKENS"])
-    elif row.engine == "coopmat_int8":
-        work = 64 * 32 * int(constants["GROUP_STRIPS"]) * int(constants["TILE_TOKENS"]) / int(constants["WORKGROUP"])
-    return round(length / work, 3)
+    loop, counted = main_loop(row)
+    return round(len(loop) / (exact_multiply_adds(row) or counted), 3)
+
+
+def gate_up_profile(target: str, spec: vklab.MoESpec) -> pd.DataFrame:
+    """The gate and up kernel: the plan's at each subgroup size of the card, those in BY_NAME, and ggml's."""
+    sizes = list(recorded_capabilities()[target].native_subgroup_sizes)
+    tables = [vklab.profile(spec, [1, 512], target=target, engine=["vklab", "ggml"], subgroup_size=sizes)]
+    for name in BY_NAME:
+        with suppress(vklab.Unsupported):
+            tables.append(vklab.profile(spec, 512, target=target, variant=name).assign(engine=name, label=name))
+    table = pd.concat(tables)
+    is_product = (table["stage"] == "gate_up") & ~table["pipeline"].str.startswith("add_id")
+    return table[is_product].drop_duplicates("label")
 
 
 def compiled_rows() -> Iterator[dict[str, Any]]:
-    """The gate and up kernel: the plan's at each subgroup size of the card, those in BY_NAME, and ggml's."""
     for target in TARGETS:
-        limits = recorded_capabilities()[target]
-        for spec in map(vklab.preset, ("granite-3b", "qwen3.6-35b")):
-            sizes = list(limits.native_subgroup_sizes)
-            table = vklab.profile(spec, [1, 512], target=target, engine=["vklab", "ggml"], subgroup_size=sizes)
-            for name in BY_NAME:
-                with suppress(vklab.Unsupported):
-                    other = vklab.profile(spec, 512, target=target, variant=name)
-                    table = pd.concat([table, other.assign(engine=name, label=name)])
-            products = table[(table["stage"] == "gate_up") & ~table["pipeline"].str.startswith("add_id")]
-            for row in products.drop_duplicates("label").itertuples():
-                usual = vklab.explain(spec, row.tokens, device=limits).lanes.size
+        for spec in (vklab.preset("granite-3b"), vklab.preset("qwen3.6-35b")):
+            for row in gate_up_profile(target, spec).itertuples():
+                usual_size = vklab.explain(spec, row.tokens, device=recorded_capabilities()[target]).lanes.size
                 yield {
                     "target": target,
                     **{name: getattr(row, name) for name in ("weights", "tokens", "engine", "pipeline", *FIGURES)},
                     "per_multiply_add": per_multiply_add(row),
-                    "chosen": row.engine != "vklab" or row.subgroup_size == usual,
+                    "chosen": row.engine != "vklab" or row.subgroup_size == usual_size,
                 }
+
+
+def table_cell(row: Any) -> str:
+    text = f"{row.per_multiply_add:.2f}"
+    if pd.notna(row.occupancy):
+        text += f" ({row.occupancy:.0f}×{row.subgroup_size})"
+    if row.spills:
+        text += f" with {row.spills} spills"
+    return text
 
 
 def table_lines() -> list[str]:
     """The table in docs/cards.md."""
     rows = pd.read_csv(COMPILED_FILE).query("chosen")
-    rows["cell"] = [
-        f"{row.per_multiply_add:.2f}"
-        + (f" ({row.occupancy:.0f}×{row.subgroup_size})" if pd.notna(row.occupancy) else "")
-        + f" with {row.spills} spills" * bool(row.spills)
-        for row in rows.itertuples()
-    ]
+    rows["cell"] = [table_cell(row) for row in rows.itertuples()]
     cells = rows.pivot(index=["target", "engine"], columns=["tokens", "weights"], values="cell")
-    cells = cells.fillna("")[[(tokens, weights) for tokens in (1, 512) for weights in ("q8_0", "q4_k")]]
-    return [
-        f"| {f'`{target}`' * (engine == 'vklab')} | {engine} | {' | '.join(cells.loc[target, engine])} |"
-        for target in TARGETS
-        for engine in ("vklab", *BY_NAME, "ggml")
-        if (target, engine) in cells.index
-    ]
+    cells = cells.fillna("")[[(1, "q8_0"), (1, "q4_k"), (512, "q8_0"), (512, "q4_k")]]
+    lines = []
+    for target in TARGETS:
+        for engine in ("vklab", *BY_NAME, "ggml"):
+            if (target, engine) in cells.index:
+                heading = f"`{target}`" if engine == "vklab" else ""
+                lines.append(f"| {heading} | {engine} | {' | '.join(cells.loc[target, engine])} |")
+    return lines
 
 
 if __name__ == "__main__":

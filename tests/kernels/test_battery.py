@@ -6,7 +6,7 @@ from vklab.workbench.battery import CASES, Trial, run_case
 
 QUICK = (*ROUTERS, "plain", "matvec", "matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "coopmat_stream")
 TRIALS = [
-    pytest.param(case, variant, id=f"{variant}-{case.name}", marks=[pytest.mark.slow] * (variant not in QUICK))
+    pytest.param(case, variant, id=f"{variant}-{case.name}", marks=[] if variant in QUICK else pytest.mark.slow)
     for op, variants in {"topk_moe": ROUTERS, "mul_mat_id": VARIANTS}.items()
     for variant in variants
     for case in CASES

@@ -35,8 +35,8 @@ def check_decoding(device, w, variant, columns):
     if variant not in vklab.variants("mul_mat_id", device=device, int8=True):
         pytest.skip(f"{device.name} cannot run {variant}")
     spans = [k for _, _, k in device.capabilities.byte_matrix_shapes]
-    if variant == "coopmat_int8" and w.format in ("q6_k", "q3_k", "q2_k", "iq2_s", "iq2_xs") and min(spans) > 16:
-        pytest.skip(f"{w.format} has a scale for each 16 weights, and this device's matrices span more")
+    if variant == "coopmat_int8" and min(spans) > FORMATS[w.format].weights_per_scale:
+        pytest.skip(f"this device's matrices span more than one scale of {w.format}")
     y = vklab.mul_mat_id(w, np.eye(w.shape[2])[columns], np.ones((len(columns), 1), int), variant, device=device)
     expected = gguf.quants.dequantize(w.raw, FORMATS[w.format].ggml_type)[1].T[columns]
     assert not judge(y[:, 0], expected, 2e-3 if VARIANTS[variant].operands == "f16" else 1e-6).fault
@@ -88,7 +88,7 @@ def test_weights_take_little_more_room_than_in_their_file(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_pooled_weights_repack_and_decode_as_their_bytes_do(format, monkeypatch):
-    monkeypatch.setattr(quantized, "_POOLED_FROM", 0)
+    monkeypatch.setattr(quantized, "_MIN_POOLED_WEIGHTS", 0)
     pooled = quantized.random_pooled(np.random.default_rng(0), (3, 128, 256), format, 0.1)
     plain = quantized.Quantized(pooled.raw, format, pooled.shape)
     assert isinstance(pooled, quantized.Pooled) and len(np.unique(pooled.picks, axis=0)) == 3

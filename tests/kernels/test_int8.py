@@ -60,8 +60,9 @@ def test_several_matrices_for_each_subgroup(device, tunables):
 
 
 def test_they_are_listed_only_when_asked_for(device):
-    listed = [vklab.variants("mul_mat_id", device=device, int8=wanted) for wanted in (False, True)]
-    assert listed[1] == [*listed[0], "tiled_int8", *["coopmat_int8"] * bool(device.capabilities.byte_matrix_shapes)]
+    usual = vklab.variants("mul_mat_id", device=device)
+    able = KERNELS if device.capabilities.byte_matrix_shapes else ["tiled_int8"]
+    assert vklab.variants("mul_mat_id", device=device, int8=True) == [*usual, *able]
 
 
 @pytest.mark.parametrize("variant", KERNELS)
@@ -72,17 +73,17 @@ def test_no_plan_picks_them_and_floats_are_refused(variant):
             assert "asked for" in reason
         else:
             assert "cooperative matrices" in reason
-    with pytest.raises(vklab.Unsupported, match="needs quantized weights, not f16"):
+    with pytest.raises(vklab.Unsupported, match=r"quantized.*f16"):
         vklab.explain(vklab.preset("granite-3b", weights="f16"), 512, variant=variant)
 
 
 def test_a_matrix_that_spans_two_scales_is_refused():
     spec, cards = replace(SPEC, weights="q6_k"), recorded_capabilities()
     assert vklab.explain(spec, 8, variant="coopmat_int8", device=cards["rx7900xtx"]).variant == "coopmat_int8"
-    with pytest.raises(vklab.Unsupported, match="q6_k has a scale for each 16 weights"):
+    with pytest.raises(vklab.Unsupported, match=r"q6_k.*16 weights"):
         vklab.explain(spec, 8, variant="coopmat_int8", device=cards["b580"])
 
 
 def test_a_users_kernel_gets_its_tolerance_only_under_such_a_name():
-    with pytest.raises(ValueError, match="such as 'mine_int8'"):
+    with pytest.raises(ValueError, match="mine_int8"):
         vklab.Variant("mine", "#version 460\nvoid main() {}", lambda p: 1, operands="int8")

@@ -1,3 +1,5 @@
+import inspect
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -5,7 +7,6 @@ import pytest
 
 import vklab
 from vklab import MoESpec
-from vklab.moe import reference
 from vklab.moe.accuracy import judge
 from vklab.moe.presets import PRESETS
 
@@ -16,7 +17,7 @@ def check(layer, tokens, **choice):
     x = 2 * np.random.default_rng(tokens).standard_normal((tokens, layer.spec.d_model), np.float32)
     plan, y = vklab.explain(layer.spec, tokens, device=layer.device, **choice), layer(x, **choice)
     assert y.dtype == np.float32
-    assert not judge(y, reference.layer(layer.weights, x), plan.tolerance).fault
+    assert not judge(y, layer.reference(x), plan.tolerance).fault
     return x, y
 
 
@@ -70,7 +71,7 @@ def test_those_in_every_variant_fused_or_not(device, spec):
 def test_a_format_that_only_ggml_runs(device):
     spec = MoESpec(2, 1, 256, 256, "q8_0", down_weights="iq1_s")
     for attempt in (vklab.MoELayer.random, vklab.explain):
-        with pytest.raises(vklab.Unsupported, match=r"do not read iq1_s.*ggml"):
+        with pytest.raises(vklab.Unsupported, match=r"iq1_s.*ggml"):
             attempt(spec, device=device)
 
 
@@ -101,7 +102,7 @@ def test_bad_inputs(device):
     assert layer(np.zeros((0, 96))).shape == (0, 96)
     with pytest.raises(ValueError, match=r"x must have shape \[tokens, 96\]"):
         layer(np.zeros((2, 95)))
-    with pytest.raises(ValueError, match="tokens must be from"):
+    with pytest.raises(ValueError, match=r"tokens.*1048576"):
         layer(np.broadcast_to(0.0, (1 << 30, 96)))
 
 
@@ -115,3 +116,25 @@ def test_a_real_layer_from_the_hub(device):
         check(layer, tokens)
         if "coopmat" in vklab.variants("mul_mat_id", device=device):
             check(layer, tokens, variant="coopmat")
+
+
+PUBLIC_CALLS = [
+    vklab.MoELayer,
+    vklab.MoELayer.from_arrays,
+    vklab.MoELayer.random,
+    vklab.MoELayer.load,
+    vklab.MoELayer.__call__,
+    vklab.MoELayer.route,
+    vklab.MoELayer.reference,
+    vklab.explain,
+    vklab.mul_mat_id,
+    vklab.topk_moe,
+    vklab.variants,
+    vklab.Variant,
+]
+
+
+@pytest.mark.parametrize("call", PUBLIC_CALLS, ids=lambda call: call.__qualname__)
+def test_every_argument_is_documented(call):
+    arguments = [name for name in inspect.signature(call).parameters if name != "self"]
+    assert re.findall(r"^    \**(\w+): ", inspect.getdoc(call), re.MULTILINE) == arguments

@@ -1,6 +1,5 @@
 """The plan for cards that are not here. Their tiles and teams are also run on this device, for their results."""
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,6 @@ from vklab import MoESpec
 from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import VARIANTS
-from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
 from vklab.moe.presets import PRESETS
 from vklab.policies import PROFILES
@@ -64,10 +62,12 @@ def test_no_workgroup_has_too_many_subgroups(card):
     for name in ("granite-3b", "deepseek-v3"):
         for tokens, size in ((1, 8), (1, None), (30, 8), (4096, 8), (4096, None)):
             for variant in (None, *VARIANTS):
-                with contextlib.suppress(*[vklab.Unsupported] * bool(variant)):
-                    steps += dry_steps(
-                        vklab.explain(PRESETS[name], tokens, variant=variant, subgroup_size=size, device=limits)
-                    )
+                try:
+                    plan = vklab.explain(PRESETS[name], tokens, variant=variant, subgroup_size=size, device=limits)
+                except vklab.Unsupported:
+                    assert variant, "the plan's own choice must run"
+                else:
+                    steps += dry_steps(plan)
     shares = [step.values.get("WORKGROUP", 0) / limits.largest_workgroup(step.subgroup_size) for step in steps]
     assert max(shares) == 1
 
@@ -79,7 +79,7 @@ def test_intels_tiles_and_wide_router_are_right(device):
     layer, x = vklab.MoELayer.random(spec, device=intel), np.random.default_rng(0).standard_normal((300, 128))
     steps = {step.stage: step for step in dry_steps(vklab.explain(layer, 300, variant="tiled_sorted"))}
     assert steps["gate_up"].values["LATE_LOADS"] and steps["top_k"].values["LANES"] > size
-    assert relative_error(layer(x, variant="tiled_sorted"), reference.layer(layer.weights, x)) < 1e-5
+    assert relative_error(layer(x, variant="tiled_sorted"), layer.reference(x)) < 1e-5
 
 
 def test_the_profiles_are_recorded_devices():

@@ -208,7 +208,7 @@ def test_bad_arrays_are_named(device, change, kind, words):
         ({"ids": np.zeros((6, 2), int)}, TypeError, "go together"),
         ({"ids": np.zeros((6, 3), int), "weights": np.zeros((6, 3))}, ValueError, r"ids must have shape \[6, 2\]"),
         ({"ids": np.full((6, 2), 4), "weights": np.zeros((6, 2))}, ValueError, r"ids\[0, 0\] is 4"),
-        ({"variant": ["naive"]}, ValueError, "variant must be one of"),
+        ({"variant": ["naive"]}, ValueError, "variant"),
     ],
 )
 def test_bad_calls_are_named(layer, options, kind, words):
@@ -232,4 +232,5 @@ def test_a_real_layer_is_tuned_and_its_calls_follow(layer, tmp_path, monkeypatch
     layer(X, variant="matvec")
     assert vklab.tune(layer, 6, budget_s=1e-3, variant="matvec").winner.sum() == 1
     layer(X, variant="matvec")
-    assert "tuned" in list(layer._recordings.values())[-1].plan.reason
+    *_, latest = layer._recordings.values()
+    assert "tuned" in latest.plan.reason

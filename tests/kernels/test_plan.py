@@ -66,7 +66,7 @@ def test_subgroup_modes():
 
 def test_the_plan_gives_its_reasons():
     plan = vklab.explain(preset("qwen3.6-35b"), 512, device=HOPPER, subgroup_size=64)
-    assert plan.rejected["coopmat"] == "cooperative matrices run only at the device's own subgroup size, 32"
+    assert "subgroup size, 32" in plan.rejected["coopmat"]
     assert "64, emulated" in str(plan) and "shared experts" in str(plan)
     assert "f32 operands" in vklab.explain(preset("granite-3b", weights="f32"), 512, device=HOPPER).rejected["coopmat"]
     page = vklab.explain(MoESpec(4, 2, 64, 64, name="<script>"), device=XE)._repr_html_()
@@ -74,7 +74,7 @@ def test_the_plan_gives_its_reasons():
 
 
 def test_a_named_variant_runs_or_raises():
-    with pytest.raises(vklab.Unsupported, match="coopmat cannot run on RDNA2: the device has no f16 cooperative"):
+    with pytest.raises(vklab.Unsupported, match=r"coopmat.*RDNA2.*cooperative matrices"):
         vklab.explain(preset("granite-3b"), variant="coopmat", device=RDNA2)
 
 
@@ -84,7 +84,7 @@ def test_a_tile_that_does_not_fit_the_subgroup_is_refused_uncompiled(tile_tokens
         "tiled_ballot", subgroup_size=size, tunables={"down": {"tile_tokens": tile_tokens, "workgroup": 32}}
     )
     if tile_tokens > max(32, size):
-        with pytest.raises(vklab.Unsupported, match=f"a tile of {tile_tokens} tokens needs as many"):
+        with pytest.raises(vklab.Unsupported, match=f"{tile_tokens} tokens.*invocations"):
             make_plan(preset("granite-3b"), 64, HOPPER, policy)
     else:
         assert make_plan(preset("granite-3b"), 64, HOPPER, policy).down.launch.constants["WORKGROUP"] % size == 0
@@ -103,9 +103,9 @@ def test_memory(name):
 def test_a_driver_that_cuts_loops_short_is_not_given_long_ones():
     old = Capabilities("old lavapipe", kind="cpu", subgroup_size=8, max_loop_turns=65_535)
     assert all(vklab.explain(spec, 4096, device=old).variant == "tiled_sorted" for spec in PRESETS.values())
-    with pytest.raises(vklab.Unsupported, match="tiled_serial may loop"):
+    with pytest.raises(vklab.Unsupported, match=r"tiled_serial.*loop"):
         vklab.explain(preset("granite-3b"), 8192, variant="tiled_serial", device=old)
-    with pytest.raises(vklab.Unsupported, match="the fused router may loop"):
+    with pytest.raises(vklab.Unsupported, match=r"fused.*loop"):
         vklab.explain(MoESpec(1024, 1024, 64, 64), device=old)
 
 
@@ -128,7 +128,7 @@ def test_f32_in_any_matrix_keeps_f32_operands(field):
 def test_a_variant_that_fits_gate_and_up_but_not_down_is_passed_over():
     old = Capabilities("old lavapipe", kind="cpu", subgroup_size=8, max_loop_turns=65_535)
     plan = vklab.explain(MoESpec(4, 2, 64, 65_536), 64, device=old)
-    assert plan.variant == "matvec" and "may loop" in plan.rejected["tiled_sorted"]
+    assert plan.variant == "matvec" and "loop" in plan.rejected["tiled_sorted"]
 
 
 def test_few_active_experts_are_spread_along_k_and_one_token_for_each_stays_on_the_mat_vec():

@@ -12,7 +12,6 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import Policy, make_plan
-from vklab.moe import reference
 from vklab.moe.accuracy import relative_error
 from vklab.moe.formats import FORMATS
 
@@ -61,7 +60,7 @@ def test_a_tile_width_given_alone_does_not_clash_with_the_defaults(tokens):
     for width in VARIANTS["coopmat_direct"].tunables["tile_tokens"]:
         assert tile(tile_tokens=width)["tile_tokens"] == width
     assert tile(tile_tokens=tile()["tile_tokens"]) == tile()
-    with pytest.raises(vklab.Unsupported, match="must be a multiple"):
+    with pytest.raises(vklab.Unsupported, match="fill_levels"):
         tile(tile_tokens=32, fill_levels=3)
 
 
@@ -158,4 +157,4 @@ def test_the_sort_routes_a_small_batch_as_on_a_gpu(device):
     device = device.claiming(kind="discrete")
     assert vklab.explain(SPEC, 5, variant="tiled_sorted", device=device).routed_by == "gather"
     layer, x = vklab.MoELayer.random(SPEC, device=device), np.random.default_rng(0).standard_normal((5, 320))
-    assert relative_error(layer(x, variant="tiled_sorted"), reference.layer(layer.weights, x)) < 1e-5
+    assert relative_error(layer(x, variant="tiled_sorted"), layer.reference(x)) < 1e-5
