@@ -32,26 +32,11 @@ def seconds_of(submit: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-clock = seconds_of  # TEMPORARY
-
-
 class Peer(Engine):
     """`ops` names those that it can run."""
 
     is_peer = True
     ops: tuple[str, ...] = (LAYER.name,)
-
-    title, summary = "llama.cpp", "llama.cpp's own Vulkan backend, on the same weights."  # TEMPORARY
-
-    @classmethod
-    def accepts(cls, given: Any) -> bool:  # TEMPORARY
-        import os
-
-        from vklab.bench.measure import names_a_build
-
-        return hasattr(cls, "backend") and (
-            isinstance(given, os.PathLike) or (isinstance(given, str) and names_a_build(given))
-        )
 
     def check(self, point: Point, device: Device, method: Method) -> None:
         require(point.policy == Policy(), f"{self.name} chooses its own kernels, and takes no variant or tunables")
@@ -142,18 +127,3 @@ class PeerRunner(Runner, Prepared):
     def run(self) -> float:
         assert self.submit
         return 1e6 * seconds_of(self.submit) / self.layers
-
-    # TEMPORARY
-    @property
-    def _layers(self) -> int:
-        return self.layers
-
-    @property
-    def description(self) -> Any:
-        import dataclasses
-
-        return dataclasses.make_dataclass("D", ["columns"])(self.columns)
-
-    @description.setter
-    def description(self, value: Any) -> None:
-        self.columns = dict(value.columns)

@@ -35,7 +35,14 @@ _COLUMNS = (
     "spirv",
     "machine_code",
 )
-_NO_DISPATCH = {"stage": "", "pipeline": "", "barrier": False, "constants": "", "spirv": b"", "machine_code": ""}
+_NO_DISPATCH: dict[str, Any] = {
+    "stage": "",
+    "pipeline": "",
+    "barrier": False,
+    "constants": "",
+    "spirv": b"",
+    "machine_code": "",
+}
 
 
 def profile(
@@ -95,8 +102,6 @@ def dispatch_table(rows: Iterable[Row], labels: Iterable[str]) -> pd.DataFrame:
     """From the rows of points that were measured with `Method.profile`, or compiled for a target."""
     records = []
     for row, label in zip(rows, labels, strict=True):
-        if isinstance(row, dict):  # TEMPORARY
-            row = Row(status=Status.OK, profile=row["profile"])
         columns = row.columns()
         shared = {name: columns.get(name, "") for name in ("engine", *_POINT_COLUMNS)}
         start_us = 0.0

@@ -131,8 +131,6 @@ def with_gpu_time(row: Row, gpu_us: float | None, on_cpu: bool) -> Row:
 
 def with_floor(row: Row, limits: Limits) -> Row:
     """A timed row with its distance from the device's limits, and a remark if it is below them."""
-    if isinstance(row, dict):  # TEMPORARY
-        return row | with_floor(Row.from_columns(row), limits).columns()
     moved_bytes = 1e3 * row.gb_per_s * row.time_us
     flops = 1e6 * row.tflop_per_s * row.time_us
     floor_us = limits.floor_us(row.op, moved_bytes, flops)
