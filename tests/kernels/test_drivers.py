@@ -9,8 +9,7 @@ import pytest
 import vklab
 from vklab import MoESpec
 from vklab.gpu.program import Program
-from vklab.gpu.shader import Edit, compile_shader, read_shader, shader_files
-from vklab.gpu.source import read_source
+from vklab.gpu.shader import Edit, compile_shader, read_shader, read_source, shader_files
 from vklab.kernels import resident
 from vklab.kernels.jobs import Scratch
 from vklab.kernels.layer_steps import dry_steps, layer_steps

@@ -143,14 +143,6 @@ class ProductVariant(BaseVariant):
         """Whether its results in a layer are f16 with units, as include/halves.glsl describes."""
         return self.operands == "f16" and not self.is_standalone
 
-    @property
-    def binds_weights(self) -> bool:  # TEMPORARY
-        return self.is_standalone
-
-    @property
-    def on_matrix_units(self) -> bool:  # TEMPORARY
-        return self.name.startswith("coopmat")
-
     def require(self, product: Product) -> None:
         """Raise `Unsupported` if it cannot do this product on this device, whatever its tunables."""
 
