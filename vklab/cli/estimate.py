@@ -39,11 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     for name in ("model", "device", "build"):
         print(table[name].iloc[0])
     print(f"\n{_formatted(table).to_string(index=False)}")
-    for row in table.itertuples():
-        if pd.isna(row.estimated_speedup):
-            print(f"No estimate for {row.test}: {row.note}.")
-        elif row.note:
-            print(f"{row.test}: {row.note}.")
+    for row in table.to_dict("records"):
+        if pd.isna(row["estimated_speedup"]):
+            print(f"No estimate for {row['test']}: {row['note']}.")
+        elif row["note"]:
+            print(f"{row['test']}: {row['note']}.")
 
     print("\nThis is an estimate: the layers were timed alone, with random weights and uniform routing.")
     if arguments.speedup is None:

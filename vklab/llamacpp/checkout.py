@@ -15,7 +15,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from io import BytesIO
-from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -227,8 +226,9 @@ class Checkout:
                 return 1
 
         distances: list[float] = []
-        for batch in batched(candidates, os.cpu_count() or 1):
-            distances += parallel_map(distance, batch)
+        cores = os.cpu_count() or 1
+        for start in range(0, len(candidates), cores):
+            distances += parallel_map(distance, candidates[start : start + cores])
             if min(distances) == 0:
                 break
         if min(distances) > _MAX_DISTANCE:

@@ -82,7 +82,7 @@ def _temporary_folder() -> Iterator[Path]:
     cache_folder().mkdir(parents=True, exist_ok=True)
     _remove_abandoned_folders()
     folder = cache_folder() / f"stand-in-{uuid.uuid4().hex}"
-    command = [sys.executable, "-I", "-S", "-c", _REMOVER, folder]
+    command = [sys.executable, "-I", "-S", "-c", _REMOVER, str(folder)]
     with _locked(folder), subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover:
         try:
             folder.mkdir()
