@@ -12,6 +12,7 @@ from vklab.bench.profile import profile
 from vklab.bench.startup import profile_startup
 from vklab.bench.sweep import measure, sweep
 from vklab.bench.tune import tune
+from vklab.comparing import compare
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.device import Device, open_device
 from vklab.kernels.layer import MoELayer, explain
@@ -24,7 +25,6 @@ from vklab.moe.spec import MoESpec
 from vklab.results.files import load_results, save_results
 from vklab.results.recordings import load_recording
 from vklab.results.ties import tie_or_noise
-from vklab.ui.comparison import compare
 
 __all__ = [
     "Device",

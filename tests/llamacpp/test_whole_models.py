@@ -22,7 +22,7 @@ BRIEF = "-p 4 -n 2 -r 1 -t 1"
     ("sides", "options", "message"),
     [
         (("vklab",), {}, "after is missing"),
-        (("vklab", "ggml"), {"model": SPEC}, "a build of ggml is needed"),
+        (("vklab", "ggml"), {"model": SPEC}, "which vklab cannot"),
         (("ggml", "ggml"), {"model": SPEC, "tokens": 8}, "tokens is for a single layer"),
         (("ggml", "ggml"), {"model": "granite"}, "must be a GGUF file or one of"),
         (("ggml", "ggml"), {"model": "deepseek-v3"}, "no stand-in for deepseek-v3"),

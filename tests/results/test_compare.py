@@ -1,5 +1,3 @@
-import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +6,12 @@ import pandas as pd
 import pytest
 
 import vklab
-from vklab.bench.engine import ChildRunner
-from vklab.bench.measure import Bench, Result
+from vklab.bench.measure import Bench
 from vklab.bench.sizes import default_cases
+from vklab.comparing import ROUNDS
 from vklab.gpu.capabilities import GIB, Capabilities
-from vklab.llamacpp.library import find_libraries
-from vklab.results.intervals import paired_estimate, student_quantile
+from vklab.results.intervals import paired_speedup, student_quantile
 from vklab.results.table import to_table
-from vklab.ui.comparison import ROUNDS, PasteBox
 
 TINY = vklab.MoESpec(4, 2, 32, 32, "q8_0", name="tiny")
 ROW = dict(model="m", weights="f16", experts=4, top_k=2, d_model=32, d_ff=32, tokens=1, routing="uniform", op="layer")
@@ -33,9 +29,9 @@ def test_students_t_matches_the_tables(coverage, degrees, t):
 
 
 def test_an_interval_worked_by_hand():
-    row = paired_estimate(np.exp([1.1, 1.0, 0.9]), np.exp([0, 0, 0]), rows=1)
+    row = paired_speedup(np.exp([1.1, 1.0, 0.9]), np.exp([0, 0, 0]), rows=1)
     radius = 9.925 * 0.1 / 3**0.5
-    assert [row["speedup_low"], row["speedup"], row["speedup_high"]] == pytest.approx(
+    assert [row.speedup_low, row.speedup, row.speedup_high] == pytest.approx(
         np.exp([1 - radius, 1, 1 + radius]), rel=1e-4
     )
 
@@ -51,7 +47,7 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
 def test_equal_sides_rarely_raise_an_alarm_in_a_whole_table(noise):
     tables = np.exp(noise(np.random.default_rng(0), (200, 8, 2, ROUNDS)))
-    alarms = sum(any(paired_estimate(*row, rows=8)["verdict"] != "within noise" for row in table) for table in tables)
+    alarms = sum(any(paired_speedup(*row, rows=8).verdict != "within noise" for row in table) for table in tables)
     assert alarms <= 6  # 2 are expected at most; without allowing for the eight rows, 15 would be
 
 
@@ -59,7 +55,7 @@ def test_equal_sides_rarely_raise_an_alarm_in_a_whole_table(noise):
 def test_a_real_difference_is_found_through_drift(speedup, verdict):
     rng = np.random.default_rng(1)
     for before, after in np.exp(rng.normal(0, 0.01, (50, 2, ROUNDS)) + np.linspace(0, 1, ROUNDS)):
-        assert paired_estimate(before * speedup, after, rows=12)["verdict"] == verdict
+        assert paired_speedup(before * speedup, after, rows=12).verdict == verdict
 
 
 @pytest.fixture
@@ -71,7 +67,9 @@ def script(monkeypatch):
 
         def measure(bench, points):
             calls.append([(getattr(point.policy.variant, "name", None), point.tokens) for point in points])
-            return [Result(bench.blank_row(point) | {"status": "ok"} | outcome(point, len(calls))) for point in points]
+            return [
+                bench.row_for(point).with_columns({"status": "ok"} | outcome(point, len(calls))) for point in points
+            ]
 
         monkeypatch.setattr(Bench, "measure", measure)
         return calls
@@ -100,6 +98,26 @@ def test_a_side_that_is_wrong_once_has_no_time(device, script):
     assert [(row["verdict"], row["speedup"]) for row in data] == [("wrong", None), ("within noise", 1)]
 
 
+def test_each_sides_worst_error_is_shown(device, script):
+    errors = {"naive": 1e-6, "matvec": 2e-3}
+    script(lambda point, call: {"time_us": 5.0, "error": errors[point.policy.variant.name] * (4 if call == 2 else 1)})
+    outcome = vklab.compare("naive", "matvec", TINY, 1, rounds=3, device=device)
+    assert [outcome.table.before_error[0], outcome.table.after_error[0]] == [4e-6, 8e-3]
+    assert "| error before | error after |" in outcome.markdown and "| 4.0e-06 | 8.0e-03 |" in outcome.markdown
+
+
+@pytest.mark.parametrize("sides", [("naive", "matvec"), ("matvec", "naive")])
+def test_a_side_that_is_below_the_floor_once_gets_no_verdict(device, script, sides):
+    def outcome(point, call):
+        if point.policy.variant.name == "naive":
+            return {"time_us": 30.0, "over_floor": 3.0}
+        return {"time_us": 10.0, "over_floor": 0.5 if call == 2 else 1.0}
+
+    script(outcome)
+    (row,) = vklab.compare(*sides, TINY, 1, rounds=3, device=device).table.itertuples()
+    assert row.verdict == "not comparable" and "below the floor" in row.reason and np.isnan(row.speedup)
+
+
 def test_an_interrupt_keeps_the_models_that_are_done(device, script):
     def outcome(point, call):
         if point.spec != TINY:
@@ -121,7 +139,7 @@ def test_two_variants_really_run(device):
 def builds(tmp_path):
     """A working folder of ggml's libraries, and one whose backend is cut short, which kills whoever loads it."""
     try:
-        base, vulkan = find_libraries(Path(os.environ.get("VKLAB_GGML_DIR") or Path(sys.prefix, "lib")))
+        base, vulkan = vklab.Ggml().libraries()
     except vklab.Unsupported as error:
         pytest.skip(str(error))
     (tmp_path / base.name).symlink_to(base)
@@ -137,16 +155,14 @@ def test_a_build_that_crashes_becomes_a_row(device, builds):
 
 
 def test_a_build_that_is_wrong_becomes_a_row(device, builds, monkeypatch):
-    ask, peers = ChildRunner.ask, []
+    proxies = []
 
-    def spoil_the_second(runner, method, *arguments, **options):
-        answer = ask(runner, method, *arguments, **options)
-        if method != "read":
-            return answer
-        peers.append(runner)
-        return replace(answer, values=answer.values * (1 if runner is peers[0] else 1.5))
+    def spoil_the_second(proxy):
+        proxies.append(proxy)
+        output = proxy.__getattr__("read")()
+        return replace(output, values=output.values * (1 if proxy is proxies[0] else 1.5))
 
-    monkeypatch.setattr(ChildRunner, "ask", spoil_the_second)
+    monkeypatch.setattr("vklab.bench.child.Proxy.read", spoil_the_second, raising=False)
     (row,) = vklab.compare(builds[0], builds[0], TINY, 1, device=device).table.itertuples()
     assert row.verdict == "wrong" and row.reason.startswith("after: ") and row.before_build.startswith("ggml ")
     assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()
@@ -180,12 +196,62 @@ def test_saved_rows_pair_up_by_shape():
 
 
 def test_saved_rivals_and_repeats_stay_apart():
-    rows = [{"variant": "naive"}, {"variant": "matvec", "time_us": 10.0}, {"variant": "matvec", "time_us": 20.0}]
+    rows = [{"variant": "naive"}, {"variant": "matvec", "time_us": 10.0}, {"variant": "matvec", "time_us": 10.1}]
     before = saved(*rows, {"engine": "ggml", "variant": "merged gate and up"})
     outcome = vklab.compare(before, saved({"engine": "ggml", "variant": "separate gate and up"}, *rows))
     assert list(outcome.table.speedup) == [1] * 4 and set(outcome.table.verdict) == {"within noise"}
     assert "| m engine=vklab variant=matvec (2) |" in outcome.markdown and "| m engine=ggml |" in outcome.markdown
     assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
+
+
+def test_saved_rows_that_differ_for_no_stated_reason_are_refused():
+    slow, fast = {"time_us": 400.0}, {"time_us": 100.0}
+    with pytest.raises(ValueError, match="before is ambiguous"):
+        vklab.compare(saved(slow, fast), saved(fast, slow))
+    with pytest.raises(ValueError, match="after is ambiguous"):
+        vklab.compare(saved(fast), saved(fast, {"status": "wrong"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("seed", [1, 0]), ("gating", ["sigmoid", "softmax"]), ("timed_cache", ["warm", "cold"]), ("layer", [3, 20])],
+)
+def test_saved_rows_pair_up_by_any_setting_and_by_ones_own_columns(name, values):
+    slow, fast = {name: values[0], "time_us": 400.0}, {name: values[1], "time_us": 100.0}
+    table = vklab.compare(saved(slow, fast), saved(fast, slow)).table
+    assert list(table.before_us) == list(table.after_us) == [400, 100]
+
+
+def test_saved_sides_name_their_variants_settings_and_errors():
+    before = saved({"variant": "naive", "router": "chain", "error": 1e-6})
+    after = saved({"variant": "tiled_int8", "router": "fused", "error": 8e-3, "seed": 7})
+    lines = vklab.compare(before, after).markdown.splitlines()
+    assert "- **before**: a table; variant naive; router chain; seed=0" in lines
+    assert "- **after**: a table; variant tiled_int8; router fused; seed=7" in lines
+    assert any(line.endswith("| 1.0e-06 | 8.0e-03 |") for line in lines)
+
+
+@pytest.mark.parametrize(("cache", "verdict"), [("cold", "not comparable"), ("warm", "faster")])
+def test_a_saved_time_below_the_floor_is_faster_only_from_a_warm_cache(cache, verdict):
+    before = saved({"over_floor": 2.0, "timed_cache": cache})
+    after = saved({"time_us": 20.0, "over_floor": 0.4, "timed_cache": cache})
+    assert list(vklab.compare(before, after).table.verdict) == [verdict]
+    assert ("below the floor" in vklab.tie_or_noise(before.iloc[0], after.iloc[0])) == (cache == "cold")
+
+
+@pytest.mark.parametrize(
+    ("other", "phrase"),
+    [
+        ({"time_us": 108.0}, "a tie"),
+        ({"time_us": 115.0}, ""),
+        ({"time_us": 115.0, "spread": 0.4}, "a tie"),
+        ({"time_us": 300.0, "spread": 0.6}, "too noisy to tell"),
+        ({"time_us": 300.0, "median_us": 400.0, "spread": 0.0}, "too noisy to tell"),
+        ({"time_us": 300.0, "slowest_pass_us": 400.0}, "too noisy to tell"),
+    ],
+)
+def test_a_tie_and_noise_are_told_from_a_gap(other, phrase):
+    assert vklab.tie_or_noise({"time_us": 100.0}, other) == phrase
 
 
 def test_saved_rows_of_ggml_pair_up_by_backend():
@@ -229,10 +295,13 @@ def test_text_stays_text_in_markdown():
         ("naive", "naive", {"tokens": range(1, 10**9)}, "must be from 1 to 1000"),
         ("naive", "naive", {"rounds": 1}, "rounds must be from 3"),
         (saved({}), saved({}), {"tokens": 1}, "for live sides"),
-        (saved({}), saved({"tokens": 2}), {}, "no point in common"),
-        (saved({}), saved(), {}, "no point in common"),
+        (saved({}), saved({"tokens": 2}), {}, "no row in common"),
+        (saved({}), saved(), {}, "no row in common"),
         (saved({}), saved({"time_us": 0.0}), {}, "after has a row.*not a positive number"),
         (saved({}, {"device": "Other"}), saved({}), {}, "before has the same point with more than one device"),
+        (saved({}), saved({"status": "fine"}), {}, "after has a row whose status is 'fine'"),
+        (saved({}), "| test | t/s |\n| tg8 | 1 ± 1 |", {}, "whole models cannot be compared"),
+        (Path("none.csv"), saved({}), {}, "before must be .*none.csv"),
         (pd.DataFrame({"model": []}), saved({}), {}, "before is not a table of results"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -240,15 +309,3 @@ def test_text_stays_text_in_markdown():
 def test_bad_arguments(device, before, after, options, message):
     with pytest.raises((TypeError, ValueError, vklab.Unsupported), match=message):
         vklab.compare(before, after, **options, **({"device": device} if isinstance(before, str) else {}))
-
-
-def test_the_paste_box_follows_its_text():
-    box = PasteBox("| model | test | t/s |\n|-|-|-|\n| <b>m</b> | tg128 | 10 ± 1 |")
-    assert list(box.rows.tokens_per_s) == [10] and "<b>" not in box.summary.value
-    assert [row["figure"] for rows in box.view.spec["datasets"].values() for row in rows] == [10]
-    box.text.value += "\n| m | tg64 |"
-    assert "line 4" in box.summary.value
-    box.text.value = __file__
-    assert "pasted text" in box.summary.value
-    box.text.value = ""
-    assert not box.summary.value

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vklab
-from vklab.bench.measure import Bench, Result
+from vklab.bench.measure import Bench
 from vklab.results.files import format_table, parse_table
+from vklab.results.journal import Journal
+from vklab.results.row import Row
 from vklab.results.table import to_table
 
 VERSION_1 = Path(__file__).parent / "data" / "results-v1.csv"  # must open in every release: never write it again
@@ -178,7 +181,7 @@ def measured(monkeypatch):
         for point in points:
             calls.append(point.tokens)
             outcome = {"status": "failed"} if point.tokens == 13 else {"status": "ok", "time_us": float(len(calls))}
-            yield Result(bench.blank_row(point) | outcome)
+            yield bench.row_for(point).with_columns(outcome)
 
     monkeypatch.setattr(Bench, "measure", lambda bench, points: list(measure(bench, points)))
     return calls
@@ -219,6 +222,35 @@ def test_a_cut_anywhere_loses_only_that_row(path, sweep, measured):
         assert measured == lost
         assert path.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, length) + 1])
         assert_same(table, vklab.load_results(path))
+
+
+def test_two_writers_that_add_columns_lose_no_row(path):
+    def write(name):
+        journal = Journal(path)  # each has its own descriptors and lock, as another process would
+        for tokens in range(12):
+            journal.append(Row.from_columns(SHAPE | {"model": name, "tokens": tokens, f"{name}{tokens // 3}": tokens}))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, "ab"))
+    rows = vklab.load_results(path).to_dict("records")
+    assert sorted((row["model"], row["tokens"]) for row in rows) == [(name, n) for name in "ab" for n in range(12)]
+    assert all(row[f"{row['model']}{row['tokens'] // 3}"] == row["tokens"] for row in rows)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_write_that_fails_half_way_leaves_whole_rows(path, sweep, measured):
+    resource = pytest.importorskip("resource")
+    sweep(1)
+    whole = path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            sweep(progress=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == whole
+    assert list(sweep().tokens) == list(vklab.load_results(path).tokens) == [1, 2, 3]
 
 
 def test_what_is_dropped_is_reported(path, sweep, measured):
@@ -299,7 +331,8 @@ def test_a_sweep_leaves_a_file_that_it_cannot_read_alone(path, sweep, measured, 
 
 def test_a_point_that_could_not_run_is_tried_again(path, sweep, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Bench, "measure", lambda bench, points: [bench.failed(points[0], vklab.Unsupported("no memory"))])
+        refusal = {"status": "unsupported", "reason": "no memory"}
+        patch.setattr(Bench, "measure", lambda bench, points: [bench.row_for(points[0]).with_columns(refusal)])
         assert [sweep(1).status[0] for _ in range(2)] == ["unsupported"] * 2
     assert list(sweep(1).status) == ["ok"] and list(vklab.load_results(path).status) == ["unsupported", "ok"]
 

@@ -1,7 +1,10 @@
 import pandas as pd
+import pytest
 
 from vklab.ui.comparison import PasteBox
 
+TABLE = "| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |\n"
+BANNER = "ggml_vulkan: 0 = A (radv) | uma: 0 | matrix cores: {}"
 PRODUCT = "MUL_MAT_ID(type_a=q8_0,type_b=f32,n_mats=8,n_used=2,b=1,m=128,n={},k=256): 10 runs - {} us/run\n"
 
 
@@ -20,8 +23,7 @@ def test_every_column_that_varies_is_in_the_table_and_tells_the_dots_apart():
 
 
 def test_headings_and_the_shapes_of_other_ops_tell_rows_apart():
-    table = "| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |\n"
-    assert dots(PasteBox(f"## laptop\n{table}\n## server\n{table}"))["case"].nunique() == 2
+    assert dots(PasteBox(f"## laptop\n{TABLE}\n## server\n{TABLE}"))["case"].nunique() == 2
     adds = "".join(f"ADD(type=f32,ne=[{n},1,1,1],nr=[1,1,1,1]): 10 runs - 2.00 us/run\n" for n in (64, 4096))
     box = PasteBox(adds)
     assert dots(box)["case"].nunique() == 2 and "4096" in box.summary.value
@@ -39,3 +41,29 @@ def test_a_long_paste_is_paired_before_it_is_cut():
 def test_lines_that_were_passed_over_are_named(recwarn):
     box = PasteBox(PRODUCT.format(1, 20) + "\n| <b>fruit | price |\n|-|-|\n| fig | 2 |")
     assert "passed over line 3" in box.summary.value and "<b>" not in box.summary.value and not recwarn
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "difference"),
+    [
+        (BANNER.format("KHR_coopmat"), BANNER.format("none"), "KHR_coopmat"),
+        ("llama-bench -m a.gguf", "GGML_VK_DISABLE_FUSION=1 llama-bench -m a.gguf", "GGML_VK_DISABLE_FUSION=1"),
+        ("Device 0: A, gfx1100, Wave Size: 32", "Device 0: A, gfx1100, Wave Size: 64", "Wave Size: 64"),
+    ],
+)
+def test_a_banner_or_a_variable_that_differs_is_in_the_table_and_the_chart(first, second, difference):
+    box = PasteBox(f"{first}\n{TABLE}\n{second}\n{TABLE}")
+    assert box.summary.value.count(difference) == 1
+    assert sorted(difference in case for case in dots(box)["case"]) == [False, True]
+
+
+def test_the_box_follows_its_text():
+    box = PasteBox("| model | test | t/s |\n|-|-|-|\n| <b>m</b> | tg128 | 10 ± 1 |")
+    assert list(box.rows.tokens_per_s) == [10] and "<b>" not in box.summary.value
+    assert list(dots(box)["figure"]) == [10]
+    box.text.value += "\n| m | tg64 |"
+    assert "line 4" in box.summary.value
+    box.text.value = __file__
+    assert "pasted text" in box.summary.value
+    box.text.value = ""
+    assert not box.summary.value

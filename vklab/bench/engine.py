@@ -12,9 +12,11 @@ from vklab.bench.sizes import Method
 from vklab.bench.targets import Target
 from vklab.bench.workload import Inputs, Output, Workload
 from vklab.errors import Unsupported
+from vklab.files import FilePath
 from vklab.gpu.device import Device
 from vklab.moe.accuracy import Standard
 from vklab.moe.spec import MoESpec
+from vklab.results.pairing import SavedSide
 
 
 class Prepared:
@@ -105,6 +107,11 @@ class Engine:
     def parse(cls, given: Any) -> Self:
         """The engine that something which it `accepts` stands for."""
         raise NotImplementedError
+
+    @classmethod
+    def read_output(cls, given: FilePath | pd.DataFrame, sides: int) -> list[SavedSide]:
+        """One or both sides of a comparison, from what its own benchmark printed. Empty if it has no benchmark."""
+        return []
 
     @classmethod
     def tools(cls) -> dict[str, Callable[[], str]]:

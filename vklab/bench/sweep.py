@@ -9,9 +9,9 @@ import pandas as pd
 from vklab.arguments import check_bool
 from vklab.bench.engine import Engine, find_engine
 from vklab.bench.grid import device_of, expand
-from vklab.bench.journal import Journal, resume_groups
 from vklab.bench.measure import Bench, Entry
 from vklab.bench.point import Point
+from vklab.bench.resume import resume_groups
 from vklab.bench.sizes import method_for
 from vklab.errors import Unsupported
 from vklab.files import FilePath, check_path
@@ -19,6 +19,7 @@ from vklab.gpu.device import DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
+from vklab.results.journal import Journal
 from vklab.results.row import Row, Status
 from vklab.results.table import to_table
 

@@ -3,31 +3,18 @@
 import argparse
 from typing import Any
 
-from vklab.cli.cases import add_work, model_of
-from vklab.cli.options import (
-    GGML,
-    MANY,
-    SHAPE,
-    add_chart,
-    add_command,
-    add_llama_bench,
-    add_shape,
-    check_chart,
-    given,
-    keep_earlier,
-    path,
-    save_chart,
-)
-from vklab.files import check_outputs, replace_file
-from vklab.ui.comparison import FEW_ROUNDS, ROUNDS, compare
+from vklab.cli.options import GGML, MANY, SHAPE, add_command, add_llama_bench, add_shape, add_work, given, model_of
+from vklab.cli.outputs import add_chart, add_output, save_chart, save_text
+from vklab.comparing import FEW_ROUNDS, ROUNDS, compare
+from vklab.results.row import Status
 
 
 def add_parser(subparsers: Any) -> None:
+    summary = "compare two builds of ggml, two variants or two files of results"
     description = (
         "Prints a Markdown table for a pull request. The exit code is 1 if a side was wrong or crashed, "
         "or if no row could be compared."
     )
-    summary = "compare two builds of ggml, two variants or two files of results"
     parser = add_command(subparsers, "compare", run, summary, description)
     parser.add_argument("before", help=f"vklab, a variant's name, a file of results or of llama-bench, or {GGML}")
     parser.add_argument("after", nargs="?", help="the same, after the change; none if one file has both sides")
@@ -42,14 +29,16 @@ def add_parser(subparsers: Any) -> None:
     add_llama_bench(parser)
     rounds = f"more give narrower intervals (default: {ROUNDS}; for a model or an edit, {FEW_ROUNDS})"
     parser.add_argument("--rounds", type=int, help=rounds)
-    parser.add_argument("--markdown", metavar="FILE", type=path, help="also write the table to this file")
+    add_output(parser, "--markdown", help="also write the table to this file")
     add_chart(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_outputs([check_chart(arguments), arguments.markdown], [arguments.before, arguments.after, arguments.model])
     settings = given(arguments, ("routing", "op", "cache", "clock", "llama_bench"))
-    settings |= {"model": model_of(arguments)} if arguments.model else given(arguments, SHAPE)
+    if arguments.model:
+        settings["model"] = model_of(arguments)  # which takes in the shape's options
+    else:
+        settings |= given(arguments, SHAPE)
     outcome = compare(
         arguments.before,
         arguments.after,
@@ -61,8 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(outcome.markdown, end="", flush=True)
     if arguments.markdown:
-        keep_earlier(arguments.markdown)
-        replace_file(arguments.markdown, outcome.markdown)
+        save_text(outcome.markdown, arguments.markdown)
     if arguments.chart:
         save_chart(outcome.chart(), arguments.chart)
-    return int(outcome.table["verdict"].isin(["wrong", "failed"]).any() or outcome.table["speedup"].isna().all())
+
+    has_a_fault = outcome.table["verdict"].isin([Status.WRONG, Status.FAILED]).any()
+    has_no_speedup = outcome.table["speedup"].isna().all()
+    return 1 if has_a_fault or has_no_speedup else 0

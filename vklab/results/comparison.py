@@ -92,16 +92,18 @@ def _judge(pair: Pair, intervals: int) -> dict[str, Any]:
 
 
 def _notes(before: Measurement, after: Measurement) -> list[str]:
-    before_note = _note(before)
-    after_note = _note(after)
+    before_note = _note(before, after)
+    after_note = _note(after, before)
     if before_note and before_note == after_note:
         return [f"both: {before_note}"]
     return [f"{role}: {note}" for role, note in (("before", before_note), ("after", after_note)) if note]
 
 
-def _note(side: Measurement) -> str:
+def _note(side: Measurement, other: Measurement) -> str:
     if side.status != Status.OK:
         return side.reason or str(side.status)
+    if other.status == MISSING and not side.is_below_floor:  # remarks on an interval that there will not be
+        return ""
     if side.is_below_floor:
         return side.reason or "its time is below the floor"
     return side.reason

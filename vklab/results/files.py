@@ -120,6 +120,13 @@ def _format_value(value: Any) -> str:
 # Reading.
 
 
+def is_results_file(path: Path) -> bool:
+    """Whether it is meant as a file of results, however damaged. Its start has the last or the first of the titles."""
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    return VERSION_COLUMN.encode() in start or b"model,weights,experts" in start
+
+
 def parse_table(data: bytes, path: Path) -> pd.DataFrame:
     """From the bytes of a file. `path` is for messages."""
     try:
@@ -143,7 +150,7 @@ def _parse_text_table(text: str) -> pd.DataFrame:
     if missing:
         raise ValueError(f"it is not a file of vklab's results: it lacks {', '.join(missing)}")
 
-    types = _further_types({row.get(_TYPES_COLUMN, "") for row in rows.values()}) | COLUMNS
+    types = _further_types(list(rows.values())) | COLUMNS
     columns = {}
     for name, title in zip(header, titles, strict=True):
         cells = {line: row[name] for line, row in rows.items()}
@@ -198,17 +205,24 @@ def _check_row(line: int, cells: list[str], header: list[str]) -> Cells:
     return row
 
 
-def _further_types(cells: set[str]) -> dict[str, Any]:
-    """Each row declares the types of its own further columns, since rows may be added with new ones."""
-    types = {}
+def _further_types(rows: Sequence[Cells]) -> dict[str, Any]:
+    """Each row declares types, since rows may be added with new columns. A row with a value knows that one best."""
+    declared = {cell: _parse_types(cell) for cell in {row.get(_TYPES_COLUMN, "") for row in rows}}
+    types: dict[str, Any] = {}
+    for row in rows:
+        for name, dtype in declared[row.get(_TYPES_COLUMN, "")].items():
+            if row.get(name) or name not in types:
+                types[name] = dtype
+    return types
+
+
+def _parse_types(cell: str) -> dict[str, Any]:
+    if not cell.strip():
+        return {}
     try:
-        for cell in sorted(cells):
-            if cell.strip():
-                for name, dtype in json.loads(_parse_text(cell)).items():
-                    types[name] = pd.api.types.pandas_dtype(dtype)
+        return {name: pd.api.types.pandas_dtype(dtype) for name, dtype in json.loads(_parse_text(cell)).items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"its {_TYPES_COLUMN} column is damaged: {error}") from None
-    return types
 
 
 def _parse_column(name: str, cells: Mapping[int, str], declared: Any) -> pd.Series:

@@ -1,10 +1,10 @@
 """A speed-up and its interval. docs/comparing.md gives the reasons."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,57 +85,3 @@ def _with_interval(before_us: float, after_us: float, log_error: float, degrees:
     factor = math.exp(min(student_quantile(coverage, degrees) * log_error, _WIDEST_LOG_RADIUS))
     speedup = before_us / after_us
     return Speedup(before_us, after_us, speedup, speedup / factor, speedup * factor)
-
-
-DRIFT = {"gpu": 0.02, "cpu": 0.1}  # assumed standard deviation of log(time) from one saved run to the next
-TELLING = 0.1  # "within noise" is shown as "inconclusive" if the interval leaves room for a larger change than this
-FIGURES = ["before_us", "after_us", "speedup", "speedup_low", "speedup_high"]
-
-Row = Mapping[Any, Any]
-
-
-def _coverage(rows: int) -> float:
-    return 1 - (1 - CONFIDENCE) / rows
-
-
-def _estimate(before_us: float, after_us: float, log_radius: float) -> dict[str, Any]:
-    speedup = before_us / after_us
-    low, high = speedup * math.exp(-log_radius), speedup * math.exp(log_radius)
-    verdict = "faster" if low > 1 + MARGIN else "slower" if high < 1 / (1 + MARGIN) else "within noise"
-    return dict(zip(FIGURES, (before_us, after_us, speedup, low, high), strict=True)) | {"verdict": verdict}
-
-
-def paired_estimate(before_us: Sequence[float], after_us: Sequence[float], rows: int) -> dict[str, Any]:
-    """From one time for each round. Consecutive samples are correlated, so only rounds count as independent."""
-    logs = np.log([before_us, after_us])
-    standard_error = np.std(logs[0] - logs[1], ddof=1) / math.sqrt(len(before_us))
-    radius = student_quantile(_coverage(rows), len(before_us) - 1) * standard_error
-    return _estimate(math.exp(logs[0].mean()), math.exp(logs[1].mean()), min(radius, 100))
-
-
-def welch_estimate(
-    before_us: float, after_us: float, spreads: Sequence[float], repeats: Sequence[int], rows: int
-) -> dict[str, Any]:
-    """From each side's mean, its standard deviation as a share of the mean, and its number of repeats."""
-    counts = np.array(repeats)
-    variances = np.square(spreads) / counts
-    degrees = int(variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() + 1e-9)
-    return _estimate(
-        before_us, after_us, min(student_quantile(_coverage(rows), degrees) * math.sqrt(variances.sum()), 100)
-    )
-
-
-def shown_verdict(row: Row) -> str:
-    """The verdict to display. A wide interval is "inconclusive": it does not show that the sides are equal."""
-    is_wide = row["speedup_high"] > 1 + TELLING or row["speedup_low"] < 1 / (1 + TELLING)
-    return "inconclusive" if row["verdict"] == "within noise" and is_wide else row["verdict"]
-
-
-def saved_estimate(before: Row, after: Row, rows: int) -> dict[str, Any]:
-    """A saved run counts as one measurement, so more samples do not narrow its interval."""
-    variance = 0.0
-    for row in (before, after):
-        variance += DRIFT["cpu" if row["device_kind"] == "cpu" else "gpu"] ** 2
-        variance += np.nan_to_num(row["spread"] / 1.349) ** 2  # a normal's quartiles lie 1.349 deviations apart
-    radius = NormalDist().inv_cdf((1 + _coverage(rows)) / 2) * math.sqrt(variance)
-    return _estimate(before["time_us"], after["time_us"], min(radius, 100))

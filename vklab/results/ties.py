@@ -4,7 +4,7 @@ It is for points of a few samples each. `vklab.compare` takes many rounds in tur
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -67,13 +67,3 @@ def _as_row(row: AnyRow) -> Row:
 
 
 doubt, spread = tie_or_noise, uncertainty
-
-
-def best_of(passes: Iterable[pd.DataFrame]) -> pd.DataFrame:
-    """Several runs of one sweep as one table, with each point's best row, or a row that failed.
-
-    Points that differ in weights, routing or cache are not timed in turns, so a busy spell can slow one and leave its
-    samples steady. A second pass shows that.
-    """
-    rows = pd.concat(table.reset_index(drop=True) for table in passes).sort_values("time_us", na_position="first")
-    return rows[~rows.index.duplicated()].sort_index().assign(slowest_pass_us=rows.groupby(level=0)["time_us"].max())

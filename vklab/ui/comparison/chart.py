@@ -5,40 +5,38 @@ import math
 import altair as alt
 import pandas as pd
 
-from vklab.results.intervals import FIGURES
+from vklab.results.comparison import INCONCLUSIVE, shown_verdict
+from vklab.results.intervals import FASTER, SLOWER, WITHIN_NOISE, Speedup
+from vklab.results.markdown import case_labels, side_values
+from vklab.results.pairing import ROLES
 from vklab.ui.charts import frame, legend, plot, printable, tooltips
 from vklab.ui.palette import FAIL, GREY, GRID, INK, PASS
 
-
-def _ticks(low: float, high: float) -> list[float]:
-    if high / low < 3:  # these lie around 1
-        parts = 20 if high / low < 1.5 else 5
-        return [step / parts for step in range(1, 3 * parts) if low <= step / parts <= high]
-    steps = (1, 1.5, 2, 3, 5, 7) if high / low < 10 else (1, 2, 5) if high / low < 300 else (1,)
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    return [step * 10.0**power for power in powers for step in steps if low <= step * 10.0**power <= high]
+_VERDICT_COLOURS = {FASTER: PASS, SLOWER: FAIL, WITHIN_NOISE: GREY, INCONCLUSIVE: GREY}
+_LEAST_REACH = 1.1  # the axis goes at least this factor to each side of 1
+_MOST_OVERHANG = 4  # an interval is cut this factor beyond the speed-ups, so that it cannot squeeze the others
 
 
-def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerChart:
-    """`table` is a comparison's, with the name of each `case`."""
-    table = table[["case", "verdict", *FIGURES]]
-    ends = [1 / 1.1, 1.1, *table["speedup"].dropna()]
-    reach = [min(ends) / 4, max(ends) * 4]  # an interval that says nothing must not squeeze the others
-    table = table.assign(low=table["speedup_low"].clip(*reach), high=table["speedup_high"].clip(*reach))
-    ends += [*table["low"].dropna(), *table["high"].dropna()]
+def speedups(table: pd.DataFrame, names: tuple[str, str]) -> alt.LayerChart:
+    """From a comparison's table, and the names of its sides."""
+    figures = list(Speedup._fields)
+    verdicts = [shown_verdict(row) for row in table.to_dict("records")]
+    rows = table[figures].assign(case=case_labels(table), verdict=verdicts)
+    centres = [1 / _LEAST_REACH, _LEAST_REACH, *rows["speedup"].dropna()]
+    rows = rows.assign(
+        low=rows["speedup_low"].clip(lower=min(centres) / _MOST_OVERHANG),
+        high=rows["speedup_high"].clip(upper=max(centres) * _MOST_OVERHANG),
+    )
+    lowest = min(*centres, *rows["low"].dropna())
+    highest = max(*centres, *rows["high"].dropna())
+
     x = alt.X("low:Q", title="speed-up (right of 1 is faster)")
-    x = x.scale(type="log", domain=[min(ends), max(ends)], nice=False, padding=10)
-    x = x.axis(format="~g", gridColor=GRID, values=_ticks(min(ends), max(ends)))
-    verdicts = dict.fromkeys(table["verdict"], INK) | {
-        "faster": PASS,
-        "slower": FAIL,
-        "within noise": GREY,
-        "inconclusive": GREY,
-    }
-    base = plot(table).encode(
-        alt.Y("case:N", sort=[*map(printable, table["case"])], title=None).axis(labelLimit=320),
-        legend("verdict", verdicts, legend=None),
-        tooltip=tooltips(table, FIGURES),
+    x = x.scale(type="log", domain=[lowest, highest], nice=False, padding=10)
+    x = x.axis(format="~g", gridColor=GRID, values=_ticks(lowest, highest))
+    base = plot(rows).encode(
+        alt.Y("case:N", sort=[printable(case) for case in rows["case"]], title=None).axis(labelLimit=320),
+        legend("verdict", dict.fromkeys(verdicts, INK) | _VERDICT_COLOURS, legend=None),
+        tooltip=tooltips(rows, figures),
     )
     chart = alt.layer(
         plot(pd.DataFrame({"speedup": [1]})).mark_rule(color=INK).encode(x="speedup:Q"),
@@ -46,4 +44,27 @@ def speedups(table: pd.DataFrame, title: str, devices: list[str]) -> alt.LayerCh
         base.mark_circle(size=80, opacity=1).encode(x="speedup:Q"),
         base.mark_text(align="left", dx=8, fontWeight="bold").encode(x=alt.value("width"), text="verdict:N"),
     )
-    return frame(chart, pd.DataFrame({"device": devices}), title, width=420, height=26 * len(table))
+    devices = pd.DataFrame({"device": [device for role in ROLES for device in side_values(table, role, "device")]})
+    before, after = names
+    return frame(chart, devices, f"{after} (after) against {before} (before)", width=420, height=26 * len(rows))
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round values for a logarithmic axis that includes 1."""
+    span = high / low
+    if span < 1.5:
+        ticks = [step / 20 for step in range(1, 60)]
+    elif span < 3:
+        ticks = [step / 5 for step in range(1, 15)]
+    else:
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        ticks = [step * 10.0**power for power in powers for step in _steps_in_a_decade(span)]
+    return [tick for tick in ticks if low <= tick <= high]
+
+
+def _steps_in_a_decade(span: float) -> tuple[float, ...]:
+    if span < 10:
+        return (1, 1.5, 2, 3, 5, 7)
+    if span < 300:
+        return (1, 2, 5)
+    return (1,)
