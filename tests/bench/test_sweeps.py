@@ -8,8 +8,10 @@ import pytest
 import vklab
 from vklab import MoESpec
 from vklab.bench import workload
+from vklab.bench.grid import expand
 from vklab.bench.limits import Limits
 from vklab.bench.measure import Bench
+from vklab.bench.ops import OPS
 from vklab.bench.sizes import Method
 from vklab.bench.timing import with_floor
 from vklab.gpu.shader import read_shader
@@ -187,3 +189,15 @@ def test_a_chain_as_long_as_a_gpus_stays_near_its_input(top_k, renormalize):
     for router in chain.routers:
         x = x + reference.layer(replace(chain.weights, router=router), x)
     assert 0.02 < relative_error(x, chain.x(2)) < 0.6
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+@pytest.mark.parametrize("layers", [3, 4])
+def test_several_layers_in_one_submission_are_right_as_on_a_gpu(device, cache, layers):
+    axes = {"tokens": 3, "op": list(OPS), "variant": ["matvec", "tiled_sorted"]}
+    groups = expand(SPEC, axes) + expand(vklab.MoELayer.random(SPEC, device=device), axes)
+    method = Method(cache, layers=layers, samples=2, warm_up_s=0, submission_s=1e9, floor=False)
+    with Bench(device, method) as bench:
+        rows = list(bench.run(groups))
+    assert [(row.status, row.reason) for row in rows] == [("ok", "")] * 10
+    assert all(f"{layers} per submission" in row.method for row in rows)
