@@ -74,7 +74,7 @@ def open_stand_in(spec: MoESpec) -> Iterator[Path]:
 
 @contextmanager
 def _temporary_folder() -> Iterator[Path]:
-    """A stand-in takes up to 61 GB, so its folder is removed however this process ends.
+    """A stand-in takes up to 63 GB, so its folder is removed however this process ends.
 
     A process in a session of its own removes it after a hang-up or a kill. If that dies too, as in a power cut, the
     next stand-in finds the folder unlocked and removes it.
