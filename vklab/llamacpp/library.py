@@ -9,7 +9,6 @@ from typing import Any
 
 from vklab.errors import Unsupported
 from vklab.llamacpp.build import HOW_TO_GET_GGML, find_backend
-from vklab.llamacpp.build import find_libraries as find_libraries
 
 
 class InitParams(ctypes.Structure):
