@@ -11,7 +11,7 @@ import numpy as np
 from vklab.arguments import check_bool, check_choice
 from vklab.bench.engine import find_engine
 from vklab.bench.measure import Entry
-from vklab.bench.ops import LAYER, MUL_MAT_ID, OPS, TOPK_MOE, Op
+from vklab.bench.ops import LAYER, MUL_MAT_ID, OPS, TOPK_MOE, Operation
 from vklab.bench.point import (
     FURTHER_SETTINGS,
     SHAPE_COLUMNS,
@@ -243,7 +243,7 @@ def _changes_model(spec: MoESpec, grid: Grid) -> bool:
     return any(value != getattr(spec, name) for name in names for value in grid[name])
 
 
-def _policy(op: Op, rival: Mapping[str, Any]) -> Policy:
+def _policy(op: Operation, rival: Mapping[str, Any]) -> Policy:
     """Without a variant or router that the op does not use, so that no row names one."""
     policy = Policy(subgroup_size=rival.get("subgroup_size"))
     for variant in filter(None, (rival.get("variant"), rival.get("router"))):
@@ -255,7 +255,7 @@ def _policy(op: Op, rival: Mapping[str, Any]) -> Policy:
     return replace(policy, tunables=_tunables_by_stage(op, policy, rival.get("tunables", {})))
 
 
-def _tunables_by_stage(op: Op, policy: Policy, given: StageTunables) -> dict[str, dict[str, Any]]:
+def _tunables_by_stage(op: Operation, policy: Policy, given: StageTunables) -> dict[str, dict[str, Any]]:
     """A variant takes those that it has. One given for no stage goes to all but the logits."""
     tunables: dict[str, dict[str, Any]] = {}
     for (given_stage, name), value in sorted(given.items()):  # "" sorts first, so a stage's own value wins

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -267,14 +267,6 @@ class Bench:
         report = replace(report, fault=row.reason, to_reproduce=script_for(attempt.point, self.device))
         return replace(row, reason=str(report))
 
-    # TEMPORARY
-    def blank_row(self, point: Point, shaders: str = "") -> dict[str, Any]:
-        return {name: value for name, value in self.row_for(point, shaders).columns().items() if name != "status"}
-
-    def failed(self, point: Point, error: Exception) -> Row:
-        status = "unsupported" if isinstance(error, Unsupported) else "failed"
-        return Result(self.blank_row(point) | {"status": status, "reason": str(error)})
-
 
 def retry_alone(
     items: Sequence[_Item],
@@ -309,36 +301,3 @@ def _engine_for(point: Point) -> Engine:
 
 def _unfinished(attempts: Sequence[_Attempt]) -> list[_Attempt]:
     return [attempt for attempt in attempts if not attempt.is_done]
-
-
-# TEMPORARY, all that follows
-def Result(row: dict[str, Any]) -> Row:
-    return Row.from_columns(row)
-
-
-def run_groups(bench: Bench, groups: Sequence[Sequence[Entry]]) -> Iterator[dict[str, Any]]:
-    return (row.row for row in bench.run(groups))  # type: ignore
-
-
-def names_a_build(text: str) -> bool:
-    import os
-    import re
-
-    return bool(re.search(r",\s*\w+=", text)) or os.path.isdir(os.path.expanduser(text))
-
-
-def _temporary() -> None:
-    import types
-
-    def ids(row: Row) -> Any:
-        return np.repeat(np.arange(len(row.loads)), row.loads) if row.loads else None
-
-    old: Any = Row
-    old.row = property(lambda row: row.columns() | ({"profile": list(row.profile)} if row.profile else {}))
-    old.faulty = Row.is_faulty
-    old.ids = property(ids)
-    old.report = property(lambda row: types.SimpleNamespace(times=row.phase_times) if row.phase_times else None)
-    old.__getitem__ = lambda row, name: row.columns()[name]
-
-
-_temporary()

@@ -11,7 +11,7 @@ _F32_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Op:
+class Operation:
     """What differs from one op to another. Code elsewhere asks this table, and does not test an op's name.
 
     Attributes:
@@ -62,7 +62,7 @@ def _mul_mat_id_bytes(spec: MoESpec, tokens: int, active_experts: float, shared_
     return active_experts * matrix_bytes + _F32_BYTES * (input_rows * spec.d_model + slots * spec.d_ff)
 
 
-LAYER = Op(
+LAYER = Operation(
     name="layer",
     title="A whole layer",
     routes=True,
@@ -73,7 +73,7 @@ LAYER = Op(
     moved_bytes=_layer_bytes,
     flops=lambda spec, tokens: spec.flops(tokens),
 )
-TOPK_MOE = Op(
+TOPK_MOE = Operation(
     name="topk_moe",
     title="One topk_moe",
     routes=True,
@@ -84,7 +84,7 @@ TOPK_MOE = Op(
     moved_bytes=_topk_moe_bytes,
     flops=lambda spec, tokens: 0,
 )
-MUL_MAT_ID = Op(  # one product with the gate's shape, [d_ff, d_model]
+MUL_MAT_ID = Operation(  # one product with the gate's shape, [d_ff, d_model]
     name="mul_mat_id",
     title="One mul_mat_id",
     routes=False,

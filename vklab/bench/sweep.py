@@ -59,7 +59,7 @@ def measure(
         (row,) = bench.run(groups)
     if row.status is Status.UNSUPPORTED:
         raise Unsupported(row.reason)
-    return to_table([row.columns()]).iloc[0].rename(None)
+    return to_table([row]).iloc[0].rename(None)
 
 
 def sweep(
@@ -134,7 +134,7 @@ def collect(rows: Iterator[Row], total: int, progress: bool = True) -> pd.DataFr
     kept = []
     try:
         for row in progress_bar(rows, total=total, unit="point", disable=not progress):
-            kept.append(row.columns() if isinstance(row, Row) else row)  # TEMPORARY
+            kept.append(row)
     except KeyboardInterrupt:
         warnings.warn(f"Interrupted: keeping the first {len(kept)} of {total} points.", stacklevel=3)
     return to_table(kept)
