@@ -119,9 +119,11 @@ class _TimedChain(Prepared):
         wanted = self._method.layers
         if wanted == 1:
             return 1
+        poison = Program(self._device, self._scratch.poison())
+        poison.run()
         seconds = single.run()
         if seconds * wanted > self._method.submission_s:  # the first run also loads the pipelines, so look again
-            Program(self._device, self._scratch.poison()).run()
+            poison.run()
             seconds = single.run()
         return max(1, min(wanted, int(self._method.submission_s / seconds)))
 
