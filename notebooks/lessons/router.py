@@ -28,7 +28,7 @@ _STATE_COLOURS = {
 def selection_round(experts: int, lanes: int, turn: int) -> Iterator[Part]:
     """One token's logits in a subgroup's registers, in one round of the top-k."""
     logits = np.random.default_rng(1).permutation(experts) + 1
-    chosen = np.argsort(-logits)[:turn]
+    chosen = np.argsort(-logits)[:turn].tolist()
     earlier, winner = chosen[:-1], chosen[-1]
     places = max(lanes, 1 << (experts - 1).bit_length())
 
@@ -49,7 +49,7 @@ def selection_round(experts: int, lanes: int, turn: int) -> Iterator[Part]:
     yield (
         f"{experts} experts take {places // lanes} × {lanes} places, of which **{places - experts} are padding**. "
         f"Round {len(chosen)} goes to **expert {winner}**, in lane {winner % lanes}. "
-        f"Chosen so far: `{chosen.tolist()}`."
+        f"Chosen so far: `{chosen}`."
     )
 
 

@@ -54,7 +54,7 @@ def definitions_in(notebook: Path) -> dict[str, Any]:
 
 def experiments() -> dict[str, Measurement]:
     """Those of all notebooks, by name."""
-    found = {}
+    found: dict[str, Measurement] = {}
     for notebook in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb")):
         lesson = definitions_in(notebook).get("lesson")
         if lesson:
