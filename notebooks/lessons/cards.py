@@ -31,5 +31,5 @@ def compiled(target: str, tokens: int, weights: str) -> Iterator[Part]:
     yield "Figures: **{name}: compiled, not run**, by {driver}.".format(**_description(target))
     table = pd.read_csv(DATA / "cards.csv")
     rows = table[(table["target"] == target) & (table["tokens"] == tokens) & (table["weights"] == weights)]
-    rows = rows.drop(columns=["target", "tokens", "weights"]).dropna(axis="columns", how="all")
+    rows = rows.drop(columns=["target", "tokens", "weights", "instructions"]).dropna(axis="columns", how="all")
     yield rows.assign(chosen=rows["chosen"].map({True: "✓", False: ""})).rename(columns=_HEADINGS)

@@ -129,7 +129,7 @@ def test_a_noisy_cell_is_left_out_of_the_range_of_the_clear_ones():
 
 def test_one_timing_of_each_dispatch_is_not_shown_as_the_worth_of_fusing(monkeypatch, defined_in, cell_with, words):
     steps = {"label": ["fused", "apart", "apart"], "pipeline": ["topk_moe", "soft_max", "argsort"]}
-    busy = pd.DataFrame(steps).assign(time_us=[2500.0, 50.0, 50.0])
+    busy = pd.DataFrame(steps).assign(status="ok", time_us=[2500.0, 50.0, 50.0])
     monkeypatch.setattr(vklab, "profile", lambda *arguments, **options: busy)
     monkeypatch.setattr(vklab, "Ggml", lambda **options: None)
     names = defined_in("01_router")
