@@ -223,4 +223,4 @@ def test_an_exercise_fails_as_it_stands_and_its_solution_passes_every_case(name)
     assert [*failed.checks.values()][-1].mismatch  # it compiles and runs
     passed = review(shader_from(options, name, solution), ["all"], weights=options.weights)
     assert {case: row.reason for case, row in passed.checks.items() if row.status == "fail"} == {}
-    assert [row["status"] for row in passed.timings] == ["ok", "ok"]
+    assert [row.status for row in passed.timings] == ["ok", "ok"]

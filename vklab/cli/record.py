@@ -13,7 +13,8 @@ from typing import Any
 import pandas as pd
 
 from vklab.arguments import check_choice
-from vklab.cli.options import add_command, keep_earlier, path
+from vklab.cli.options import add_command
+from vklab.cli.outputs import keep_earlier, path
 from vklab.files import check_writable
 from vklab.gpu.device import Device, open_device
 from vklab.paths import DATA, NOTEBOOKS, short_name
