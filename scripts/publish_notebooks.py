@@ -23,12 +23,15 @@ PLAYGROUND_PICTURE = NOTEBOOKS.parent / "docs/images/playground.png"
 PIXEL_RATIO = 1.5  # a picture has this many pixels for each that it takes on the page
 
 
-def picture(png: bytes) -> NotebookNode:
-    """JupyterLab shows no SVG in a notebook that it does not trust yet. 64 colours make a PNG four times smaller."""
+def picture(png: bytes, description: str) -> NotebookNode:
+    """An output that shows a PNG. The site takes `description` for its alt text.
+
+    JupyterLab shows no SVG in a notebook that it does not trust yet. 64 colours make a PNG four times smaller.
+    """
     image = Image.open(io.BytesIO(png)).convert("RGB")
     small = io.BytesIO()
     image.quantize(64, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
-    data = {"image/png": base64.b64encode(small.getvalue()).decode()}
+    data = {"image/png": base64.b64encode(small.getvalue()).decode(), "text/plain": description}
     return new_output("display_data", data, metadata={"image/png": {"width": round(image.width / PIXEL_RATIO)}})
 
 
@@ -38,7 +41,8 @@ def stored(outputs: list[NotebookNode]) -> list[NotebookNode]:
     for output in outputs:
         data = output.get("data", {})
         if "image/svg+xml" in data:
-            kept.append(picture(vl_convert.svg_to_png(data["image/svg+xml"], PIXEL_RATIO)))
+            png = vl_convert.svg_to_png(data["image/svg+xml"], PIXEL_RATIO)
+            kept.append(picture(png, data.get("text/plain", "A chart")))
         elif data:
             kept.append(new_output("display_data", data))
         elif output.get("name") == "stdout":
@@ -57,7 +61,7 @@ def publish(path: Path) -> None:
     metadata = notebook.metadata.copy()  # running the notebook adds this machine's versions and the widgets' state
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     if path.stem == "00_playground":
-        cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes())]
+        cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes(), "The playground, with its sliders and charts")]
     else:
         client = nbclient.NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}})
         client.execute(env=os.environ | {"VKLAB_PUBLISH": "1"})
