@@ -13,6 +13,7 @@ import pytest
 import vklab
 from vklab.gpu import shader as compiler
 from vklab.gpu.binding import explained, live_objects, vk
+from vklab.gpu.guards import GuardedDevice
 from vklab.gpu.program import Program
 from vklab.gpu.reflection import reflect
 from vklab.gpu.shader import CompileError, Shader, compile_shader
@@ -237,6 +238,16 @@ def test_a_ctrl_c_in_a_finalizer_is_not_lost():
     assert python(code).stdout == "interrupted\n"
 
 
-def test_importing_loads_only_the_core():
-    code = "import sys, vklab; print(*sorted({m.split('.')[1] for m in sys.modules if m.startswith('vklab.')}))"
-    assert not {"models", "workbench", "ui", "cli"} & set(loaded := python(code).stdout.split()) and loaded
+def test_importing_loads_neither_the_workbench_nor_the_commands():
+    loaded = python("import sys, vklab; print(*sys.modules)").stdout.split()
+    assert "vklab.gpu" in loaded and not {"vklab.workbench", "vklab.cli", "torch", "IPython"} & set(loaded)
+
+
+def test_a_nan_from_past_one_buffer_that_is_written_past_another_is_found(device, shader):
+    guarded = GuardedDevice(device)
+    source, target = guarded.allocate(256), guarded.allocate(256)
+    step = scale(shader, source, target)
+    Program(guarded, [step]).run()
+    assert guarded.stray_write() == ""
+    Program(guarded, [replace(step, grid=2)]).run()
+    assert "past a buffer" in guarded.stray_write()

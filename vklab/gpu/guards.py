@@ -1,6 +1,7 @@
 """Views of a device that show a shader's reads and writes out of bounds."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from vklab.gpu.steps import POISON, Copy, Dispatch, Fill, Step
 GUARD_BYTES = 4096
 
 
+class _Guard(NamedTuple):
+    side: str  # of the buffer that it guards
+    buffer: Buffer
+    word: int  # what fills it
+
+
 class GuardedDevice(Device):
     """A view of a device that puts NaN before, in and after each buffer that it allocates.
 
@@ -23,14 +30,17 @@ class GuardedDevice(Device):
 
     def __init__(self, device: Device) -> None:
         vars(self).update(vars(device))
-        self._guards: list[tuple[str, Buffer]] = []  # each with the side of its buffer that it lies on
+        self._guards: list[_Guard] = []
 
     def allocate(self, size: int) -> Buffer:
         whole = Buffer(self, size + 2 * GUARD_BYTES)
-        Program(self, [Fill(whole)]).run()
-        self._guards.append(("before", whole.view(0, GUARD_BYTES)))
-        self._guards.append(("past", whole.view(GUARD_BYTES + size, GUARD_BYTES)))
         buffer = whole.view(GUARD_BYTES, size)
+        # A NaN's bits may pass through arithmetic unchanged. So each buffer's guards hold a NaN of their own, or a
+        # kernel that reads past one buffer and writes the result past another would leave no trace.
+        word = POISON - 1 - len(self._guards) % 512
+        Program(self, [Fill(whole, word), Fill(buffer)]).run()
+        self._guards.append(_Guard("before", whole.view(0, GUARD_BYTES), word))
+        self._guards.append(_Guard("past", whole.view(GUARD_BYTES + size, GUARD_BYTES), word))
         # The far guard is bound too, as far as a binding may reach, since a driver may drop a write outside a binding.
         buffer.slack = max(0, min(GUARD_BYTES, self.capabilities.max_binding_bytes - size))
         return buffer
@@ -41,14 +51,14 @@ class GuardedDevice(Device):
             return ""
         gathered = Buffer(self, len(self._guards) * GUARD_BYTES)
         copies = [
-            Copy(guard, gathered.view(index * GUARD_BYTES, GUARD_BYTES))
-            for index, (_, guard) in enumerate(self._guards)
+            Copy(guard.buffer, gathered.view(index * GUARD_BYTES, GUARD_BYTES))
+            for index, guard in enumerate(self._guards)
         ]
         Program(self, copies).run()
         contents = self.read(gathered, np.uint32).reshape(len(self._guards), -1)
-        for (side, _), words in zip(self._guards, contents, strict=True):
-            if (words != POISON).any():
-                return f"a kernel wrote {side} a buffer"
+        for guard, words in zip(self._guards, contents, strict=True):
+            if (words != guard.word).any():
+                return f"a kernel wrote {guard.side} a buffer"
         return ""
 
 

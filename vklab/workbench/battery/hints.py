@@ -66,7 +66,7 @@ def _in_the_reduction(weights: np.ndarray, inputs: np.ndarray, lanes: int) -> It
             weights,
             inputs * times_counted(range(lane, lane + 1), lanes),
             f"Each result is the share of lane {lane} alone. Add up the lanes' sums with sum = subgroupAdd(sum), and "
-            "let every lane call that, outside any `if`.",
+            "let every lane call that, outside any branch.",
         )
     yield _Mistake(
         weights,
@@ -138,14 +138,14 @@ def _in_unpacking_q8_0(
 
 
 def gather_hint(y: np.ndarray) -> str:
-    """For a user's gather. A pair that it leaves out of every tile keeps the NaN that the outputs start as."""
+    """For a user's gather by ballot. A pair that it leaves out of every tile keeps the NaN that the outputs start as."""
     is_missed = np.isnan(y).all(axis=2)
     if is_missed.all():
-        return "No pair reached a tile, so gather probably returns 0. Add each round's matches to `found`."
+        return "No pair reached a tile, so gather probably returns 0. Add each round's matches to the variable found."
     if is_missed.any():
         return (
             f"{is_missed.sum()} of {is_missed.size} pairs never reached a tile. Each match needs a place of its own: "
-            "the matches of earlier rounds, `found`, plus the votes below its lane. "
-            "After a round, `found` grows by the votes of all lanes."
+            "the matches of earlier rounds (found) plus the votes below its lane. "
+            "After a round, found grows by the votes of all lanes."
         )
     return ""

@@ -45,7 +45,8 @@ def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.nda
 
 
 def _hint(trial: Trial, w: Quantized, x: np.ndarray, ids: np.ndarray, y: np.ndarray, wrong: np.ndarray) -> str:
-    if trial.replaces_a_gather:
+    edit = trial.variant.edit
+    if edit and "uint gather(" in edit.source.text and "include/ballot.glsl" in edit.source.text:
         return gather_hint(y)
     lanes = choose_lanes(trial.device.capabilities, trial.subgroup_size).size
     return product_hint(w, x, ids, y, wrong, lanes)

@@ -57,11 +57,6 @@ class Trial:
         operands = "f32" if self.variant.op == "topk_moe" else self.variant.operands
         return Standard(TOLERANCES[operands])
 
-    @property
-    def replaces_a_gather(self) -> bool:
-        """Whether the user's file defines the `gather` that a tiled kernel calls."""
-        return bool(self.variant.edit) and "uint gather(" in self.variant.edit.source.text
-
     def claiming(self, **capabilities: Any) -> Self:
         """The same trial on a device that claims other limits."""
         return replace(self, device=self.device.claiming(**capabilities))
