@@ -9,6 +9,7 @@ array     array.py         a shape and a dtype on a buffer, and transfers
           buffer.py        memory
 shader    shader.py        GLSL to SPIR-V
           reflection.py    the blocks and constants that it declares; spirv.py reads the words
+          shared_memory.py the bytes of its shared arrays
 program   steps.py         what a program is made of
           program.py       steps, recorded once and replayed
           pipeline.py      one shader, compiled by the driver

@@ -66,9 +66,7 @@ def read_start(start: str) -> tuple[BaseVariant, str]:
     ours: dict[str, BaseVariant] = {"naive": VARIANTS["naive"], **VARIANTS, **ROUTERS}  # the simplest first
     name, _, file = str(start).partition(":")
     if "/" in name and not file:
-        owners = _owners(ours)
-        check_choice("the file to start from", name, sorted(owners))
-        return owners[name], name
+        return _owner_of(name, ours), name
     check_choice("the variant to start from", name, ours)
     original = ours[name]
     if not file:
@@ -77,13 +75,17 @@ def read_start(start: str) -> tuple[BaseVariant, str]:
     return original, file
 
 
-def _owners(ours: dict[str, BaseVariant]) -> dict[str, BaseVariant]:
-    """For each file, the first variant or router that runs it."""
-    owners = {file: ours["fused"] for file in files_of(ours["fused"]) if file.startswith(_ROUTING_FILES)}
-    for variant in ours.values():
-        for file in files_of(variant):
-            owners.setdefault(file, variant)
-    return owners
+def _owner_of(file: str, ours: dict[str, BaseVariant]) -> BaseVariant:
+    """The first variant or router that runs the file."""
+    candidates = list(ours.values())
+    if file.startswith(_ROUTING_FILES):
+        candidates.insert(0, ours["fused"])
+    known: set[str] = set()
+    for variant in candidates:
+        known.update(files_of(variant))
+        if file in known:
+            return variant
+    raise ValueError(f"the file to start from must be one of {', '.join(sorted(known))}; not {file!r}")
 
 
 def files_of(variant: BaseVariant) -> list[str]:

@@ -138,7 +138,7 @@ def _in_unpacking_q8_0(
 
 
 def gather_hint(y: np.ndarray) -> str:
-    """For a user's gather by ballot. A pair that it leaves out of every tile keeps the NaN that the outputs start as."""
+    """For a user's gather by ballot. A pair that it leaves out of every tile keeps the NaN that outputs start as."""
     is_missed = np.isnan(y).all(axis=2)
     if is_missed.all():
         return "No pair reached a tile, so gather probably returns 0. Add each round's matches to the variable found."
