@@ -116,7 +116,7 @@ def save_script(
     device: Device,
     variants: Sequence[tuple[str, BaseVariant]],
     call: str,
-    imports: Sequence[str] = ("from vklab.workbench.check import run_alone",),  # TEMPORARY default
+    imports: Sequence[str],
 ) -> str:
     """Returns the script's path or, if it cannot be saved, its text.
 

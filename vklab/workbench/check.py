@@ -17,6 +17,7 @@ from vklab.workbench.battery import COLUMNS, ORDINARY, CaseResult, cases_for, ru
 from vklab.workbench.battery.trial import SMALL, Trial
 from vklab.workbench.edits import spec_for
 
+_IMPORT = "from vklab.workbench.check import run_alone"  # for the script of a report
 _CASE_LIMIT_S = 1800  # for a whole case, in case a stray write has left the child stuck between phases
 _CASES_ON_SUBGROUP_SIZES = ("narrow and wide subgroups", "a winner for each token")
 _LAVAPIPE_SUBGROUP_SIZES = (4, 8, 16)  # it has one of them for the life of a process
@@ -116,7 +117,7 @@ class Battery:
     def _with_script(self, result: CaseResult, report: Report, variant: BaseVariant) -> CaseResult:
         """A failure, with the full report as its reason."""
         call = f"run_alone({result.case!r}, variant, device, {self._subgroup_size!r}, {self._weights!r})"
-        script = save_script(self._device, [("variant", variant)], call)
+        script = save_script(self._device, [("variant", variant)], call, imports=[_IMPORT])
         report = replace(report, fault=result.reason, to_reproduce=script)
         reason = f"{report}\n  hint: {result.hint}" if result.hint else str(report)
         return replace(result, report=report, reason=reason)

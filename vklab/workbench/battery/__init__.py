@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -41,9 +41,6 @@ class CaseResult:
     mismatch: Mismatch | None = None
     report: Report | None = None
     is_fatal: bool = False
-
-    def __getitem__(self, name: str) -> Any:  # TEMPORARY
-        return getattr(self, name)
 
     def columns(self) -> dict[str, str]:
         return {name: getattr(self, name) for name in COLUMNS}
