@@ -6,7 +6,7 @@
 
 layout(constant_id = 24) const bool WEIGHT_ON_INPUT = false;
 layout(constant_id = 40) const uint QUADS = 16;  // columns ÷ 4
-layout(constant_id = 41) const uint IN_FLIGHT = 8;
+layout(constant_id = 41) const uint IN_FLIGHT = 8;  // slots that are loaded before any is added
 layout(constant_id = 42) const bool RESIDUAL = false;
 layout(constant_id = 43) const bool EXPERT_SCALE = false;
 layout(constant_id = 44) const bool EMPTY_SLOTS = false;  // an id may be −1: that slot has no result, and adds nothing
@@ -33,21 +33,24 @@ vec4 floats(Quad quad) { return quad; }
 void main() {
     uint token = invocation_index / QUADS, quad = invocation_index % QUADS;
     if (token >= tokens) return;
-    vec4 before = RESIDUAL ? residual[invocation_index] : vec4(0), sum = vec4(0);
+    vec4 before = RESIDUAL ? residual[invocation_index] : vec4(0);
+    vec4 sum = vec4(0);
     for (uint first = 0; first < top_k; first += IN_FLIGHT) {
         Quad quads[IN_FLIGHT];
         float factors[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint pair = token * top_k + min(first + i, top_k - 1);
-            quads[i] = load(pair * QUADS + quad), factors[i] = WEIGHT_ON_INPUT ? 1 : shares[pair];
+            quads[i] = load(pair * QUADS + quad);
+            factors[i] = WEIGHT_ON_INPUT ? 1 : shares[pair];
             if (EXPERT_SCALE) factors[i] *= expert_scale[EMPTY_SLOTS ? max(ids[pair], 0) : ids[pair]];
         }
         pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             if (EMPTY_SLOTS && ids[token * top_k + min(first + i, top_k - 1)] < 0) continue;
+            // Past top_k, multiply by zero: behind a branch the compiler would delay the loads.
             sum += factors[i] * float(first + i < top_k) * floats(quads[i]);
         }
     }
-    precise vec4 after = before + sum;
+    precise vec4 after = before + sum;  // the residual comes last, so that it is rounded into the sum only once
     outputs[invocation_index] = after;
 }

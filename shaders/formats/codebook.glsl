@@ -3,14 +3,18 @@
 // copy it into shared memory and wait at a barrier. A cell's indices are bytes, its two rows taking turns.
 
 // The bits of the fine scales that belong to this cell: in the low half for its first row, in the high for its second.
-uint own_fine_bits(Cell cell) { return cell.fine >> cell.quarter * 2 * FINE_BYTES % 16; }
+uint own_fine_bits(Cell cell) { return cell.fine >> (cell.quarter * 2 * FINE_BYTES % 16); }
 
 // The word of the codebook that holds pair `pair`. The compiler merges the loads of pairs that share an entry.
 uint look_up(Cell cell, uint pair) {
-    uint row = pair % 2, column = pair - row, entry = column / ENTRY_WEIGHTS, byte = 2 * entry + row;
-    uint index = code_word(cell, byte / 4) >> byte % 4 * 8 & 0xFF;
+    uint row = pair % 2;
+    uint column = pair - row;
+    uint entry = column / ENTRY_WEIGHTS;
+    uint byte = 2 * entry + row;
+    uint index = (code_word(cell, byte / 4) >> (byte % 4 * 8)) & 0xFF;
 #if CODEBOOK_ENTRIES > 256  // an index's ninth and tenth bit are in the upper nibble of the fine scale's byte
-    index |= (own_fine_bits(cell) >> 16 * row + 4 + entry * ENTRY_WORDS & CODEBOOK_ENTRIES / 256 - 1) << 8;
+    uint high_bits = own_fine_bits(cell) >> (16 * row + 4 + entry * ENTRY_WORDS);
+    index |= (high_bits & (CODEBOOK_ENTRIES / 256 - 1)) << 8;
 #endif
 #if ENTRY_WORDS == 1
     return MatrixWords(cell.codebook).words[index];
@@ -32,9 +36,10 @@ uint code_halves(Cell cell, uint pair) { return look_up(cell, pair); }
 const float MAGNITUDE_UNIT = 1 << 14, CODE_UNIT = 1 / MAGNITUDE_UNIT / 8;
 
 uint code_halves(Cell cell, uint pair) {
-    uint word = look_up(cell, pair), magnitudes = (pair / 2 % 2 == 0 ? word << 5 : word >> 3) & 0x1FE01FE0;
+    uint word = look_up(cell, pair);
+    uint magnitudes = (pair / 2 % 2 == 0 ? word << 5 : word >> 3) & 0x1FE01FE0;
     uint signs = HIGH_BITS == 1 ? cell.high.x : code_word(cell, 1);
-    return magnitudes | signs << 15 - pair & 0x80008000;
+    return magnitudes | ((signs << (15 - pair)) & 0x80008000);
 }
 #endif
 

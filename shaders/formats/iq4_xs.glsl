@@ -2,6 +2,6 @@
 #include "formats/codebook.glsl"
 
 Scales cell_scales(Cell cell, uint quarter) {
-    vec2 multiples = small_integers(cell.fine >> quarter / 2 * 8 & 0x00FF00FF) - 32;
+    vec2 multiples = small_integers((cell.fine >> (quarter / 2 * 8)) & 0x00FF00FF) - 32;
     return Scales(unpackHalf2x16(cell.coarse.x) * multiples, vec2(0));
 }

@@ -1,5 +1,5 @@
 // Q4_1: weight = scale · code + offset, with an f16 scale and offset for 32 weights. Codes are centred, as in Q4_K.
-#define CODE_ZERO (1 << CODE_BITS - 1)
+#define CODE_ZERO (1 << (CODE_BITS - 1))
 #define HAS_OFFSET
 #include "formats/integer_codes.glsl"
 

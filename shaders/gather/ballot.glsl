@@ -2,12 +2,9 @@
 //   the matches of earlier rounds + those of earlier teams + the set bits below its own lane.
 #include "include/ballot.glsl"
 
-#ifndef OBSERVE_BALLOT
-#define OBSERVE_BALLOT(pair, ballot, earlier_rounds, earlier_teams, place)
-#endif
-
 shared uint team_counts[TEAMS];
 
+// The tile takes the matches after the first `skipped`. For an earlier one, place - skipped wraps to a large number.
 uint gather_by_ballot(uint expert, uint skipped) {
     uint found = 0;
     for (uint first = 0; first < pairs && found < skipped + TILE_TOKENS; first += WORKGROUP) {
@@ -22,7 +19,6 @@ uint gather_by_ballot(uint expert, uint skipped) {
             all_teams += team_counts[other];
         }
         uint place = found + earlier_teams + votes_below(ballot, lane);
-        OBSERVE_BALLOT(pair, ballot, found, earlier_teams, place);
         if (matches && place - skipped < TILE_TOKENS) tile_pairs[place - skipped] = pair;
         found += all_teams;
         barrier();

@@ -1,7 +1,7 @@
 #version 460
 // A counting sort of the pairs by expert, cut into tiles of TILE_TOKENS: count, add up the tiles, place.
 //
-// Every workgroup counts the whole table, so none waits for another, and then places its own slice. The order within
+// Every workgroup counts the whole table, so none waits for another, and then places its own part. The order within
 // an expert's list varies from run to run. No result does: a pair's output does not depend on its place in a tile.
 //
 // With ROUTED_PAIRS, the batch has at most that many pairs. Then a single workgroup first does the top-k as well.
@@ -22,10 +22,12 @@ layout(binding = 0) restrict writeonly buffer Ids { uint routed_ids[]; };
 layout(binding = 4) restrict writeonly buffer Shares { float shares[]; };
 shared int ids[ROUTED_PAIRS];
 
-void emit_choice(uint slot, uint expert, float weight) {
+void emit_choice(uint rank, uint expert, float weight) {
     if (team >= tokens) return;
-    uint pair = team * top_k + slot;
-    ids[pair] = int(expert), routed_ids[pair] = expert, shares[pair] = weight;
+    uint pair = team * top_k + rank;
+    ids[pair] = int(expert);
+    routed_ids[pair] = expert;
+    shares[pair] = weight;
 }
 #else
 layout(constant_id = 10) const uint PADDED_EXPERTS = 64;
@@ -34,11 +36,12 @@ layout(binding = 0) restrict readonly buffer Ids { int ids[]; };
 
 const uint IN_FLIGHT = ROUTED_PAIRS > 0 ? 1 : 4;
 const uint OWN_EXPERTS = CEIL_DIV(PADDED_EXPERTS, WORKGROUP);
-shared uint cursors[PADDED_EXPERTS];  // first an expert's pairs in earlier slices, then its next free place
-shared uint later[PADDED_EXPERTS];    // its pairs in this slice and after
+shared uint cursors[PADDED_EXPERTS];  // first an expert's pairs in earlier parts, then its next free place
+shared uint later[PADDED_EXPERTS];    // its pairs in this part and the later ones
 shared uint subgroup_tiles[WORKGROUP / 4];
 
-void count(uint slice_start) {
+// Count each expert's pairs before `own_start`, and from there on.
+void count(uint own_start) {
     [[dont_unroll]] for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP)
         cursors[expert] = later[expert] = 0;
     barrier();
@@ -48,19 +51,21 @@ void count(uint slice_start) {
             batch[i] = first + i * WORKGROUP < tokens * top_k ? ids[first + i * WORKGROUP] : -1;
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             if (batch[i] < 0) continue;
-            if (first + i * WORKGROUP < slice_start) atomicAdd(cursors[batch[i]], 1);
+            if (first + i * WORKGROUP < own_start) atomicAdd(cursors[batch[i]], 1);
             else atomicAdd(later[batch[i]], 1);
         }
     }
     barrier();
 }
 
+// A prefix sum over the experts gives each its first tile. The first workgroup writes the table of tiles.
 void lay_out_tiles() {
     uint first_expert = thread * OWN_EXPERTS, end_expert = min(first_expert + OWN_EXPERTS, PADDED_EXPERTS);
     uint own_tiles = 0;
     [[dont_unroll]] for (uint expert = first_expert; expert < end_expert; expert++)
         own_tiles += CEIL_DIV(cursors[expert] + later[expert], TILE_TOKENS);
-    uint tile = subgroupExclusiveAdd(own_tiles), used = 0;
+    uint tile = subgroupExclusiveAdd(own_tiles);
+    uint used = 0;  // the tiles of all experts
     if (gl_SubgroupInvocationID == gl_SubgroupSize - 1) subgroup_tiles[gl_SubgroupID] = tile + own_tiles;
     barrier();
     [[dont_unroll]] for (uint other = 0; other * gl_SubgroupSize * OWN_EXPERTS < PADDED_EXPERTS; other++) {

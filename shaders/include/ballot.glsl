@@ -16,14 +16,18 @@ uvec4 team_ballot(bool vote) {
 #define EITHER(a, b) ((a) | (b))
 REDUCTION(team_or, uvec4, Or, EITHER)
 uvec4 team_ballot(bool vote) {
-    return team_or(uvec4(equal(uvec4(0, 1, 2, 3), uvec4(lane / 32))) * (uint(vote) << lane % 32));
+    uvec4 own_word = uvec4(equal(uvec4(0, 1, 2, 3), uvec4(lane / 32)));  // 1 in the word that holds this lane's bit
+    return team_or(own_word * (uint(vote) << (lane % 32)));
 }
 #endif
 
 // The votes of the lanes below `end`.
 uint votes_below(uvec4 ballot, uint end) {
     uint count = 0;
-    [[unroll]] for (uint word = 0; word < CEIL_DIV(LANES, 32); word++)
-        count += bitCount(bitfieldExtract(ballot[word], 0, clamp(int(end) - 32 * int(word), 0, 32)));
+    [[unroll]] for (uint word = 0; word < CEIL_DIV(LANES, 32); word++) {
+        uint votes = ballot[word];
+        int lanes_below = clamp(int(end) - 32 * int(word), 0, 32);
+        count += bitCount(bitfieldExtract(votes, 0, lanes_below));
+    }
     return count;
 }

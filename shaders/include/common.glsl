@@ -19,7 +19,7 @@ layout(constant_id = 0) const uint WORKGROUP = 64;
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
-// NVIDIA's compiler saves registers by moving each load down to its first use, so that their latencies add up. It
-// moves none past a subgroup's barrier.
+// NVIDIA's compiler saves registers by moving each load down to its first use, so that their latencies add up.
+// pin_loads() holds the loads before it in place, so that they are all in flight at once.
 layout(constant_id = 5) const bool PINS_LOADS = false;
 #define pin_loads() if (PINS_LOADS) subgroupBarrier()

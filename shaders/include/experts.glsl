@@ -2,7 +2,7 @@
 //
 // A *pair* is a token and one of its slots: pair = token · top_k + slot. With MATRICES = 2 the kernel multiplies by
 // gate and up together and writes their GLU. Rows and columns are padded with zeros to multiples of 64, so no kernel
-// has a ragged edge. An id of −1 is skipped; its row is zeroed elsewhere.
+// has a ragged edge. A pair whose id is −1 is skipped, and its output is not written.
 #include "include/weights.glsl"
 #include "include/glu.glsl"
 
@@ -18,6 +18,7 @@ layout(push_constant) uniform Arguments {
 };
 #define pairs (tokens * top_k)
 
+// A kernel that does the top-k itself also writes the ids and routing weights, and defines this as empty.
 #ifndef CHOICES_ACCESS
 #define CHOICES_ACCESS readonly
 #endif
@@ -40,7 +41,9 @@ vec4 load_bias_quad(uint matrix, uint expert, uint quad) {
     return second_bias[expert * (ROWS / 4) + quad];
 }
 
+// Llama 4 weights an expert's input, where other models weight its output.
 float input_share(uint pair) { return WEIGHT_ON_INPUT ? shares[pair] : 1; }
+
 float activate(vec2 sums) {
     if (ACTIVATION == RELU2) return glu(sums.x, sums.x);
     return MATRICES == 2 ? glu(sums.x, sums.y) : sums.x;

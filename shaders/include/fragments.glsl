@@ -3,7 +3,7 @@
 //   activations  two words: token g at the same two places
 //   sums         row g for tokens 2t, 2t + 1; then row g + 8
 // Vulkan leaves the order of a lane's elements to the driver. It is probed when a device is opened, and arrives here
-// as octal digits.
+// as octal digits: digit i, from the right, says where the driver keeps element i of the order above.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -19,9 +19,9 @@ Sums multiply_add(uvec4 weight_words, uvec2 activation_words, Sums sums) {
     Weights weights;
     Activations activations;
     [[unroll]] for (int i = 0; i < 8; i++)
-        weights[WEIGHT_ORDER >> 3 * i & 7] = unpackFloat2x16(weight_words[i / 2])[i % 2];
+        weights[(WEIGHT_ORDER >> (3 * i)) & 7] = unpackFloat2x16(weight_words[i / 2])[i % 2];
     [[unroll]] for (int i = 0; i < 4; i++) activations[i] = unpackFloat2x16(activation_words[i / 2])[i % 2];
     return coopMatMulAdd(weights, activations, sums);
 }
 
-float sum_at(Sums sums, int i) { return sums[SUM_ORDER >> 3 * i & 7]; }
+float sum_at(Sums sums, int i) { return sums[(SUM_ORDER >> (3 * i)) & 7]; }

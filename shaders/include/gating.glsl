@@ -18,23 +18,31 @@ layout(binding = 12) restrict readonly buffer SelectionBias { float selection_bi
 #include "router/best_expert.glsl"
 #include "router/groups.glsl"
 
-vec2 whole_softmax = vec2(0, 1);  // over all experts, where that is needed
+vec2 whole_softmax = vec2(0, 1);  // the softmax over all experts; see router/softmax.glsl
 
 // The logarithm of an expert's weight before renormalising. Call `rank_experts` first.
 float log_weight(float logit) { return GATING == SOFTMAX ? log_share(logit, whole_softmax) : log_score(logit); }
 
-// Fill `keys`.
+// Fill `keys` with what each of this lane's experts is ranked by.
 void rank_experts(uint token) {
-    // With nothing added to them, logits rank as the scores do, and unlike the scores they never saturate.
-    // (Variables, because glslang miscompiles nested && and || of specialization constants.)
-    bool adds = SELECTION_BIAS || GROUPS > 1, rank_scores = adds && GATING != TOPK_SOFTMAX;
+    // Logits have the same order as scores, and never saturate, so they are ranked unless scores must be added up.
+    // These are variables because glslang miscompiles nested && and || of specialization constants.
+    bool adds_to_scores = SELECTION_BIAS || GROUPS > 1;
+    bool rank_scores = adds_to_scores && GATING != TOPK_SOFTMAX;
     float ranking[PLACES];
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         float logit = load_logit(token, min(expert_at(place), experts - 1));
         ranking[place] = mix(MINUS_INFINITY, logit, expert_at(place) < experts);
     }
-    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE))
-        TEAM_SOFTMAX(whole_softmax, ranking)  // otherwise the sum over all experts cancels
+    // Renormalising cancels the sum over all experts, so that sum is not always needed.
+    if (GATING == SOFTMAX && (rank_scores || !RENORMALIZE)) {
+        uint peak_key = LOWEST_KEY;
+        [[unroll]] for (int i = 0; i < ranking.length(); i++) peak_key = max(peak_key, to_key(ranking[i]));
+        float peak = from_key(team_max(peak_key));
+        float total = 0;
+        [[unroll]] for (int i = 0; i < ranking.length(); i++) total += softmax_term(ranking[i], peak);
+        whole_softmax = vec2(peak, max(team_sum(total), 1));
+    }
     [[unroll]] for (uint place = 0; place < PLACES; place++) {
         if (rank_scores && !is_nan(ranking[place])) ranking[place] = exp(log_weight(ranking[place]));
         if (SELECTION_BIAS) ranking[place] += selection_bias[min(expert_at(place), experts - 1)];

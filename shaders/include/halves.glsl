@@ -5,11 +5,16 @@
 // brings the blocks to the peak as it loads them.
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 
-// The unit that puts `largest` just below 2^15. It takes the bits of a magnitude, in which NaN is the largest.
-float unit_for(uint largest) { return uintBitsToFloat(max(largest >> 23, 15) - 14 << 23); }
+// The unit that puts `largest`, from `largest_of`, just below 2^15. Bits 23 and up of an f32 are its exponent.
+float unit_for(uint largest) {
+    uint exponent = max(largest >> 23, 15) - 14;
+    return uintBitsToFloat(exponent << 23);
+}
 
+// 1 / unit without a division: for a power of two, negate the exponent.
 float inverse_unit(float unit) { return uintBitsToFloat(0x7F000000 - floatBitsToUint(unit)); }
 
+// The bits of the largest magnitude. Compared as bits, NaN is the largest of all, so it is not lost.
 uint largest_of(vec4 values) {
     uvec4 bits = floatBitsToUint(values) & 0x7FFFFFFF;
     return max(max(bits.x, bits.y), max(bits.z, bits.w));

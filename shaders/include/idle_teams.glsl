@@ -1,7 +1,8 @@
-// Whether this invocation makes the calls of lanes.glsl, where only some teams have work.
+// takes_part(has_work): whether to call the reductions of lanes.glsl, where only some teams have work.
 //
-// Vulkan promises that lanes meet again after a branch only if the whole workgroup came to it together. Idle subgroups
-// may stay out where the driver promises the same for a subgroup. Elsewhere they go along, and keep from writing.
+// Vulkan promises that lanes reconverge after a branch only if the whole workgroup entered it together. Some drivers
+// promise the same for each subgroup, and there an idle subgroup may skip the calls. Elsewhere it must make them too,
+// and discard the results.
 #if RECONVERGES && LANES_MODE == NATIVE
 #define takes_part(has_work) (has_work)
 #if ASKS_TO_RECONVERGE

@@ -3,7 +3,7 @@
 //   native     the hardware's subgroup has LANES lanes
 //   clustered  it is wider: clustered operations and masked ballots split it into teams
 //   emulated   it is narrower: several subgroups meet in shared memory. That takes barriers, so every invocation of
-//              the workgroup must make every call. Idle teams work on a copy and keep from writing.
+//              the workgroup must make every call. Idle teams repeat another's work and write nothing.
 #define NATIVE 0
 #define CLUSTERED 1
 #define EMULATED 2
@@ -15,6 +15,7 @@ const uint TEAMS = WORKGROUP / LANES;
 #define lane (thread % LANES)
 #define team (thread / LANES)
 
+// REDUCTION defines a function that combines a value from each lane of the team, and gives every lane the result.
 #if LANES_MODE == NATIVE
 #define REDUCTION(name, type, Operation, combine) \
     type name(type value) { return subgroup##Operation(value); }

@@ -6,7 +6,8 @@
 
 layout(constant_id = 19) const uint PADDED_TOP_K = 32;
 
-void emit_choice(uint slot, uint expert, float weight);
+// Defined by the including shader. `rank` is 0 for a token's best expert.
+void emit_choice(uint rank, uint expert, float weight);
 
 // Run the rounds from `first` on, at most one for each lane. Lane n keeps the n-th winner.
 uint take_winners(uint first, uint rounds) {
@@ -20,9 +21,10 @@ uint take_winners(uint first, uint rounds) {
     return own;
 }
 
-float winners_logarithm(uint token, uint slot, uint expert) {
+// The logarithm of a winner's weight. A lane past top_k has no winner, and adds nothing to the softmax.
+float winners_logarithm(uint token, uint rank, uint expert) {
     float logarithm = log_weight(load_logit(token, expert));
-    return slot < top_k ? logarithm : MINUS_INFINITY;
+    return rank < top_k ? logarithm : MINUS_INFINITY;
 }
 
 // Add a term from each lane to a softmax.
@@ -34,8 +36,9 @@ vec2 extend(vec2 softmax, float logarithm) {
 // Find the first `rounds` choices. With fewer than top_k of them, their weights are left at zero.
 void route(uint token, uint rounds) {
     vec2 softmax = RENORMALIZE ? vec2(MINUS_INFINITY, 0) : vec2(0, 1);
-    bool weighs = rounds == top_k, fits = PADDED_TOP_K <= LANES;
-    // More winners than lanes cannot wait in registers for their sum, so a first pass finds only that.
+    bool weighs = rounds == top_k;
+    bool fits = PADDED_TOP_K <= LANES;  // every winner has a lane to stay in until the sum is known
+    // Otherwise the selection runs twice: first for the sum of the winners' scores, and then for the winners.
     if (RENORMALIZE && weighs && !fits) {
         rank_experts(token);
         for (uint first = 0; first < top_k; first += LANES)

@@ -18,7 +18,8 @@ layout(buffer_reference, buffer_reference_align = 4) restrict readonly buffer Ma
 
 layout(constant_id = 20) const uint STEPS = 1;
 
-// A cell's codes are CODE_BITS words. Those that do not fill a load, the third, fifth and sixth, have their own plane.
+// A cell's codes take CODE_BITS words. The low 2, 4 or 8 bits of each code fill whole vector loads. Codes of 3, 5 or 6
+// bits keep the rest, their high bits, in another plane.
 #if CODE_BITS < 4
 #define CodeVector uvec2
 #define CODE_VECTORS 1
@@ -35,7 +36,8 @@ const uint HIGH_PLANE = STEPS * 32 * LOW_BITS;
 const uint FINE_PLANE = HIGH_PLANE + STEPS * 32 * HIGH_BITS;
 const uint COARSE_PLANE = FINE_PLANE + STEPS * 4 * FINE_BYTES;
 const uint GAIN_WORD = COARSE_PLANE + STEPS * (256 * COARSE_BYTES / BLOCK_WEIGHTS);
-const uint STRIP_ALIGNMENT = CODE_BITS < 4 ? 4 : 32, STRIP_WORDS = (GAIN_WORD / STRIP_ALIGNMENT + 1) * STRIP_ALIGNMENT;
+const uint STRIP_ALIGNMENT = CODE_BITS < 4 ? 4 : 32;
+const uint STRIP_WORDS = (GAIN_WORD / STRIP_ALIGNMENT + 1) * STRIP_ALIGNMENT;
 
 // `strip` counts through all experts. The first one follows the codebook, if the format has one.
 #define ENTRY_WORDS ((ENTRY_WEIGHTS + 3) / 4)
@@ -56,6 +58,7 @@ struct Scales {
     vec2 scale, offset;  // of the cell's two rows
 };
 
+// `position` is the cell's number in its step, from 0 to 31.
 Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
     uint start = strip_start(strip);
     Cell cell;
@@ -82,7 +85,8 @@ Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
     cell.coarse = MatrixDoubles(matrices).doubles[(start + COARSE_PLANE) / 2 + block * 8 + position / 4];
 #endif
 #if CODEBOOK_ENTRIES
-    cell.codebook = matrices, cell.quarter = position % 4;
+    cell.codebook = matrices;
+    cell.quarter = position % 4;
 #endif
     return cell;
 }
@@ -103,12 +107,13 @@ vec4 code_quad(Cell cell, uint row, uint quad) {
     return vec4(code_floats(cell, 4 * quad + row), code_floats(cell, 4 * quad + 2 + row));
 }
 
-// The cell's two rows times 16 inputs. The scales are applied once, to the sums. Where an offset is applied anyway, it
-// can carry the codes' zero too, and their bare bits will do.
+// A format with an offset need not subtract CODE_ZERO from each code: the offset can make up for it, once. The codes
+// are then read as the subnormal f16 numbers that their bits already are.
 #if defined(HAS_OFFSET) && KEEPS_SUBNORMAL_HALVES
 #define BARE_CODES
 #endif
 
+// The cell's two rows times 16 inputs. The scales are applied once, to the sums.
 vec2 cell_dot(Cell cell, uint quarter, mat4 x) {
     vec2 sums = vec2(0);
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {

@@ -12,5 +12,5 @@ int dot_bytes(uint a, uint b) { return signed_dot(a, b, 0); }
 // to unpack. Adding 1.5 · 2^23 leaves the rounded integer in a float's low bits, with no conversion.
 uint round_to_bytes(vec4 values, float factor) {
     uvec4 bytes = floatBitsToUint(fma(values, vec4(factor), vec4(3 << 22))) & 0xFF;
-    return bytes.x | bytes.z << 8 | bytes.y << 16 | bytes.w << 24;
+    return bytes.x | (bytes.z << 8) | (bytes.y << 16) | (bytes.w << 24);
 }

@@ -4,8 +4,9 @@
 uint code_bytes(Cell cell, uint row, uint quad) {
 #ifdef CODE_ZERO
     uint pair = 4 * quad + row;
-    uint bytes = code_halves(cell, pair) >> low_bit(pair) | code_halves(cell, pair + 2) << 8 - low_bit(pair);
-    return bytes + (128 - CODE_ZERO) * 0x01010101u ^ 0x80808080u;  // subtracts CODE_ZERO from each, with no borrow
+    uint bytes = (code_halves(cell, pair) >> low_bit(pair)) | (code_halves(cell, pair + 2) << (8 - low_bit(pair)));
+    // Subtract CODE_ZERO from each byte with no borrow between them: add 128 - CODE_ZERO, then flip the top bit.
+    return (bytes + (128 - CODE_ZERO) * 0x01010101u) ^ 0x80808080u;
 #else
     return round_to_bytes(code_quad(cell, row, quad), 1 / CODE_UNIT);
 #endif

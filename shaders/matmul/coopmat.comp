@@ -13,12 +13,14 @@ layout(constant_id = 42) const uint SUBGROUPS = 4;
 layout(constant_id = 43) const uint M = 16;
 layout(constant_id = 44) const uint N = 16;
 layout(constant_id = 45) const uint K = 16;
-const uint K_SPLIT = 1, GROUP_ROWS = 16 * GROUP_STRIPS * MATRICES, STAGING_VECTORS = (GROUP_ROWS + TILE_TOKENS) * 9;
+const uint K_SPLIT = 1;
+const uint GROUP_ROWS = 16 * GROUP_STRIPS * MATRICES;
+const uint STAGING_VECTORS = (GROUP_ROWS + TILE_TOKENS) * 9;
 #include "matmul/half_tile.glsl"
 
 const uint ROW_TILES = GROUP_ROWS / SUBGROUPS / M, TOKEN_TILES = TILE_TOKENS / N;
 const uint OWN_CELLS = CEIL_DIV(32 * SLICES, WORKGROUP), OWN_BLOCKS = CEIL_DIV(4 * TILE_TOKENS, WORKGROUP);
-#define own(i) (thread + (i) * WORKGROUP)
+#define own(i) (thread + (i) * WORKGROUP)  // the i-th cell or block that this invocation loads
 #define first_row (gl_SubgroupID * ROW_TILES * M)
 
 Cell cells[OWN_CELLS];
@@ -27,6 +29,7 @@ float gains[OWN_CELLS], peaks[OWN_BLOCKS];
 uint input_rows[OWN_BLOCKS];
 coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator> sums[ROW_TILES][TOKEN_TILES];
 
+// From memory into registers.
 void load(uint step) {
     [[unroll]] for (uint i = 0; i < OWN_CELLS; i++) {
         uint slice = own(i) / 32 % SLICES;
@@ -36,13 +39,14 @@ void load(uint step) {
         if (own(i) / 4 < count) blocks[i] = load_block((input_rows[i] * STEPS + step) * 4 + own(i) % 4);
 }
 
+// From registers into shared memory, as f16: a row for each row of weights, then one for each token.
 void stage() {
     [[unroll]] for (uint i = 0; i < OWN_CELLS; i++) {
         if (own(i) >= 32 * SLICES) continue;
         Scales scales = cell_scales(cells[i], own(i) % 4);
         uint vector = (own(i) / 32 * 16 + own(i) % 32 / 4) * ROW_VECTORS + own(i) % 4 * 2;
         [[unroll]] for (uint part = 0; part < 4; part++) {
-            uint row = part % 2, eighth = part / 2;
+            uint row = part % 2, eighth = part / 2;  // eight columns of one of the cell's rows
             uvec4 halves;
             [[unroll]] for (uint p = 0; p < 4; p++)
                 halves[p] = weight_halves(cells[i], scales, gains[i], 8 * eighth + 2 * p + row);
@@ -98,7 +102,7 @@ void main() {
 
     for (uint first_token = 0; first_token < count; first_token += ROUND_TOKENS) {
         [[unroll]] for (uint t = 0; t < TOKEN_TILES; t++) {
-            if (t * N - first_token >= ROUND_TOKENS) continue;
+            if (t * N - first_token >= ROUND_TOKENS) continue;  // in another round; an earlier one wraps around
             [[unroll]] for (uint r = 0; r < ROW_TILES; r++) {
                 uint row = first_row + r * M;
                 coopMatStore(sums[r][t], scratch, result_vector(t * N, 0, row / 16) + row % 16 / 4, RESULT_STRIDE,

@@ -23,10 +23,11 @@ layout(constant_id = 47) const bool LATE_LOADS = false;  // operands are not loa
 layout(binding = 4) restrict readonly buffer Input { uvec4 input_vectors[]; };
 layout(binding = 5) restrict writeonly buffer Output { float outputs[]; };
 
-const uint SLICES = MATRICES * GROUP_STRIPS, GROUP_ROWS = 16 * SLICES, DEPTH = 16 * SCALE_CELLS / K;
+const uint SLICES = MATRICES * GROUP_STRIPS, GROUP_ROWS = 16 * SLICES;
+const uint DEPTH = 16 * SCALE_CELLS / K;  // the integer products that share their scales
 const uint ROW_TILES = GROUP_ROWS / SUBGROUPS / M, TOKEN_TILES = TILE_TOKENS / N;
 const uint OWN_CELLS = CEIL_DIV(32 * SLICES, WORKGROUP), OWN_BLOCKS = CEIL_DIV(2 * TILE_TOKENS, WORKGROUP);
-#define own(i) (thread + (i) * WORKGROUP)
+#define own(i) (thread + (i) * WORKGROUP)  // the i-th cell or block that this invocation loads
 #define first_row (gl_SubgroupID * ROW_TILES * M)
 #define Floats coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define Integers coopmat<int, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
@@ -43,6 +44,7 @@ uvec4 blocks[OWN_BLOCKS][BLOCK_VECTORS];
 uint first_blocks[OWN_BLOCKS];
 Floats sums[ROW_TILES][TOKEN_TILES];
 
+// From memory into registers.
 void load(uint step) {
     [[unroll]] for (uint i = 0; i < OWN_CELLS; i++) {
         uint slice = own(i) / 32 % SLICES;
@@ -61,6 +63,7 @@ void stage_quarter(uint line, uint quarter, uvec4 bytes, float scale, float offs
 #endif
 }
 
+// From registers into shared memory.
 void stage() {
     [[unroll]] for (uint i = 0; i < OWN_CELLS; i++) {
         if (own(i) >= 32 * SLICES) continue;
@@ -81,6 +84,7 @@ void stage() {
     }
 }
 
+// The SCALE_CELLS quarters of the step from `quarter` on.
 void multiply(uint quarter) {
     coopmat<int8_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> weights[ROW_TILES][DEPTH];
     coopmat<int8_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> activations[DEPTH];

@@ -12,7 +12,9 @@
 
 layout(constant_id = 40) const uint TILE_TOKENS = 8;
 layout(constant_id = 41) const uint IN_FLIGHT = 2;  // steps that a subgroup loads before it uses any; it divides STEPS
-const uint K_SPLIT = WORKGROUP / 32, GROUP_STRIPS = 2 / MATRICES, COLUMNS = TILE_TOKENS / 8;  // a column is 8 tokens
+const uint K_SPLIT = WORKGROUP / 32;
+const uint GROUP_STRIPS = 2 / MATRICES;
+const uint COLUMNS = TILE_TOKENS / 8;  // of fragments, each for eight tokens
 
 #define OutputVector uvec2
 #include "matmul/own_tile.glsl"
@@ -66,12 +68,15 @@ void write_strip(uint strip, uint c) {
         totals[m] = unscale(totals[m], inverse_unit(gains[strip + m]), peaks[c] * input_share(own_pairs[c]));
     }
     vec4 results = finish_quad(totals, (first_strip + strip) * 4 + quarter);
-    uint largest = largest_of(results), block = own_pairs[c] * STRIPS + first_strip + strip, quad = 4 * block + quarter;
+    uint largest = largest_of(results);
+    uint block = own_pairs[c] * STRIPS + first_strip + strip;
+    uint quad = 4 * block + quarter;
     largest = max(largest, subgroupShuffleXor(largest, 1));
     float unit = unit_for(max(largest, subgroupShuffleXor(largest, 2)));
     if (own_token(c) >= count) return;
     if (!HALF_OUTPUT) {
-        outputs[2 * quad] = floatBitsToUint(results.xy), outputs[2 * quad + 1] = floatBitsToUint(results.zw);
+        outputs[2 * quad] = floatBitsToUint(results.xy);
+        outputs[2 * quad + 1] = floatBitsToUint(results.zw);
         return;
     }
     outputs[quad] = pack_quad(results * inverse_unit(unit));
@@ -80,7 +85,7 @@ void write_strip(uint strip, uint c) {
 }
 
 void main() {
-    // Only two latencies stand before the first product: that of the tile, then that of weights and activations.
+    // Load the tile and its pairs together, so that the first product waits for only two loads in a row.
     uint first_pair = pair_of(0);
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) own_pairs[c] = pair_of(own_token(c));
     find_tile();
@@ -91,7 +96,7 @@ void main() {
     [[unroll]] for (uint s = 0; s < 2; s++) gains[s] = load_gain(own_matrices(s), own_strip(s));
     pin_loads();
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) {
-        own_pairs[c] = mix(first_pair, own_pairs[c], own_token(c) < count);  // an empty place is not written
+        own_pairs[c] = mix(first_pair, own_pairs[c], own_token(c) < count);  // an empty place repeats the first
         input_rows[c] = INPUT_IN_BLOCKS ? own_pairs[c] : own_pairs[c] / pairs_per_input;
         peaks[c] = input_peaks[input_rows[c]];
         sums[0][c] = sums[1][c] = Sums(0);
@@ -104,6 +109,7 @@ void main() {
         load_cells(step);
     }
 
+    // The subgroups add up their parts of the row through shared memory, and take turns to write.
     [[unroll]] for (uint s = 0; s < 2; s++)
         [[unroll]] for (uint c = 0; c < COLUMNS; c++)
             [[unroll]] for (int i = 0; i < 4; i++)

@@ -1,21 +1,21 @@
 // Which expert, tokens and strips this workgroup multiplies.
 #include "gather/tiles.glsl"
 
-layout(constant_id = 33) const bool DENSE = false;  // one expert takes every row in order: the router
+layout(constant_id = 33) const bool DENSE = false;  // for the router: one matrix takes every token, in order
 
-// Neighbouring workgroups take the same tokens, and neighbouring tiles the same expert: both stay in the cache.
+// Neighbouring workgroups take the same tokens, and neighbouring tiles the same expert, so both are found in the cache.
 const uint ROW_BLOCKS = CEIL_DIV(STRIPS, GROUP_STRIPS);
 #define own_tile (workgroup_index / ROW_BLOCKS)
 #define first_strip (workgroup_index % ROW_BLOCKS * GROUP_STRIPS)
 
-uint expert, count;
+uint expert, count;  // the tile's expert, and how many of its places are filled
 
 void find_tile() {
     expert = DENSE ? 0 : tiles[own_tile].x;
     count = DENSE ? min(pairs - own_tile * TILE_TOKENS, TILE_TOKENS) : tiles[own_tile].y;
 }
 
-// Only the first `count` are valid, but all may be read.
+// The pair in a place of the tile. Places from `count` on may be read, but hold no pair.
 uint pair_of(uint token) {
     return DENSE ? own_tile * TILE_TOKENS + token : sorted_pairs[own_tile * TILE_TOKENS + token];
 }

@@ -5,13 +5,14 @@
 shared uint tile_pairs[TILE_TOKENS], tile_peaks[TILE_TOKENS];
 shared float tile_factors[TILE_TOKENS], slice_factors[SLICES];
 
-// Load what the results will need. Call it after the first operands have been asked for.
+// Load what the results will need. Call it after the first loads of operands, so that it does not delay them.
 void prepare_results() {
     [[unroll]] for (uint first = 0; first < TILE_TOKENS; first += WORKGROUP) {
         uint token = first + thread;
         if (token >= count) continue;
         uint pair = pair_of(token);
-        tile_pairs[token] = pair, tile_peaks[token] = 0;
+        tile_pairs[token] = pair;
+        tile_peaks[token] = 0;
         tile_factors[token] = input_peaks[pair / pairs_per_input] * input_share(pair);
     }
     if (thread < SLICES)
@@ -62,6 +63,7 @@ void write_round(uint first_token) {
         if (OUTPUT_PEAKS) atomicMax(tile_peaks[token], floatBitsToUint(unit));
     }
     barrier();
+    // After the last round, each token raises its row's peak in memory once.
     if (OUTPUT_PEAKS && first_token + ROUND_TOKENS >= count)
         for (uint token = thread; token < count; token += WORKGROUP)
             atomicMax(output_peaks[tile_pairs[token]], tile_peaks[token]);

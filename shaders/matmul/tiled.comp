@@ -16,7 +16,7 @@ layout(constant_id = 43) const bool LATE_LOADS = false;  // weights are not load
 const uint GROUP_STRIPS = WORKGROUP / K_SPLIT / 4 / MATRICES, ROW_BLOCKS = CEIL_DIV(STRIPS, GROUP_STRIPS);
 const uint OWN_QUARTERS = 4 / K_SPLIT, STEP_QUADS = 16 * TILE_TOKENS, OWN_QUADS = CEIL_DIV(STEP_QUADS, WORKGROUP);
 
-// Neighbours differ in their rows: shared memory serves two lanes faster when they read the same input.
+// Neighbouring lanes take different rows and the same input, which shared memory serves fastest.
 #define k_part (thread / 2 % K_SPLIT)
 #define row_pair (thread / 2 / K_SPLIT * 2 + thread % 2)
 // Of an invocation's two cells, the second is in the second matrix, or else in the next strip.
@@ -58,28 +58,30 @@ void multiply(Cell cells[2], uint step, uint quarter) {
     }
 }
 
-// Those that hold the same rows add up their sums, and take turns to keep a token.
+// The K_SPLIT lanes that hold the same rows add up their sums. Each then writes every K_SPLIT-th token.
 void write_results() {
     vec4 totals[TILE_TOKENS / K_SPLIT];
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
         if (LONG_ROWS) sums[t] += earlier_sums[t];
         if (K_SPLIT > 1) sums[t] += subgroupShuffleXor(sums[t], 2);
         if (K_SPLIT > 2) sums[t] += subgroupShuffleXor(sums[t], 4);
-        totals[t / K_SPLIT] = t % K_SPLIT == 0 || t % K_SPLIT == k_part ? sums[t] : totals[t / K_SPLIT];
+        // A select in place of a run-time index, which would move the sums from registers to memory.
+        totals[t / K_SPLIT] = (t % K_SPLIT == 0 || t % K_SPLIT == k_part) ? sums[t] : totals[t / K_SPLIT];
     }
     [[unroll]] for (uint i = 0; i < TILE_TOKENS / K_SPLIT; i++) {
         uint token = i * K_SPLIT + k_part;
         [[unroll]] for (uint r = 0; r < 4 / MATRICES; r++)
             if (token < count && strip_of(r / 2) < STRIPS)
                 store_output(tile_pairs[token], expert, strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8,
-                             vec2(totals[i][r], totals[i][r | 2]));
+                             vec2(totals[i][r], totals[i][r | 2]));  // with two matrices, zw belongs to up
     }
 }
 
 void main() {
     count = gather(workgroup_index / ROW_BLOCKS, expert);
     if (count == 0) return;
-    uint first_quarter = k_part * OWN_QUARTERS, sources[OWN_QUADS];
+    uint first_quarter = k_part * OWN_QUARTERS;
+    uint sources[OWN_QUADS];  // where the inputs that this invocation copies start
     Cell cells[2], next_cells[2];
     vec4 next_quads[OWN_QUADS];
     if (!LATE_LOADS) load_cells(next_cells, 0, first_quarter);
@@ -106,8 +108,12 @@ void main() {
             }
             multiply(cells, step, first_quarter + turn);
         }
-        if (LONG_ROWS && (step + 1) * OWN_QUARTERS % 16 == 0)
-            [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) earlier_sums[t] += sums[t], sums[t] = vec4(0);
+        if (LONG_ROWS && (step + 1) * OWN_QUARTERS % 16 == 0) {
+            [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) {
+                earlier_sums[t] += sums[t];
+                sums[t] = vec4(0);
+            }
+        }
     }
     write_results();
 }

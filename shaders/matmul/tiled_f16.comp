@@ -10,7 +10,9 @@ layout(constant_id = 41) const uint RUN_TOKENS = 8;  // a tile's empty places ar
 // Powers of two that shrink the operands, so that eight products cannot overflow f16.
 layout(constant_id = 42) const float WEIGHT_FACTOR = 1;
 layout(constant_id = 43) const float INPUT_FACTOR = 1;
-const uint K_SPLIT = 1, GROUP_STRIPS = WORKGROUP / 16 / MATRICES, STAGING_VECTORS = 2 * 8 * TILE_TOKENS;
+const uint K_SPLIT = 1;
+const uint GROUP_STRIPS = WORKGROUP / 16 / MATRICES;
+const uint STAGING_VECTORS = 2 * 8 * TILE_TOKENS;
 #include "matmul/half_tile.glsl"
 
 #define quarter (thread % 4)
@@ -29,6 +31,7 @@ void load(uint step, uint input_row) {
     block = load_block((input_row * STEPS + step) * 4 + quarter);
 }
 
+// Dequantize the weights into registers, and copy the inputs into shared memory.
 void stage(uint step, vec2 gains, float input_factor) {
     [[unroll]] for (uint c = 0; c < 2; c++) {
         Scales scales = cell_scales(cells[c], quarter);
@@ -57,12 +60,13 @@ void multiply(uint step, uint token) {
     }
 }
 
-// The four that hold the same rows add up their sums, and each keeps one row.
-void hand_over(uint token) {
+// The four lanes that hold the same rows add up their sums, and each puts one row into `scratch`.
+void store_sums(uint token) {
     vec4 own = sums[token];
     vec2 two = (quarter < 2 ? own.xy : own.zw) + subgroupShuffleXor(quarter < 2 ? own.zw : own.xy, 2);
     float one = (quarter % 2 == 0 ? two.x : two.y) + subgroupShuffleXor(quarter % 2 == 0 ? two.y : two.x, 1);
-    uint row = thread % 32 / 4 + quarter % 2 * 8, vector = result_vector(token, 0, own_slice(quarter / 2)) + row / 4;
+    uint row = thread % 32 / 4 + quarter % 2 * 8;
+    uint vector = result_vector(token, 0, own_slice(quarter / 2)) + row / 4;
     scratch[vector][row % 4] = floatBitsToUint(one / (WEIGHT_FACTOR * INPUT_FACTOR));
 }
 
@@ -89,7 +93,7 @@ void main() {
     barrier();
     for (uint first_token = 0; first_token < count; first_token += ROUND_TOKENS) {
         [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++)
-            if (t / ROUND_TOKENS * ROUND_TOKENS == first_token) hand_over(t);
+            if (t / ROUND_TOKENS * ROUND_TOKENS == first_token) store_sums(t);
         write_round(first_token);
     }
 }

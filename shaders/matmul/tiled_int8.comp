@@ -50,13 +50,15 @@ void unpack_cells() {
             [[unroll]] for (uint r = 0; r < 4; r++) codes[4 * q + quad][r] = code_bytes(cells[q][r / 2], r % 2, quad);
         uint quarter = 2 * own_block + q;
         Scales first = byte_scales(cells[q][0], quarter), second = byte_scales(cells[q][1], quarter);
-        scales[q] = vec4(first.scale, second.scale), offsets[q] = vec4(first.offset, second.offset);
+        scales[q] = vec4(first.scale, second.scale);
+        offsets[q] = vec4(first.offset, second.offset);
     }
 }
 
 void multiply(uint step, uint token) {
     uint start = token * TOKEN_VECTORS + own_block * BLOCK_VECTORS;
-    vec4 block = uintBitsToFloat(activations[step % 2][start + 2]), scaled = vec4(0);
+    vec4 block = uintBitsToFloat(activations[step % 2][start + 2]);  // the scale and sums of byte_blocks.glsl
+    vec4 scaled = vec4(0);
     [[unroll]] for (uint first = 0; first < 2; first += SCALE_CELLS) {
         ivec4 dots = ivec4(0);
         [[unroll]] for (uint quad = 4 * first; quad < 4 * (first + SCALE_CELLS); quad++) {
@@ -71,10 +73,11 @@ void multiply(uint step, uint token) {
     sums[token] += block.x * scaled;
 }
 
-// The two that hold the same rows add up their sums, and each keeps every other token.
+// The two lanes that hold the same rows add up their sums, and each writes every other token.
 void write_results() {
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t += 2) {
-        vec4 kept = own_block == 0 ? sums[t] : sums[t + 1], passed = own_block == 0 ? sums[t + 1] : sums[t];
+        vec4 kept = own_block == 0 ? sums[t] : sums[t + 1];
+        vec4 passed = own_block == 0 ? sums[t + 1] : sums[t];
         sums[t] = kept + subgroupShuffleXor(passed, 1);
     }
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t += 2) {

@@ -16,7 +16,8 @@ void main() {
         values[quad] = inputs[block * 8 + quad];
         bits = max(bits, floatBitsToUint(values[quad]) & 0x7FFFFFFF);
     }
-    float largest = uintBitsToFloat(max(max(max(bits.x, bits.y), max(bits.z, bits.w)), floatBitsToUint(1e-35)));
+    uint largest_bits = max(max(bits.x, bits.y), max(bits.z, bits.w));
+    float largest = uintBitsToFloat(max(largest_bits, floatBitsToUint(1e-35)));  // so that zeros do not divide by 0
 
     float factor = 127 / largest, scale = largest / 127;
     ivec2 sums = ivec2(0);

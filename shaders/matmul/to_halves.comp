@@ -32,9 +32,10 @@ void main() {
         uint quad = thread + i * WORKGROUP;
         if (quad >= QUADS) continue;
         vec4 scaled = values[i] * inverse_unit(unit);
-        // Rounded by its bits: a compiler may take f32 → f16 → f32 for a no-op, and the low part for zero.
-        vec4 high = SPLIT ? uintBitsToFloat(floatBitsToUint(scaled) + 0x1000 & 0xFFFFE000) : scaled;
-        halves[row * QUADS + quad] = pack_quad(SPLIT && largest >= 0x7F800000 ? scaled : high);
+        // Round to f16's precision on the bits. A compiler may skip a conversion there and back, leaving no low part.
+        vec4 high = SPLIT ? uintBitsToFloat((floatBitsToUint(scaled) + 0x1000) & 0xFFFFE000) : scaled;
+        // That rounding could turn a NaN into zero, so a row that is not finite goes without it.
+        halves[row * QUADS + quad] = pack_quad((SPLIT && largest >= 0x7F800000) ? scaled : high);
         if (SPLIT) halves[(rows + row) * QUADS + quad] = pack_quad(scaled - high);
     }
 }

@@ -19,10 +19,14 @@
 shared int routed_expert;
 shared float routed_share;
 
-void emit_choice(uint slot, uint expert, float weight) {
-    if (team != 0 || slot != own_pair % top_k) return;
-    routed_expert = int(expert), routed_share = weight;
-    if (first_row_pair == 0) ids[own_pair] = int(expert), shares[own_pair] = weight;  // for the kernels that follow
+void emit_choice(uint rank, uint expert, float weight) {
+    if (team != 0 || rank != own_pair % top_k) return;
+    routed_expert = int(expert);
+    routed_share = weight;
+    if (first_row_pair == 0) {  // one workgroup writes the choice for the kernels that follow
+        ids[own_pair] = int(expert);
+        shares[own_pair] = weight;
+    }
 }
 #endif
 
@@ -33,6 +37,7 @@ void emit_rows(uint row, vec4 totals) {
 
 void main() {
 #if ROUTE
+    // Without the weight, the top-k can stop at this workgroup's own expert.
     bool needs_weight = WEIGHT_ON_INPUT || first_row_pair == 0;
     if (takes_part(gl_SubgroupID == 0)) route(own_pair / top_k, needs_weight ? top_k : own_pair % top_k + 1);
     barrier();
@@ -43,10 +48,14 @@ void main() {
     if (expert < 0) return;
     float share = input_share(own_pair);
 #endif
-    uint strip = expert * STRIPS + own_strip, input_row = own_pair / pairs_per_input, quarter = thread % 4;
+    uint strip = expert * STRIPS + own_strip;
+    uint input_row = own_pair / pairs_per_input;
+    uint quarter = thread % 4;
     vec4 sums = vec4(0), biases = vec4(0);
-    if (own_first_step == 0 && quarter == 0)
-        biases.xz = load_biases(expert, own_row), biases.yw = load_biases(expert, own_row + 8);
+    if (own_first_step == 0 && quarter == 0) {  // one invocation adds each bias
+        biases.xz = load_biases(expert, own_row);
+        biases.yw = load_biases(expert, own_row + 8);
+    }
 
     for (uint first = own_first_step; first < STEPS; first += IN_FLIGHT * STEP_STRIDE) {
         Cell cells[IN_FLIGHT][MATRICES];
@@ -57,10 +66,10 @@ void main() {
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             // Past the end, multiply by zero: behind a branch the compiler would delay the loads.
             uint step = first + i * STEP_STRIDE;
-            float counts = float(step < STEPS);
+            float in_row = float(step < STEPS);
             mat4 x = load_inputs(input_row, min(step, STEPS - 1), quarter);
-            sums.xy += counts * cell_dot(cells[i][0], quarter, x);
-            if (MATRICES == 2) sums.zw += counts * cell_dot(cells[i][MATRICES - 1], quarter, x);
+            sums.xy += in_row * cell_dot(cells[i][0], quarter, x);
+            if (MATRICES == 2) sums.zw += in_row * cell_dot(cells[i][MATRICES - 1], quarter, x);
         }
     }
     reduce_rows(sums * share + biases);

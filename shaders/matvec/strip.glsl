@@ -4,7 +4,9 @@
 
 layout(constant_id = 40) const uint ROW_PAIRS = 8;
 layout(constant_id = 41) const uint IN_FLIGHT = 2;  // cells that an invocation loads before it uses any
-const uint POSITIONS = 4 * ROW_PAIRS, STEP_STRIDE = WORKGROUP / POSITIONS, PARTS_PER_MATRIX = ROWS / (2 * ROW_PAIRS);
+const uint POSITIONS = 4 * ROW_PAIRS;            // the workgroup's cells in each step
+const uint STEP_STRIDE = WORKGROUP / POSITIONS;  // the steps that it reads side by side
+const uint PARTS_PER_MATRIX = ROWS / (2 * ROW_PAIRS);
 
 #define first_row_pair (workgroup_index % PARTS_PER_MATRIX * ROW_PAIRS)
 #define own_strip (first_row_pair / 8)
@@ -14,7 +16,7 @@ const uint POSITIONS = 4 * ROW_PAIRS, STEP_STRIDE = WORKGROUP / POSITIONS, PARTS
 
 shared vec4 partials[WORKGROUP];
 
-// Takes the totals for `row` (x, z) and row + 8 (y, w).
+// Defined by the including shader. It takes the totals for `row` (x, z) and row + 8 (y, w).
 void emit_rows(uint row, vec4 totals);
 
 // Add up the sums of all invocations that hold the same rows.

@@ -27,7 +27,9 @@ float output_share(uint pair) {
 }
 
 void main() {
-    uint first_pair = own_token * top_k, long_steps = top_k * STEPS, quarter = thread % 4;
+    uint first_pair = own_token * top_k;
+    uint long_steps = top_k * STEPS;
+    uint quarter = thread % 4;
     vec4 sums = vec4(0);
     if (RESIDUAL && own_first_step == 0 && quarter == 0)
         sums.zw = vec2(residual[own_token * ROWS + own_row], residual[own_token * ROWS + own_row + 8]);
@@ -36,7 +38,8 @@ void main() {
         Cell cells[IN_FLIGHT];
         vec2 biases[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
-            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), expert = ids[first_pair + long_step / STEPS];
+            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1);
+            uint expert = ids[first_pair + long_step / STEPS];
             if (EMPTY_SLOTS) expert = max(int(expert), 0);
             cells[i] = load_cell(first_matrices, expert * STRIPS + own_strip, long_step % STEPS, own_position);
             biases[i] = vec2(0);
@@ -45,8 +48,10 @@ void main() {
         }
         pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
-            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1), pair = first_pair + long_step / STEPS;
+            uint long_step = min(first + i * STEP_STRIDE, long_steps - 1);
+            uint pair = first_pair + long_step / STEPS;
             if (EMPTY_SLOTS && ids[pair] < 0) continue;
+            // Past the end, multiply by zero: behind a branch the compiler would delay the loads.
             float share = output_share(pair) * float(first + i * STEP_STRIDE < long_steps);
             sums.xy += share * (cell_dot(cells[i], quarter, load_inputs(pair, long_step % STEPS, quarter)) + biases[i]);
         }

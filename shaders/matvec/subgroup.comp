@@ -8,8 +8,12 @@
 
 void main() {
     uint task = workgroup_index * TEAMS + team;
-    uint pair = min(task / (ROWS / 2), pairs - 1), strip = task % (ROWS / 2) / 8, row = task % 8;
-    uint expert = max(ids[pair], 0), quarter = lane % 4;
+    // A team with no task, or with an id of −1, must still join the reduction. It computes a row and drops it.
+    uint pair = min(task / (ROWS / 2), pairs - 1);
+    uint strip = task % (ROWS / 2) / 8;
+    uint row = task % 8;
+    uint expert = max(ids[pair], 0);
+    uint quarter = lane % 4;
 
     vec4 sums = vec4(0);  // xy: both rows of the first matrix; zw: of the second
     for (uint step = lane / 4; step < STEPS; step += LANES / 4) {

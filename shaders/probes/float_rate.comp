@@ -11,5 +11,5 @@ void main() {
     for (uint turn = 0; turn < rounds; turn++)
         [[unroll]] for (uint i = 0; i < 32; i++) values[i % 4] = fma(values[i % 4], vec4(factor), vec4(1));
     [[unroll]] for (uint i = 1; i < 4; i++) values[0] += values[i];
-    if (dot(values[0], vec4(1)) == 0.1234) sink = 1;
+    if (dot(values[0], vec4(1)) == 0.1234) sink = 1;  // almost never true, but it keeps the work alive
 }

@@ -9,8 +9,10 @@ shared uint half_indices[128];
 shared float indices[128];
 
 void main() {
-    for (uint i = thread; i < 128; i += WORKGROUP)
-        half_indices[i] = packHalf2x16(vec2(2 * i, 2 * i + 1)), indices[i] = i;
+    for (uint i = thread; i < 128; i += WORKGROUP) {
+        half_indices[i] = packHalf2x16(vec2(2 * i, 2 * i + 1));
+        indices[i] = i;
+    }
     barrier();
     Weights weights;
     Activations activations;

@@ -11,5 +11,5 @@ void main() {
     uvec4 mixed = uvec4(0);
     [[unroll]] for (uint i = 0; i < 4; i++)
         mixed += source.vectors[(workgroup_index * 4 + i) * WORKGROUP + gl_LocalInvocationID.x];
-    if (mixed.x + mixed.y + mixed.z + mixed.w == 1) sink = 1;  // next to never, but the loads must happen
+    if (mixed.x + mixed.y + mixed.z + mixed.w == 1) sink = 1;  // almost never true, but it keeps the loads alive
 }

@@ -17,13 +17,17 @@ void main() {
     for (uint run = 2; run <= PADDED_EXPERTS; run *= 2) {
         for (uint gap = run / 2; gap > 0; gap /= 2) {
             for (uint comparison = own; comparison < PADDED_EXPERTS / 2; comparison += WORKGROUP) {
-                uint i = 2 * comparison - (comparison & gap - 1);
+                uint i = 2 * comparison - (comparison & (gap - 1));  // the lower of its two entries
                 uvec2 a = entries[i], b = entries[i + gap];
                 bool b_is_better = b.x > a.x || (b.x == a.x && b.y < a.y);
-                if (b_is_better == ((i & run) == 0)) entries[i] = b, entries[i + gap] = a;
+                bool best_first = (i & run) == 0;  // runs take turns in their direction
+                if (b_is_better == best_first) {
+                    entries[i] = b;
+                    entries[i + gap] = a;
+                }
             }
             barrier();
         }
     }
-    for (uint slot = own; slot < top_k; slot += WORKGROUP) ids[token * top_k + slot] = entries[slot].y;
+    for (uint rank = own; rank < top_k; rank += WORKGROUP) ids[token * top_k + rank] = entries[rank].y;
 }

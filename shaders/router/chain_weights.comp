@@ -15,9 +15,9 @@ layout(binding = 3) restrict buffer Sums { vec2 sums[]; };       // the largest 
 
 vec2 sum_token(uint token) {
     uint peak_key = LOWEST_KEY;
-    for (uint slot = 0; slot < top_k; slot++) peak_key = max(peak_key, to_key(shares[token * top_k + slot]));
+    for (uint rank = 0; rank < top_k; rank++) peak_key = max(peak_key, to_key(shares[token * top_k + rank]));
     float peak = from_key(peak_key), total = 0;
-    for (uint slot = 0; slot < top_k; slot++) total += softmax_term(shares[token * top_k + slot], peak);
+    for (uint rank = 0; rank < top_k; rank++) total += softmax_term(shares[token * top_k + rank], peak);
     return vec2(peak, max(total, 1));
 }
 

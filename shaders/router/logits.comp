@@ -16,7 +16,8 @@ shared vec4 partials[TILE_TOKENS][TEAMS];
 
 void main() {
     uint expert_tiles = CEIL_DIV(experts, 4);
-    uint first_expert = workgroup_index % expert_tiles * 4, first_token = workgroup_index / expert_tiles * TILE_TOKENS;
+    uint first_expert = workgroup_index % expert_tiles * 4;
+    uint first_token = workgroup_index / expert_tiles * TILE_TOKENS;
     vec4 sums[TILE_TOKENS];
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);
     [[dont_unroll]] for (uint quad = thread; quad < QUADS; quad += WORKGROUP) {

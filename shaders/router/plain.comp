@@ -47,7 +47,8 @@ float weight(uint expert) { return log_score(expert) == LOWEST ? 0 : exp(log_sco
 void normalize_over(bool winners_only) {
     uint count = winners_only ? top_k : experts;
     float sum = 0;
-    peak = LOWEST, total = 1;
+    peak = LOWEST;
+    total = 1;
     for (uint i = 0; i < count; i++) peak = max(peak, log_score(winners_only ? ids[token * top_k + i] : i));
     for (uint i = 0; i < count; i++) sum += weight(winners_only ? ids[token * top_k + i] : i);
     total = max(sum, 1);
@@ -62,7 +63,7 @@ float ranking(uint expert) {
 bool ranks_before(uint a, uint b) {
     float first = ranking(a), second = ranking(b);
     if (isnan(first) != isnan(second)) return isnan(second);
-    return isnan(first) || first == second ? a < b : first > second;
+    return (isnan(first) || first == second) ? a < b : first > second;
 }
 
 void main() {

@@ -13,7 +13,9 @@ layout(binding = 11) restrict readonly buffer RouterBias { float router_bias[]; 
 
 // log(1 + e^x), by a series: a GPU's log is too coarse near 1.
 float softplus(float x) {
-    float small = exp(-abs(x)), z = small / (2 + small), series = 0;
+    float small = exp(-abs(x));
+    float z = small / (2 + small);  // log(1 + small) = 2 · (z + z³/3 + z⁵/5 + …)
+    float series = 0;
     [[unroll]] for (int n = 13; n > 0; n -= 2) series = series * z * z + 1.0 / n;
     return max(x, 0) + 2 * z * series;
 }
@@ -30,6 +32,7 @@ float load_logit(uint token, uint expert) {
     if (!SPLIT_LOGITS) return logits[token * experts + expert] + bias;
     // The matrix units take f16, so token and router row were each split into a high and a low part: four products.
     uint stride = CEIL_DIV(2 * experts, 64) * 64;
-    uint high = token * stride + 2 * expert, low = high + tokens * stride;
+    uint high = token * stride + 2 * expert;
+    uint low = high + tokens * stride;
     return logits[high] + (logits[high + 1] + logits[low] + logits[low + 1]) + bias;
 }
