@@ -57,6 +57,11 @@ def test_a_banner_or_a_variable_that_differs_is_in_the_table_and_the_chart(first
     assert sorted(difference in case for case in dots(box)["case"]) == [False, True]
 
 
+def test_features_that_all_banners_share_are_not_shown():
+    box = PasteBox(f"{BANNER.format('none')}\n{TABLE}\nElsewhere:\n{TABLE}")
+    assert "<th>device</th>" in box.summary.value and "matrix_cores" not in box.summary.value
+
+
 def test_the_box_follows_its_text():
     box = PasteBox("| model | test | t/s |\n|-|-|-|\n| <b>m</b> | tg128 | 10 ± 1 |")
     assert list(box.rows.tokens_per_s) == [10] and "<b>" not in box.summary.value

@@ -23,7 +23,7 @@ _LAST_BUILD_KNOWN_WITHOUT_FLASH_ATTN = 9222  # its default is off up to here, an
 
 
 def read_sides(given: FilePath | pd.DataFrame, count: int) -> list[SavedSide]:
-    """One side or both, from a file, pasted text or the rows of `read_bench`. None from any other table."""
+    """One side or both, from a file, pasted text or the rows of `read_bench`. Any other table has none."""
     if isinstance(given, pd.DataFrame):
         if "tool" not in given:
             return []
@@ -60,10 +60,7 @@ def _split_sides(rows: pd.DataFrame) -> list[SavedSide]:
         raise ValueError(
             f"a single paste needs exactly two sides, such as before and after, and this has {', '.join(names)}"
         )
-    if _has_word(names[0], AFTER_WORDS) != _has_word(names[1], AFTER_WORDS):
-        names.sort(key=lambda name: _has_word(name, AFTER_WORDS))
-    else:
-        names.sort(key=lambda name: not _has_word(name, BEFORE_WORDS))
+    names.sort(key=_place_of)
 
     before, after = (to_measurements(rows[sides == name]) for name in names)
     if [each.line for each in before] == [each.line for each in after]:  # the sides are columns, so a line is a pair
@@ -72,9 +69,12 @@ def _split_sides(rows: pd.DataFrame) -> list[SavedSide]:
     return [SavedSide(names[0], before), SavedSide(names[1], after)]
 
 
-def _has_word(name: str, words: tuple[str, ...]) -> bool:
-    """Whether a side's name starts with one of `words`, as "PR 123" does. "before PR" is no PR."""
-    return re.split(r"[\s#:]", name.lower())[0] in words
+def _place_of(name: str) -> int:
+    """0 for a side that comes before, 2 for one that comes after, as "PR 123" does, and 1 if its name does not say."""
+    first_word = re.split(r"[\s#:]", name.lower())[0]
+    if first_word in BEFORE_WORDS:
+        return 0
+    return 2 if first_word in AFTER_WORDS else 1
 
 
 def _with_line(measurement: Measurement) -> Measurement:

@@ -1,6 +1,5 @@
 """A file of results that grows by a line for each row."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Sequence
@@ -69,8 +68,7 @@ class Journal:
         table = table.assign(**{name: None for name in columns if name not in table})
         self._columns = list(table.columns)
 
-        lines = data.splitlines(keepends=True)
-        titles = b"".join(itertools.takewhile(lambda line: VERSION_COLUMN.encode() not in line, lines))
+        titles = _above_the_header(data)
         self._head = titles + format_header(self._columns).encode()
         if not data.startswith(self._head) or not data.endswith(b"\n"):
             data = titles + format_table(table).encode()
@@ -86,7 +84,17 @@ class Journal:
         try:
             return found, parse_table(found, self.path)
         except CutShort:
-            end = max(found.rfind(b"\n"), found.rfind(b"\r")) + 1
+            end = _end_of_whole_lines(found)
             table = parse_table(found[:end], self.path)
             warnings.warn(f"Dropped the unfinished last line of {self.path}: {found[end:]!r}", stacklevel=5)
             return found[:end], table
+
+
+def _above_the_header(data: bytes) -> bytes:
+    """The lines that a user has put there."""
+    before_its_last_title = data[: data.index(VERSION_COLUMN.encode())]
+    return before_its_last_title[: _end_of_whole_lines(before_its_last_title)]
+
+
+def _end_of_whole_lines(data: bytes) -> int:
+    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1

@@ -64,6 +64,3 @@ def _as_row(row: AnyRow) -> Row:
     if isinstance(row, Row):
         return row
     return Row.from_columns({"time_us": row["time_us"]} | {name: row.get(name) for name in _TIMING_COLUMNS})
-
-
-doubt, spread = tie_or_noise, uncertainty

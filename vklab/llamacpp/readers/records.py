@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from vklab.llamacpp.readers.columns import FIXED_COLUMNS, Fields, Unrecognized, read_count, read_number
 from vklab.llamacpp.readers.figures import names_a_figure, take_figures
 from vklab.llamacpp.readers.operations import CASE, read_case
-from vklab.llamacpp.readers.words import LONG_NAMES, TEST, BenchTest
+from vklab.llamacpp.readers.words import LONG_NAMES, TEST, TokenCounts
 
 _OUR_NAMES = {"model_type": "model", "backends": "backend", "gpu_info": "device", "gpu": "device", "pl": "b"}
 _RESERVED = set(FIXED_COLUMNS) - {"model", "backend", "test", "device", "side"}  # these the input may fill itself
@@ -43,7 +43,7 @@ def _split_by_test(titles: Sequence[str], values: Sequence[object]) -> list[list
         rest = title.replace(test[0], "", 1).strip(" -:,")
         if not names_a_figure(rest):  # it has no unit, so it is a speed
             rest = f"t/s {rest}".strip()
-        by_test.setdefault(BenchTest.from_match(test).name, []).append((rest, value))
+        by_test.setdefault(TokenCounts.from_match(test).name, []).append((rest, value))
     return [[*shared, ("test", test_name), *cells] for test_name, cells in by_test.items()]
 
 
@@ -111,14 +111,14 @@ def _take_batch(row: Fields) -> Fields:
     return subject
 
 
-def _take_test(name: str, row: Fields) -> BenchTest:
+def _take_test(name: str, row: Fields) -> TokenCounts:
     """Markdown names the test. CSV and JSON give its three numbers."""
     match = TEST.fullmatch(name)
     if match:
-        return BenchTest.from_match(match)
+        return TokenCounts.from_match(match)
     if "avg_ts" not in row:
         raise Unrecognized("it names no test such as pp512 or tg128 @ d1024, and no operation")
-    return BenchTest(
+    return TokenCounts(
         prompt=read_count("n_prompt", row.pop("n_prompt", None)),
         generated=read_count("n_gen", row.pop("n_gen", None)),
         depth=read_count("n_depth", row.pop("n_depth", 0)),

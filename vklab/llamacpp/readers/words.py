@@ -68,7 +68,7 @@ TEST = re.compile(
 )
 
 
-class BenchTest(NamedTuple):
+class TokenCounts(NamedTuple):
     """One of llama-bench's tests, in tokens."""
 
     prompt: int
@@ -76,7 +76,7 @@ class BenchTest(NamedTuple):
     depth: int
 
     @classmethod
-    def from_match(cls, match: re.Match[str]) -> "BenchTest":
+    def from_match(cls, match: re.Match[str]) -> "TokenCounts":
         return cls(*(int(digits.replace(",", "")) for digits in match.groups("0")))
 
     @property

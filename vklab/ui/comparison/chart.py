@@ -45,8 +45,8 @@ def speedups(table: pd.DataFrame, names: tuple[str, str]) -> alt.LayerChart:
         base.mark_text(align="left", dx=8, fontWeight="bold").encode(x=alt.value("width"), text="verdict:N"),
     )
     devices = pd.DataFrame({"device": [device for role in ROLES for device in side_values(table, role, "device")]})
-    before, after = names
-    return frame(chart, devices, f"{after} (after) against {before} (before)", width=420, height=26 * len(rows))
+    before, after = (name if name == role else f"{name} ({role})" for name, role in zip(names, ROLES, strict=True))
+    return frame(chart, devices, f"{after} against {before}", width=420, height=26 * len(rows))
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -108,13 +108,18 @@ def _settings(rows: pd.DataFrame) -> list[str]:
     """The columns that say what was measured: the usual ones, and every other that varies."""
     usual = [name for name in (*_SHAPE, "device") if name in rows and rows[name].notna().any()]
     others = [name for name in rows.columns if name not in usual and not _NOT_SETTINGS.fullmatch(name)]
-    settings = usual + [name for name in others if _varies(rows[name])]
+    settings = usual + [name for name in others if _varies(rows[name]) and not _is_same_in_all_banners(rows, name)]
     # A whole banner is long, so it is shown only where nothing else differs.
     return settings + charts.telling_apart(rows[[*settings, "banner"]].astype(str), settings, ["banner"])
 
 
 def _varies(column: pd.Series) -> bool:
     return column.astype(str).nunique(dropna=False) > 1
+
+
+def _is_same_in_all_banners(rows: pd.DataFrame, name: str) -> bool:
+    """A feature of the device has gaps wherever the banner has, which is no reason to show it."""
+    return rows[name].isna().equals(rows["banner"].isna()) and not _varies(rows[name].dropna())
 
 
 def _first_cases(rows: pd.DataFrame) -> pd.DataFrame:
