@@ -60,7 +60,7 @@ def publish(path: Path) -> None:
     notebook = nbformat.read(path, 4)
     metadata = notebook.metadata.copy()  # running the notebook adds this machine's versions and the widgets' state
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    if path.stem == "00_playground":
+    if path.stem == "playground":
         cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes(), "The playground, with its sliders and charts")]
     else:
         client = nbclient.NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}})

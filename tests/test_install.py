@@ -30,7 +30,7 @@ def check_installation(home):
     python = home / "venv/bin/python"
     code = "import vklab.paths, vklab.ui; vklab.ui.Playground; print(vklab.paths.DATA)"
     data = Path(run(python, "-c", code, cwd=home).strip())
-    assert data.is_relative_to(home) and (data / "h100.csv").exists() and (data.parent / "00_playground.ipynb").exists()
+    assert data.is_relative_to(home) and (data / "h100.csv").exists() and (data.parent / "playground.ipynb").exists()
     assert " ok " in run(home / "venv/bin/vklab", "bench", "--tokens", "1", "4", cwd=home)
 
 

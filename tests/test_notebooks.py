@@ -22,7 +22,8 @@ from vklab.ui.workbench.magics import _PARSER
 from vklab.workbench.options import shader_from
 from vklab.workbench.review import review
 
-LESSONS = sorted(path for path in NOTEBOOKS.glob("*.ipynb") if path.stem != "00_playground")
+LESSONS = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+WITHOUT_EXERCISES = [path for path in LESSONS if path.stem != "08_exercises"]  # which fail until they are solved
 OFFLINE = """
 import sys
 
@@ -64,7 +65,7 @@ def problems(cells, folder, **environment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", LESSONS[:-1], ids=lambda path: path.stem)  # the exercises have their own test
+@pytest.mark.parametrize("path", WITHOUT_EXERCISES, ids=lambda path: path.stem)
 def test_lesson_runs_on_both_settings_of_the_switch(path, tmp_path):
     folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
     assert problems([*nbformat.read(path, 4).cells, new_code_cell(SWITCH)], folder) == []
@@ -189,7 +190,7 @@ def test_notebook_is_saved_as_the_publishing_script_leaves_it(path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     kinds = {kind for output in outputs for kind in output.get("data", [output.output_type])}
     assert kinds <= {"image/png", "text/html", "text/markdown", "text/plain", "stream"}
-    assert "image/png" in kinds or path.stem in ("08_workbench", "10_exercises")  # their figures are text
+    assert "image/png" in kinds or path.stem in ("10_workbench", "08_exercises")  # their figures are text
     assert outputs and path.stat().st_size < 400_000 and "widgets" not in notebook.metadata
     assert not any(cell.get("execution_count") for cell in notebook.cells)
     text = json.dumps([{**output, "data": {**output.get("data", {}), "image/png": ""}} for output in outputs])
@@ -212,7 +213,7 @@ def test_the_glsl_in_a_lesson_is_that_of_the_shaders(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["reduce", "unpack", "ballot"])
 def test_an_exercise_fails_as_it_stands_and_its_solution_passes_every_case(name):
-    (cell,) = [each for each in code_of("10_exercises") if each.startswith(f"%%shader {name} ")]
+    (cell,) = [each for each in code_of("08_exercises") if each.startswith(f"%%shader {name} ")]
     line, skeleton = cell.removeprefix("%%shader ").split("\n", 1)
     solution = (NOTEBOOKS / "solutions" / f"{name}.comp").read_text("utf-8")
     given = [line for line in skeleton.splitlines() if not re.match(r" *// \d\.", line)]

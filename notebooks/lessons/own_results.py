@@ -1,4 +1,4 @@
-"""Notebook 07: charts of your own files of results."""
+"""Notebook 09: charts of your own files of results."""
 
 from pathlib import Path
 

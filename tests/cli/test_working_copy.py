@@ -33,7 +33,7 @@ def release(tmp_path, monkeypatch):
 def test_a_working_copy_has_the_notebooks_their_data_and_the_shaders(tmp_path):
     folder = tmp_path / "my class" / "lab"
     added = {path.relative_to(folder).as_posix() for path, _ in update(folder)}
-    assert added >= {"00_playground.ipynb", "data/routing-granite-1b.npy", "solutions/reduce.comp"}
+    assert added >= {"playground.ipynb", "data/routing-granite-1b.npy", "solutions/reduce.comp"}
     assert added >= {"lessons/__init__.py", "lessons/router.py", "lessons/trace_ballot.comp"}
     assert added | {LEDGER} == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     assert (folder / "01_router.ipynb").read_bytes() == (NOTEBOOKS / "01_router.ipynb").read_bytes()
@@ -112,6 +112,33 @@ def test_the_users_own_code_keeps_the_helpers_that_it_was_written_for(tmp_path, 
         assert "new version" in release_with_a_helper(version)["new"]
         assert {path: path.read_bytes() for path in before} == before
         assert texts(folder / "new") == {"a.ipynb": version} and (folder / "new/lessons/b.py").read_text() == version
+
+
+def test_a_renamed_notebook_keeps_its_edits_and_leaves_no_twin(tmp_path, monkeypatch):
+    folder = tmp_path / "lab"
+
+    def install(version, *stems):
+        write(tmp_path / "original.ipynb", version)
+        files = {Path(f"{stem}.ipynb"): tmp_path / "original.ipynb" for stem in stems}
+        monkeypatch.setattr(working_copy, "originals", lambda: files)
+        return {path.name: outcome for path, outcome in update(folder)}
+
+    old_names = ("00_playground", "08_workbench", "10_exercises")
+    install("one", *old_names)
+    write(folder / "10_exercises.ipynb", "my answers")
+    write(folder / "08_workbench.ipynb", "my shader")
+    write(folder / "10_workbench.ipynb", "in the way")
+    install("two", *old_names)
+    outcomes = install("three", "playground", "10_workbench", "08_exercises")
+    assert "08_exercises.ipynb" in outcomes["10_exercises.ipynb"]
+    assert texts(folder) == {
+        "playground.ipynb": "three",
+        "08_exercises.ipynb": "my answers",
+        "08_exercises.new.ipynb": "three",
+        "08_workbench.ipynb": "my shader",
+        "10_workbench.ipynb": "in the way",
+        "10_workbench.new.ipynb": "three",
+    }
 
 
 def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):

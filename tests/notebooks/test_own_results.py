@@ -1,4 +1,4 @@
-"""Notebook 07's charts of a user's files."""
+"""Notebook 09's charts of a user's files."""
 
 import pandas as pd
 import pytest

@@ -21,6 +21,13 @@ UPDATED = "brought up to date"
 
 _HELPERS = Path("lessons")  # what the notebooks import
 _NEW_VERSION = "new"  # the folder for a version whose helpers might not suit the user's own notebooks
+_RENAMED = {  # notebooks that earlier releases delivered under another name
+    "00_playground": "playground",
+    "07_bring_your_own": "09_bring_your_own",
+    "08_workbench": "10_workbench",
+    "09_inside_llama_cpp": "11_inside_llama_cpp",
+    "10_exercises": "08_exercises",
+}
 
 
 def originals() -> dict[Path, Path]:
@@ -52,6 +59,7 @@ def update(folder: Path) -> Iterator[tuple[Path, str]]:
         yield folder / _NEW_VERSION, "this folder has the new version; your notebooks keep the helpers that they had"
         return
 
+    yield from _follow_renames(folder)
     for place, original in installed.items():
         copy = folder / place
         wanted = fingerprints[place]
@@ -64,6 +72,16 @@ def update(folder: Path) -> Iterator[tuple[Path, str]]:
             _copy(original, target)
             yield target, f"the new version of {copy.name}, which you have edited"
     replace_file(ledger, "\n".join(sorted(delivered | set(fingerprints.values()))))
+
+
+def _follow_renames(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Give each renamed notebook its new name, along with its .new and .old copies. Nothing is overwritten."""
+    for old_stem, new_stem in _RENAMED.items():
+        for old in sorted(folder.glob(f"{old_stem}.*ipynb")):
+            new = old.with_name(new_stem + old.name.removeprefix(old_stem))
+            if not os.path.lexists(new):
+                old.rename(new)
+                yield old, f"renamed to {new.name}"
 
 
 def _has_own_code(folder: Path, known: set[str]) -> bool:
