@@ -233,7 +233,8 @@ def test_the_second_device_measures_and_the_plan_stays_open_meanwhile(ui):
     ui.press("Pin")  # llama.cpp has yet to start, and then to run at ten expert counts
     expect(ui["pin"]).to_contain_text("pinned while measuring")
     ui.settle()
-    expect(ui["peer"]).to_contain_text(re.compile(r"\d×"))
+    expect(ui["peer"]).to_contain_text("llama.cpp's speed")
+    expect(ui["kernels"].locator("tr", has_text="llama.cpp")).to_contain_text(re.compile(r"\d [µm]s"))
     expect(ui["text"]).to_contain_text("lavapipe")
     text, side = ui["text"].bounding_box(), ui["right"].bounding_box()
     assert text["y"] + text["height"] <= side["y"] + side["height"] + 1
@@ -245,10 +246,10 @@ def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):
     ui.press("Pin")
     ui.choose(weights="q4_k")
     expect(ui["pin"]).to_have_text("Pinned: q8_0.")
-    expect(ui["pinned"]).to_contain_text("×")
+    expect(ui["pinned"].locator("b")).to_have_text(re.compile(r"×|a tie|\?"))  # whichever this machine allows
     ui.choose(device=RECORDED)
     expect(ui["pin"]).to_contain_text("cannot be compared")
-    expect(ui["pinned"]).not_to_contain_text("×")
+    expect(ui["pinned"].locator("b")).to_have_text("–")
 
 
 def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):

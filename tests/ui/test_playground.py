@@ -347,6 +347,24 @@ def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatc
     assert rows["naive"].status is Status.FAILED and rows["matvec"].extra["turn"] == (PLAN, "matvec")
 
 
+def test_a_floor_that_was_measured_on_a_busy_device_is_measured_again(view, monkeypatch):
+    idle = recording.load(H100).limits
+    busy = replace(idle, dispatch_us=1e9)
+
+    def call(child, method, *arguments, watch):
+        if method == "limits":
+            return idle if arguments else busy
+        cell, shown, limits = arguments
+        return Round({name: made_up(cell, name, over_floor=0.1 if limits is busy else 2.0) for name in shown})
+
+    monkeypatch.setattr(StandInChild, "call", call)
+    monkeypatch.setattr(worker, "Child", StandInChild)
+    reports = []
+    with closing(worker.Worker(view, lambda survey, problem: reports.append(survey))):
+        until(lambda: reports and not reports[-1].jobs)
+    assert reports[-1].limits is idle and set(reports[-1].table["over_floor"]) == {2.0}
+
+
 @pytest.mark.slow
 def test_the_timeline_has_a_lane_for_each_kernel_on_show_and_stays_out_of_the_table(view):
     view = replace(view, ticked=(PEER,))

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from vklab.bench.engine import ENGINES
-from vklab.bench.limits import Limits, device_limits
+from vklab.bench.limits import Limits, device_limits, forget_limits
 from vklab.bench.measure import Bench
 from vklab.bench.point import Point
 from vklab.bench.sizes import method_for
@@ -65,7 +65,9 @@ class Meter:
         self._bench = Bench(device, replace(method, layers=min(most_layers, method.layers)))
         self._budget = budget
 
-    def limits(self) -> Limits:
+    def limits(self, afresh: bool = False) -> Limits:
+        if afresh:
+            forget_limits()
         return device_limits(self._bench.device)
 
     def measure(self, cell: Cell, shown: Mapping[str, BaseVariant | None], limits: Limits | None) -> Round:

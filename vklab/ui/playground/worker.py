@@ -40,6 +40,7 @@ class Worker:
         self._wanted: View | None = view  # None once closed
         self._quick_meter: Meter | None = None
         self._child: Child | None = None
+        self._is_floor_rechecked = False
         self._give_up_at = math.inf  # by time.monotonic; finite once the child's work has been outdated
         self._moved = threading.Event()
         self._moved.set()
@@ -66,6 +67,8 @@ class Worker:
             if not view:
                 return
             self._survey = self._survey.moved_to(view)
+            if not self._survey.limits:  # another device, or "Measure again"
+                self._is_floor_rechecked = False
             try:
                 self._complete_survey()
             except _Superseded:
@@ -90,11 +93,20 @@ class Worker:
             if self._survey.current and not self._survey.limits:
                 limits = self._call_child(None, "limits")
                 self._survey = replace(self._survey, limits=limits)
+                continue
+            job = self._survey.jobs[0]
+            new_round = self._measure(job)
+            if not self._is_floor_rechecked and any(row.is_below_floor for row in new_round.rows.values()):
+                self._recheck_floor()
             else:
-                job = self._survey.jobs[0]
-                new_round = self._measure(job)
                 self._survey = self._survey.with_round(job.cell, new_round)
                 self._report(self._survey, "")
+
+    def _recheck_floor(self) -> None:
+        """The device may have been busy when its limits were measured. So measure them again, once, and start anew."""
+        limits = self._call_child(None, "limits", True)
+        self._is_floor_rechecked = True
+        self._survey = Survey(self._survey.view, limits=limits)
 
     def _meter_arguments(self) -> tuple[int, bool, Budget]:
         origin = self._survey.view.origin
