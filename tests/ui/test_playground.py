@@ -220,6 +220,27 @@ def test_the_recording_is_right_and_labelled():
     assert {row.device for row in rows} == {origin.label} and origin.label.startswith("recorded on NVIDIA H100")
 
 
+@pytest.mark.parametrize(
+    "lack",
+    [
+        "import os; os.environ['VK_DRIVER_FILES'] = os.environ['VK_ICD_FILENAMES'] = 'none.json'",
+        pytest.param("import sys; sys.modules['vulkan'] = None", marks=pytest.mark.slow),
+        pytest.param("import shutil; shutil.which = lambda *_, **__: None", marks=pytest.mark.slow),
+    ],
+    ids=["driver", "loader", "glslc"],
+)
+def test_without_vulkan_it_opens_on_the_recording_and_says_how_to_get_a_device(lack):
+    program = f"""{lack}
+from vklab.ui import Playground
+playground = Playground()
+playground.close()
+print(playground.results["device"].iloc[0])
+print(playground._why_no_device)
+"""
+    device, why = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE_S).splitlines()
+    assert device.startswith("recorded on NVIDIA H100") and "apt-get install" in why
+
+
 def test_a_recording_of_release_5204f78_opens_whole():
     path = Path(__file__).with_name("data") / "5204f78-playground.jsonl.gz"
     origin = recording.load(path)

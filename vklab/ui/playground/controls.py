@@ -68,19 +68,23 @@ def _device_options(validate: bool) -> list[tuple[str, int]]:
 
 
 class Controls:
-    """Calls `changed` once for each move, however many other controls have to follow it."""
+    """Calls `changed` once for each move, however many other controls have to follow it.
 
-    def __init__(self, device: Device, changed: Callable[[], None]) -> None:
+    With no `device`, only the recordings are offered.
+    """
+
+    def __init__(self, device: Device | None, changed: Callable[[], None]) -> None:
         self._changed = changed
-        self._validate = device.validate
-        self._origin = live_origin(device)
+        self._validate = bool(device and device.validate)
         self._attempt = 0
         self._is_following = False
 
         self.cell: dict[str, Any] = {name: Slider(label=label, hint=_HINTS[name]) for name, label in SLIDERS.items()}
         self.cell |= {name: widgets.Dropdown(description=name) for name in ("model", "weights", "routing")}
-        devices = [*_device_options(self._validate), *recording.recordings().items()]
-        self.device = widgets.Dropdown(description="device", options=devices, value=device.index)
+        recordings = recording.recordings()
+        devices = _device_options(self._validate) if device else []
+        first = device.index if device else recordings[recording.H100]
+        self.device = widgets.Dropdown(description="device", options=[*devices, *recordings.items()], value=first)
         self.chart = widgets.Dropdown(description="show")
         axes = [(label, name) for name, label in SLIDERS.items()]
         self.x = widgets.Dropdown(description="over", options=axes, value="tokens")
@@ -91,7 +95,6 @@ class Controls:
         self.tick_box = widgets.Box(_dom_classes=["vklab-ticks"])
 
         self.cell["tokens"].value = FIRST_BATCH
-        _offer(self.cell["model"], self._origin.grid["model"], _FIRST_MODEL)
         self._follow(self.device)
         for control in (*self.cell.values(), self.device, self.chart, self.x, self.y):
             self._listen_to(control)
@@ -140,10 +143,9 @@ class Controls:
         values = {name: control.value for name, control in self.cell.items()}
         if moved is self.device:
             values["subgroup_size"] = self._origin.native_size
-            _offer(self.cell["model"], self._origin.grid["model"], values["model"])
+            _offer(self.cell["model"], self._origin.grid["model"], values["model"] or _FIRST_MODEL)
         model = PRESETS[self.cell["model"].value]
-        is_first_time = not values["weights"]
-        if moved is self.cell["model"] or model.name != values["model"] or is_first_time:
+        if moved is self.cell["model"] or model.name != values["model"]:
             values |= {"weights": model.weights, "experts": model.experts, "top_k": model.top_k}
         for name in ("weights", "routing", *SLIDERS):
             options = self._origin.options(name, model.name)

@@ -9,7 +9,9 @@ import altair as alt
 import ipywidgets as widgets
 import pandas as pd
 
-from vklab.gpu.device import DeviceChoice, open_device
+from vklab.errors import Unsupported
+from vklab.gpu.device import Device, DeviceChoice, open_device
+from vklab.gpu.shader import glslc
 from vklab.results.files import format_table
 from vklab.ui.playground import figures, texts
 from vklab.ui.playground.controls import SPEED_UP, Controls, Download
@@ -42,6 +44,18 @@ def _all_widgets(widget: Any) -> Iterator[Any]:
             yield from _all_widgets(part)
 
 
+def _open_if_possible(choice: DeviceChoice) -> tuple[Device | None, str]:
+    """The device, or None and the reason. A device that the user has named must open."""
+    if choice is not None:
+        return open_device(choice), ""
+    try:
+        device = open_device()
+        glslc()
+    except Unsupported as error:
+        return None, str(error)
+    return device, ""
+
+
 class Playground:
     """Sliders over a real MoE layer, with live charts. Make it the last line of a notebook's cell.
 
@@ -49,15 +63,16 @@ class Playground:
 
     Args:
         device: Where it starts: a `Device`, an index or part of a name. The default is the best GPU, else lavapipe.
+            On a machine without Vulkan, the default is the recording of an H100.
     """
 
     _open: ClassVar["Playground | None"] = None
 
     def __init__(self, device: DeviceChoice = None) -> None:
-        device = open_device(device)
+        opened, self._why_no_device = _open_if_possible(device)
         if Playground._open:
             Playground._open.close()
-        self._controls = Controls(device, self._moved)
+        self._controls = Controls(opened, self._moved)
         self._shown = Survey.of(self._controls.view())
         self._pinned: Survey | None = None
         self._charts = {name: ChartView(_dom_classes=[f"vklab-{name}"]) for name in ("main", "errors", "detail")}
@@ -137,7 +152,7 @@ class Playground:
     def _draw_survey(self, survey: Survey, pinned: Survey | None) -> None:
         self._shown = survey
         self._texts["headline"].value = texts.headline(survey, pinned)
-        self._texts["notes"].value = texts.notes(survey, pinned)
+        self._texts["notes"].value = texts.notes(survey, pinned, self._why_no_device)
         self._texts["kernels"].value = texts.kernels(survey)
         self._charts["main"].draw(self._main_chart(survey, pinned))
         self._root.remove_class("vklab-outdated")

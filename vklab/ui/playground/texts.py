@@ -107,12 +107,13 @@ def _against_pin(survey: Survey, row: Row, pinned: Survey) -> str:
     return _figure(value, f"pinned: {rate(before)}", "pinned")
 
 
-def notes(survey: Survey, pinned: Survey | None) -> str:
+def notes(survey: Survey, pinned: Survey | None, why_no_device: str = "") -> str:
     """Caveats shown with the charts, such as a scaled-down layer or recorded data."""
     view = survey.view
     lines = [notice(_layer(view), "layer")]
     if not view.origin.device:
-        lines.append(notice(f"Nothing runs here: these figures were {view.origin.label}.", "recorded"))
+        text = f"Nothing runs here: these figures were {view.origin.label}. {why_no_device}"
+        lines.append(notice(text.strip(), "recorded"))
     elif view.origin.device.capabilities.on_cpu:
         lines.append(notice("A CPU says nothing about a GPU. Try the recorded device."))
     mode = view.origin.modes[view.cell.subgroup_size]
