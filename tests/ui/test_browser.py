@@ -126,7 +126,7 @@ def test_the_recording_is_labelled_and_every_slider_can_be_the_axis(ui):
         expect(ui["main"]).to_contain_text("recorded on NVIDIA H100")
         expect(ui["errors"]).to_contain_text(f" at {label} ")
     ui.choose(show="map of the winner")
-    expect(ui["main"]).to_contain_text(re.compile(r"(?=.*The fastest kernel, recorded)(?=.*tiled_sorted|.*coopmat)"))
+    expect(ui["main"]).to_contain_text(re.compile(r"(?=.*The fastest kernelrecorded)(?=.*tiled_sorted|.*coopmat)"))
     ui.choose(show="map of the speed-up", over="experts")  # the other axis was experts, so the two swap
     expect(ui["main"]).to_contain_text(re.compile(r"(?=.*Speed-up over llama.cpp)(?=.*batch \(tokens\))(?=.*\d×)"))
 

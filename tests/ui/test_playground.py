@@ -3,6 +3,7 @@ import gc
 import gzip
 import json
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ import ipywidgets
 import psutil
 import pytest
 
+import vklab
 from vklab.bench.child import ChildError
 from vklab.gpu.binding import live_objects
 from vklab.gpu.shader import read_shader
@@ -119,8 +121,11 @@ def test_the_current_point_comes_first_and_every_cell_ends_with_all_kernels_in_t
     survey = surveyed(view, log=log)
     assert log[0] == (view.cell, (PLAN,))
     assert next(cell for cell, names in log if PEER in names) == view.cell
-    assert dict(log) == dict.fromkeys(view.cells, view.shown)
-    assert len(survey.table) == 3 * len(view.cells)  # the plan's pick is ticked too, and counts once
+    ours = (PLAN, "matvec", "tiled_sorted")
+    expected = {cell: view.shown if cell.subgroup_size == view.cell.subgroup_size else ours for cell in view.cells}
+    assert dict(log) == expected
+    assert len(survey.table) == sum(len(names) - 1 for names in expected.values())  # the plan's pick counts once
+    assert list(survey.table["variant"][survey.table["plans_pick"]]) == ["matvec"] * len(view.cells)
 
 
 def test_a_gpu_measures_the_next_moves_before_it_starts_llama_cpp(view):
@@ -183,8 +188,82 @@ def test_a_map_has_the_winners_lead_or_the_speed_up_and_a_tie_is_neither(view):
         (None, "?"),
         ("tiled_sorted", "4.0×"),
     ]
-    assert {row["text"] for row in records(figures.speed_up_map(survey), "text")} == {"4.0×"}
+    assert {row["text"] for row in records(figures.speed_up_map(survey), "text")} == {"4.0×", "?"}
     assert "4.00×</b>llama.cpp" in texts.headline(survey, None)
+
+
+def test_a_kernel_whose_rivals_were_cut_off_or_are_unticked_wins_the_map(view):
+    def row_of(cell, name):
+        return made_up(cell, name, 200_000 if name == "tiled_sorted" else 1000 * cell.tokens)
+
+    def squares(ticked):
+        survey = surveyed(replace(view, y="experts", ticked=ticked), row_of)
+        return {row["x"]: (row["fill"], row["text"]) for row in records(figures.winner_map(survey), "text")}
+
+    cut_off = squares(("tiled_sorted",))
+    assert [cut_off[tokens] for tokens in (1, 8, 64)] == [
+        ("matvec", "200.0×"),
+        ("matvec", ">25.0×"),
+        ("matvec", ">3.1×"),
+    ]
+    assert squares(())[8] == ("matvec", "alone")
+
+
+def recorded(ticked=(PEER,), **changes):
+    origin = recording.load(H100)
+    cell = Cell("granite-3b", "q8_0", "uniform", 40, 8, 8, 32)._replace(**changes)
+    return Survey.of(View(origin, cell, kernels(origin), ticked))
+
+
+def test_a_peer_is_shown_only_at_a_native_subgroup_size():
+    survey = recorded(subgroup_size=64)
+    assert "llama.cpp: not run" in texts.headline(survey, None) and "no emulated subgroups" in texts.kernels(survey)
+    assert set(survey.table["engine"]) == {PLAN} and set(survey.timed(survey.view.cell)) == {PLAN}
+    assert [point.x for point in survey.along("subgroup_size", (PEER,)) if point.row.is_ok] == [32]
+
+
+@pytest.mark.parametrize(("time_us", "median_us", "says"), [(11, 11, "a tie</b>"), (23.1, 50, "too noisy to tell")])
+def test_the_headline_gives_no_ratio_for_a_tie_or_for_noise(view, time_us, median_us, says):
+    def row_of(cell, name):
+        return made_up(cell, name, time_us, median_us=median_us) if name == PEER else made_up(cell, name, 10.5)
+
+    headline = texts.headline(surveyed(view, row_of), None)
+    assert says in headline and "×</b>llama.cpp" not in headline
+
+
+def test_a_pin_gives_a_ratio_only_between_two_settings_with_steady_times(view):
+    def pinned_figure(now, pinned):
+        return re.search(r'vklab-pinned"><b>(.*?)</b>', texts.headline(now, pinned))[1]
+
+    pinned = surveyed(view)
+    assert pinned_figure(surveyed(view, lambda cell, name: made_up(cell, name, 17.7)), pinned) == "same"
+    assert pinned_figure(surveyed(moved(view, tokens=8)), pinned) == "4.00×"
+    assert pinned_figure(surveyed(moved(view, top_k=4)), pinned) == "a tie"
+    noisy = surveyed(moved(view, tokens=8), lambda cell, name: made_up(cell, name, median_us=15.0))
+    rough = noisy.with_round(noisy.view.cell, Round({PLAN: made_up(noisy.view.cell, PLAN)}, is_quick_look=True))
+    assert pinned_figure(noisy, pinned) == pinned_figure(rough, pinned) == "?"
+
+
+def test_a_view_with_something_missing_says_why(view):
+    unticked = figures.speed_up_map(surveyed(replace(view, y="top_k", ticked=())))
+    assert "Tick llama.cpp" in unticked.title["subtitle"][0]
+    assert "over batch" in texts.notes(surveyed(replace(view, x="experts")), surveyed(view))
+    lacking = figures.throughput(recorded(("naive",), subgroup_size=16), None)
+    assert "naive (not recorded)" in lacking.title["subtitle"][-1]
+
+
+def test_every_chart_of_a_recording_says_so():
+    survey = recorded()
+    as_map = survey.moved_to(replace(survey.view, y="experts"))
+    charts = [figures.throughput(survey, None), figures.winner_map(as_map), figures.speed_up_map(as_map)]
+    charts += [draw(survey) for draw in (figures.errors, figures.stages, figures.loads, figures.roofline)]
+    assert all(chart.title["subtitle"][0].startswith("recorded on NVIDIA H100") for chart in charts)
+
+
+def test_the_mark_of_the_plans_pick_does_not_hinder_a_comparison():
+    table = recorded(("matvec", "tiled_sorted")).table
+    outcome = vklab.compare(table, table.drop(columns="plans_pick"))
+    assert outcome.table["speedup"].notna().sum() == len(table)
 
 
 def test_a_time_below_the_floor_wins_nothing(view):
@@ -194,7 +273,7 @@ def test_a_time_below_the_floor_wins_nothing(view):
     survey = surveyed(replace(view, y="top_k"), row_of)
     for chart in (figures.winner_map(survey), figures.speed_up_map(survey)):
         assert {(row["fill"], row["text"]) for row in records(chart, "text")} == {(None, "?")}
-    assert "–</b>llama.cpp" in texts.headline(survey, None)
+    assert "?</b>llama.cpp" in texts.headline(survey, None)
 
 
 def test_the_python_call_repeats_the_view(view):
@@ -214,7 +293,8 @@ def test_the_recording_is_right_and_labelled():
     for cell in set(cells) - set(origin.rounds):
         survey = Survey.of(View(origin, cell, kernels(origin), (PEER,)))
         assert "not recorded" in texts.headline(survey, None) and survey.jobs == []
-    assert all(each.rows[name].is_ok for each in origin.rounds.values() for name in (PLAN, PEER))
+    assert all(each.rows[PLAN].is_ok for each in origin.rounds.values())
+    assert all(each.rows[PEER].is_ok for cell, each in origin.rounds.items() if cell.subgroup_size == 32)
     rows = [row for each in origin.rounds.values() for row in each.rows.values()]
     assert not any(row.is_faulty for row in rows)
     assert {row.device for row in rows} == {origin.label} and origin.label.startswith("recorded on NVIDIA H100")

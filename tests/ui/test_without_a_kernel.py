@@ -58,6 +58,7 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
         page.goto((folder / "index.html").as_uri())
         expect(page.locator("#chart")).to_contain_text("recorded on NVIDIA H100")
+        expect(page.locator("#words")).to_contain_text("llama.cpp: bound by the host")
         drawings = {page.inner_html("#chart")}
         for slider, index in {"experts": 0, "top_k": 1, "tokens": 6, "subgroup_size": 2}.items():
             page.locator(f"#{slider}").fill(str(index))
@@ -68,6 +69,9 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
         expect(page.locator(".vklab-rate b")).to_have_text(texts.rate(expected))
         expect(page.locator("#chart")).to_contain_text("64 emulated")
         assert len(drawings) == 5
+        expect(page.locator(".vklab-peer")).to_have_text("–llama.cpp: not run")
+        page.get_by_label("naive").check()
+        expect(page.locator("#words")).to_contain_text("naive: the recording lacks this point")
 
         page.get_by_role("link", name="00 · Your first kernel").click()
         for lesson in ("01_router", "02_subgroups_and_gathering", "03_matvec_or_matmat", "04_naive_to_fast"):

@@ -9,12 +9,12 @@ import altair as alt
 import pandas as pd
 
 from vklab.bench.profile import dispatch_table
-from vklab.results.row import Status
+from vklab.results.row import Row, Status
 from vklab.results.table import STAGE_COLUMNS, to_table
-from vklab.results.ties import TIE, tie_or_noise, tied, uncertainty
+from vklab.results.ties import TIE, tie_or_noise, uncertainty
 from vklab.ui import charts, timeline
 from vklab.ui.palette import FAIL, GREY, GRID, INK, colour, colour_scale, colours_of, shape_scale
-from vklab.ui.playground.settings import PLAN, SLIDERS, Cell, View
+from vklab.ui.playground.settings import PLAN, SLIDERS, Cell, Gap, View
 from vklab.ui.playground.survey import CurvePoint, Survey
 from vklab.ui.playground.texts import kernel_name, rate, status_word
 
@@ -29,8 +29,12 @@ _STYLE: dict[str, Any] = {
 _SMALL_LEGEND = {"columnPadding": 6, "symbolSize": 60}
 
 
-def _fitted(chart: Any, title: str, note: str = "") -> Any:
-    subtitle: Any = note or alt.Undefined
+def _fitted(chart: Any, view: View, title: str, *notes: str) -> Any:
+    """Every chart of a recording says so, since it may be saved or shown alone."""
+    lines = list(notes)
+    if not view.origin.device:
+        lines.insert(0, charts.printable(view.origin.label))
+    subtitle: Any = lines or alt.Undefined
     heading = alt.Title(
         title, subtitle=subtitle, anchor="start", fontSize=13, subtitleFontSize=11, subtitleColor="#555"
     )
@@ -38,8 +42,7 @@ def _fitted(chart: Any, title: str, note: str = "") -> Any:
 
 
 def _with_device(title: str, view: View) -> str:
-    label = charts.printable(view.origin.label)
-    return f"{title} on {label}" if view.origin.device else f"{title}, {label}"
+    return f"{title} on {charts.printable(view.origin.label)}" if view.origin.device else title
 
 
 def _ticks(view: View, axis: str) -> dict[str, Any]:
@@ -123,10 +126,12 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
     x = slider_axis(view)
     y = alt.Y("tokens_per_s:Q", **ticks)
     colours = _kernel_colours(view)
+    pinned_curves = charts.plot(earlier).encode(x, y, colours)
     chart = alt.layer(
         charts.plot(table).mark_area(opacity=0.15).encode(x, y.stack(None), colours, y2="slow:Q"),
         charts.plot(floor).mark_line(color=GREY, strokeDash=[6, 4]).encode(x, y),
-        charts.plot(earlier).mark_line(strokeDash=[1, 4], strokeWidth=2.5, strokeCap="round").encode(x, y, colours),
+        pinned_curves.mark_line(strokeDash=[1, 4], strokeWidth=2.5, strokeCap="round"),
+        pinned_curves.mark_point(size=25, strokeWidth=1),  # a curve of one point has no line
         *_curves(view, table, y, "variant", "tokens_per_s", "time_us", "uncertainty"),
         charts.plot(ends).mark_text(dx=13, fontSize=13).encode(x, y, text=alt.value("✕"), tooltip=["reason:N"]),
     )
@@ -135,7 +140,16 @@ def throughput(survey: Survey, pinned: Survey | None) -> alt.LayerChart:
         key.append("dotted: pinned")
     if len(ends):
         key.append("✕ no result beyond")
-    return _fitted(chart, _with_device("Throughput", view), "  ·  ".join(key))
+    return _fitted(chart, view, _with_device("Throughput", view), "  ·  ".join(key), *_missing_curves(points))
+
+
+def _missing_curves(points: list[CurvePoint]) -> list[str]:
+    """A line that names the kernels which have no point to draw, if there are any."""
+    drawn = {point.kernel for point in points if point.row.is_ok}
+    words = {point.kernel: status_word(point.row) for point in points if point.kernel not in drawn}
+    if not words:
+        return []
+    return ["no curve: " + ", ".join(f"{kernel_name(kernel)} ({word})" for kernel, word in words.items())]
 
 
 def errors(survey: Survey) -> alt.LayerChart:
@@ -158,7 +172,7 @@ def errors(survey: Survey) -> alt.LayerChart:
     title = "Error against float64"
     if survey.current and not math.isnan(survey.current.error):
         title += f": {survey.current.error:.1e} at {SLIDERS[view.x]} {getattr(view.cell, view.x)}"
-    return _fitted(chart, title)
+    return _fitted(chart, view, title)
 
 
 # Maps
@@ -181,7 +195,7 @@ def winner_map(survey: Survey) -> alt.LayerChart:
     fills = {kernel_name(name): each for name, each in colours_of(winners).items()} | {"tie": "#BBBBBB"}
     table["fill"] = table["fill"].map(kernel_name, na_action="ignore")
     fill = charts.legend("fill", fills, legend={"symbolOpacity": 0.5})
-    return _map(view, table, fill, "The fastest kernel", "of those on show, with its lead  ·  ? in doubt")
+    return _map(view, table, fill, "The fastest kernel", "of those on show, with its lead")
 
 
 def _winner(survey: Survey, cell: Cell) -> _Square:
@@ -190,8 +204,10 @@ def _winner(survey: Survey, cell: Cell) -> _Square:
         rows[row.variant if name == PLAN else name] = row  # the plan's pick counts once, under its own name
     ranked = sorted(rows, key=lambda name: rows[name].time_us)
     rates = "; ".join(f"{kernel_name(name)} {rate(rows[name])}" for name in ranked)
-    if len(ranked) < 2:
-        return _Square(rates=rates)
+    if not ranked:
+        return _Square()
+    if len(ranked) == 1:
+        return _sole_winner(survey, cell, ranked[0], rows[ranked[0]], rates)
     first, second = rows[ranked[0]], rows[ranked[1]]
     doubt = tie_or_noise(first, second)
     if doubt == TIE:
@@ -199,6 +215,21 @@ def _winner(survey: Survey, cell: Cell) -> _Square:
     if doubt:
         return _Square(None, "?", rates)
     return _Square(ranked[0], f"{second.time_us / first.time_us:.1f}×", rates)
+
+
+def _sole_winner(survey: Survey, cell: Cell, name: str, row: Row, rates: str) -> _Square:
+    """A rival that was cut off as too slow takes at least as long as it did on less work, which bounds the lead."""
+    rivals = [survey.row(cell, each) for each in survey.view.ticked if each != name]
+    if None in rivals:  # still to be measured
+        return _Square(rates=rates)
+    if row.is_below_floor:
+        return _Square(None, "?", rates)
+    bounds_us = [each.lighter_us for each in rivals if isinstance(each, Gap) and not math.isnan(each.lighter_us)]
+    if not bounds_us:
+        return _Square(name, "alone", rates)
+    if min(bounds_us) < row.time_us or tie_or_noise(row, Row(time_us=min(bounds_us))):
+        return _Square(None, "?", rates)
+    return _Square(name, f">{math.floor(10 * min(bounds_us) / row.time_us) / 10}×", rates)
 
 
 def speed_up_map(survey: Survey) -> alt.LayerChart:
@@ -209,7 +240,8 @@ def speed_up_map(survey: Survey) -> alt.LayerChart:
     ramp = {"domain": [1 / 5, 1, 5], "range": [colour(peer), "#EEEEEE", "#0077BB"], "interpolate": "rgb"}
     fill = alt.Color("fill:Q", scale={"type": "log", "clamp": True, **ramp}, legend=None)
     name = kernel_name(peer)
-    return _map(view, table, fill, f"Speed-up over {name}", f"the plan's pick and {name}, timed in turns")
+    note = f"the plan's pick and {name}, timed in turns" if peer in view.ticked else f"Tick {name} to fill this map"
+    return _map(view, table, fill, f"Speed-up over {name}", note)
 
 
 def _speed_up(survey: Survey, cell: Cell, peer: str) -> _Square:
@@ -218,10 +250,11 @@ def _speed_up(survey: Survey, cell: Cell, peer: str) -> _Square:
         return _Square()
     ours, theirs = rows[PLAN], rows[peer]
     rates = f"{rate(ours)} against {rate(theirs)}"
-    if ours.is_below_floor or theirs.is_below_floor:
-        return _Square(None, "?", rates)
-    if tied(ours, theirs):
+    doubt = tie_or_noise(ours, theirs)
+    if doubt == TIE:
         return _Square(1, "≈", rates)
+    if doubt:
+        return _Square(None, "?", rates)
     ratio = theirs.time_us / ours.time_us
     return _Square(ratio, f"{ratio:.1f}×" if ratio < 9.95 else f"{ratio:.0f}×", rates)
 
@@ -255,7 +288,7 @@ def _map(view: View, table: pd.DataFrame, fill: alt.Color, title: str, note: str
         base.transform_filter("datum.here").mark_rect(fill="transparent", stroke=INK, strokeWidth=2),
         base.mark_text(color=INK, fontSize=12).encode(text="text:N"),
     )
-    return _fitted(chart, _with_device(title, view), f"{note}  ·  ≈ a tie  ·  ✕ no result")
+    return _fitted(chart, view, _with_device(title, view), f"{note}  ·  ≈ a tie  ·  ? in doubt  ·  ✕ no result")
 
 
 # Details of the current point
@@ -276,7 +309,7 @@ def stages(survey: Survey) -> alt.Chart | None:
     chart.encoding.y["sort"] = None
     chart.encoding.y["scale"] = {"padding": 0.4}
     chart.encoding.color["legend"] = _SMALL_LEGEND | {"columns": 5}
-    return _fitted(chart, "Time per stage", "the times above, split as in a separate run with timestamps")
+    return _fitted(chart, survey.view, "Time per stage", "the times above, split as in a separate run with timestamps")
 
 
 def dispatches(survey: Survey) -> alt.LayerChart | str | None:
@@ -287,7 +320,9 @@ def dispatches(survey: Survey) -> alt.LayerChart | str | None:
         return None
     chart = timeline.chart(dispatch_table(list(lanes.values()), list(lanes)))
     chart.layer[0].encoding.color["legend"] = _SMALL_LEGEND
-    return _fitted(chart, "Each dispatch of one layer", "lines are barriers; from a separate run with timestamps")
+    return _fitted(
+        chart, survey.view, "Each dispatch of one layer", "lines are barriers; from a separate run with timestamps"
+    )
 
 
 def loads(survey: Survey) -> alt.Chart | None:
@@ -303,7 +338,7 @@ def loads(survey: Survey) -> alt.Chart | None:
     y = alt.Y("tokens:Q").axis(tickCount=min(4, max(row.loads)), format="d")
     bars = charts.plot(pd.DataFrame({"expert": range(experts), "tokens": row.loads})).mark_bar(color=colour("fused"))
     title = f"Tokens per expert: {experts - row.loads.count(0)} of {experts} experts are read"
-    return _fitted(bars.encode(x, y, tooltip=["expert:O", "tokens:Q"]), title)
+    return _fitted(bars.encode(x, y, tooltip=["expert:O", "tokens:Q"]), survey.view, title)
 
 
 def roofline(survey: Survey) -> alt.LayerChart | None:
@@ -316,4 +351,4 @@ def roofline(survey: Survey) -> alt.LayerChart | None:
     dots.color["scale"] = colour_scale(view.shown)
     dots.color["legend"] = None
     dots.shape["legend"] = None
-    return _fitted(chart, f"Roofline, at a measured {survey.limits.gb_per_s:,.1f} GB/s")
+    return _fitted(chart, view, f"Roofline, at a measured {survey.limits.gb_per_s:,.1f} GB/s")

@@ -168,6 +168,8 @@ class Playground:
 
     def _draw_detail(self, survey: Survey) -> None:
         detail = _TABS[self._tabs.value](survey)
+        if detail is None:
+            detail = texts.NOTHING_HERE
         is_text = isinstance(detail, str)
         text = self._texts["text"]
         text.value = detail if is_text else ""

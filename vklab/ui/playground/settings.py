@@ -1,5 +1,6 @@
 """Where the controls stand, the layers that this asks for, and what is known of one such layer."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -40,6 +41,7 @@ class Gap(Row):
     """Stands in for a row that was never measured, and gives the reason. No table of results holds it."""
 
     word: str = ""  # such as "cut off", where the status would not say it
+    lighter_us: float = math.nan  # of a kernel that was cut off as too slow: its time on less work
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,12 @@ function showWords(cell) {
     const mode = name === "subgroup_size" ? data.modes[cell[name]] : "";
     byId(`${name}-caption`).textContent = `${label} ${cell[name]} ${mode}`;
   }
-  byId("words").innerHTML = data.words[Object.values(cell).join(",")];
+  const key = Object.values(cell).join(",");
+  byId("words").innerHTML = data.words[key];
+  for (const [kernel, textContent] of Object.entries(data.remarks[key])) {
+    const isOnShow = byId(kernel).checked || data.peers.includes(kernel); // a peer is always in the headline
+    if (isOnShow) addElement(byId("words"), "div", { textContent });
+  }
 }
 
 // The ticked kernels' curves through the cell.

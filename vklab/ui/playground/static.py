@@ -43,6 +43,8 @@ def page(origin: Origin) -> str:
         "modes": origin.modes,
         "charts": {x: _chart(replace(view, x=x), rows) for x in SLIDERS},
         "words": {_key(each.view.cell): texts.headline(each, None) + texts.notes(each, None) for each in surveys},
+        "remarks": {_key(each.view.cell): texts.remarks(each) for each in surveys},
+        "peers": origin.peers,
         "rows": json.loads(rows.to_json(orient="records", double_precision=15)),
     }
     here = Path(__file__)
@@ -101,5 +103,5 @@ def _chart(view: View, rows: pd.DataFrame) -> dict[str, Any]:
         charts.frame(
             throughput, device, "Throughput", "◯ your setting; dashed: the floor", width=_WIDTH_PX, height=280
         ),
-        charts.frame(errors, pd.DataFrame(), "Error against float64", width=_WIDTH_PX, height=90),
+        charts.frame(errors, device, "Error against float64", width=_WIDTH_PX, height=90),
     ).to_dict()

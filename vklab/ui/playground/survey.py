@@ -60,10 +60,14 @@ class Survey:
 
     def row(self, cell: Cell, kernel: str) -> Row | None:
         """The kernel's result, or a gap that says why it will have none. None if it is still to come."""
+        origin = self.view.origin
+        mode = origin.modes[cell.subgroup_size]
+        if kernel in origin.peers and mode != "native":
+            return Gap(status=Status.UNSUPPORTED, word="not run", reason=f"it has no {mode} subgroups")
         rows = self.round(cell).rows
         if kernel in rows:
             return rows[kernel]
-        if not self.view.origin.device:
+        if not origin.device:
             return self._cut_off(cell, kernel) or _NOT_RECORDED
         if kernel == PLAN and cell == self.view.cell:  # the headline is measured, however slow
             return None
@@ -82,13 +86,13 @@ class Survey:
                 return Gap(status=Status.FAILED, word="cut off", reason=f"it failed {where}: {lighter.reason}")
             if 2 * lighter.time_us > self.view.origin.budget.run_us:  # the next batch is twice as large
                 reason = f"too slow to go on: {lighter.time_us / 1e3:.0f} ms {where}"
-                return Gap(status=Status.UNSUPPORTED, word="cut off", reason=reason)
+                return Gap(status=Status.UNSUPPORTED, word="cut off", reason=reason, lighter_us=lighter.time_us)
         return None
 
     def timed(self, cell: Cell) -> dict[str, Row]:
         """The rows on show that are right, and so have a time."""
-        rows = self.round(cell).rows
-        return {name: rows[name] for name in self.view.shown if name in rows and rows[name].is_ok}
+        rows = {name: self.row(cell, name) for name in self.view.shown if name in self.round(cell).rows}
+        return {name: row for name, row in rows.items() if row and row.is_ok}
 
     @property
     def current(self) -> Row | None:
@@ -134,14 +138,15 @@ class Survey:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """The measured points on show, each once, as rows of a sweep."""
+        """The measured points on show, each once, as rows of a sweep. The column `plans_pick` marks the plan's."""
         measured = []
         for cell in self.view.cells:
             rows = self.round(cell).rows
             pick = rows[PLAN].variant if PLAN in rows else ""
             for name in dict.fromkeys([pick, *self.view.ticked]):
-                if name in rows and not isinstance(rows[name], Gap):
-                    measured.append(rows[name].columns())
+                row = self.row(cell, name) if name in rows else None
+                if row and not isinstance(row, Gap):
+                    measured.append(row.columns() | {"plans_pick": name == pick})
         return to_table(measured)
 
     @property

@@ -1,6 +1,7 @@
 """What the playground says in words: a survey in, HTML out."""
 
 import math
+from dataclasses import replace
 from html import escape
 
 from vklab.bench.engine import ENGINES
@@ -8,7 +9,7 @@ from vklab.bench.ops import OPS
 from vklab.kernels.variant import BaseVariant
 from vklab.moe.presets import PRESETS
 from vklab.results.row import Row, Status
-from vklab.results.ties import NOISY, tied, uncertainty
+from vklab.results.ties import NOISE, NOISY, TIE, tie_or_noise, uncertainty
 from vklab.ui.palette import colours_of, glyph
 from vklab.ui.playground.settings import PLAN, SLIDERS, Gap, View
 from vklab.ui.playground.survey import Survey
@@ -18,6 +19,7 @@ _MODES = {
     "emulated": "Emulated: right answers, but no evidence about such hardware.",
 }
 _STATUS_WORDS = {Status.WRONG: "FAIL", Status.FAILED: "failed", Status.UNSUPPORTED: "cannot run"}
+NOTHING_HERE = "There is nothing to show at this setting yet. The table above says how each kernel stands."
 _MOST_ROOMY_ROWS = 6  # a longer table of kernels is set tighter
 
 
@@ -63,10 +65,6 @@ def _figure(value: str, caption: str, kind: str) -> str:
     return f'<div class="vklab-figure vklab-{kind}"><b>{escape(value)}</b>{escape(caption)}</div>'
 
 
-def _times(ratio: float) -> str:
-    return f"{ratio:.2f}×" if ratio < 10 else f"{ratio:.1f}×"
-
-
 def headline(survey: Survey, pinned: Survey | None) -> str:
     """The plan's pick at the current cell, in a few large figures."""
     view = survey.view
@@ -87,24 +85,46 @@ def headline(survey: Survey, pinned: Survey | None) -> str:
 
 def _against_peer(survey: Survey, row: Row, peer: str) -> str:
     theirs = survey.row(survey.view.cell, peer)
+    caption = f"{kernel_name(peer)}'s speed"
     if not theirs:
-        value = "…"
-    elif not theirs.is_ok or row.is_below_floor or theirs.is_below_floor:
-        value = "–"
-    elif tied(row, theirs):
-        value = "≈ 1×"
-    else:
-        value = _times(theirs.time_us / row.time_us)
-    return _figure(value, f"{kernel_name(peer)}'s speed", "peer")
+        return _figure("…", caption, "peer")
+    if not theirs.is_ok:
+        return _figure("–", f"{kernel_name(peer)}: {status_word(theirs)}", "peer")
+    return _ratio_figure(row, theirs, caption, "peer")
 
 
 def _against_pin(survey: Survey, row: Row, pinned: Survey) -> str:
+    """The two were not timed in turns, so noise in either survey leaves the ratio open."""
+    view = survey.view
     before = pinned.current
     if not before or not before.is_ok:
         return ""
-    is_comparable = pinned.view.widths == survey.view.widths and not (row.is_below_floor or before.is_below_floor)
-    value = _times(row.tokens_per_s / before.tokens_per_s) if is_comparable else "–"
-    return _figure(value, f"pinned: {rate(before)}", "pinned")
+    caption = f"pinned: {rate(before)}"
+    if pinned.view.widths != view.widths:
+        return _figure("–", caption, "pinned")
+    if _settings(pinned.view) == _settings(view):
+        return _figure("same", caption, "pinned")
+    if any(each.round(each.view.cell).is_quick_look for each in (survey, pinned)):
+        return _figure("?", f"{caption}, against a rough time", "pinned")
+    if max(survey.noise, pinned.noise) > NOISY:
+        return _figure("?", f"{caption}, {NOISE}", "pinned")
+    return _ratio_figure(_for_one_token(row), _for_one_token(before), caption, "pinned")
+
+
+def _for_one_token(row: Row) -> Row:
+    tokens = row.tokens or 1
+    return replace(row, time_us=row.time_us / tokens, median_us=row.median_us / tokens)
+
+
+def _ratio_figure(row: Row, other: Row, caption: str, kind: str) -> str:
+    """How many times as fast as `other` the row is, if that can be told."""
+    doubt = tie_or_noise(row, other)
+    if doubt == TIE:
+        return _figure(TIE, caption, kind)
+    if doubt:
+        return _figure("?", f"{caption}, {doubt}", kind)
+    ratio = other.time_us / row.time_us
+    return _figure(f"{ratio:.2f}×" if ratio < 10 else f"{ratio:.1f}×", caption, kind)
 
 
 def notes(survey: Survey, pinned: Survey | None, why_no_device: str = "") -> str:
@@ -156,11 +176,21 @@ def _settings(view: View) -> list[str]:
 def _pin_note(view: View, pinned: Survey) -> str:
     changed = [old for old, new in zip(_settings(pinned.view), _settings(view), strict=True) if old != new]
     text = f"Pinned: {', '.join(changed) or 'these settings'}."
-    if pinned.jobs:
+    if view.y:
+        text += " A map does not show it; the curves do."
+    elif pinned.view.x != view.x:
+        text += f" Its curves were over {SLIDERS[pinned.view.x]}, so points may be missing here."
+    elif pinned.jobs:
         text += " It was pinned while measuring, so points are missing."
     if pinned.view.widths != view.widths:
         text += " That layer has another size, so the two cannot be compared."
     return text
+
+
+def remarks(survey: Survey) -> dict[str, str]:
+    """By kernel: why it has no time at the current cell, or a caveat on its time."""
+    rows = {name: survey.row(survey.view.cell, name) for name in survey.view.shown}
+    return {name: f"{kernel_name(name)}: {row.reason}." for name, row in rows.items() if row and row.reason}
 
 
 def kernels(survey: Survey) -> str:
@@ -197,6 +227,8 @@ def _kernel_line(survey: Survey, kernel: str, colour: str) -> str:
 
 def plan(survey: Survey) -> str:
     lines = survey.round(survey.view.cell).plan
+    if not lines:
+        return NOTHING_HERE
     rows = "".join(f"<tr><th>{escape(key)}</th><td>{escape(text)}</td></tr>" for key, text in lines)
     return f"<table>{rows}</table>"
 
