@@ -33,19 +33,20 @@ class Lab:
         self.browser, self.folder, self.url, self.token = browser, folder, url, token
         self.problems = []
 
-    def open(self, notebook, width=1500, height=1000):
-        """Returns Playwright's page."""
+    def open(self, notebook, width=1500, height=1000, first_script=""):
+        """Returns Playwright's page. `first_script` runs in it before JupyterLab does."""
         page = self.browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(120_000)
+        page.add_init_script(first_script)
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.route(lambda url: url.startswith("http") and not url.startswith(self.url), self._refuse)
         page.goto(f"{self.url}lab/tree/{notebook}?token={self.token}&reset")
         self.wait_until_idle(page)
         return page
 
-    def run(self, notebook, width=1500, height=1000):
+    def run(self, notebook, width=1500, height=1000, first_script=""):
         """Open a notebook and start all its cells."""
-        page = self.open(notebook, width, height)
+        page = self.open(notebook, width, height, first_script)
         page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
         page.wait_for_function("document.querySelector('.jp-CodeCell .jp-InputPrompt').innerText.match(/[*\\d]/)")
         return page

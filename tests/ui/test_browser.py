@@ -28,8 +28,8 @@ if _view == playground._controls.view() and not _survey.jobs:
 
 
 class Page:
-    def __init__(self, lab):
-        self.lab, self.page = lab, lab.run("00_playground.ipynb", 1280, 720)
+    def __init__(self, lab, notebook="00_playground.ipynb", width=1280, height=720, first_script=""):
+        self.lab, self.page = lab, lab.run(notebook, width, height, first_script)
 
     def __getitem__(self, name):
         return self.page.locator(f".vklab-{name}")
@@ -250,6 +250,29 @@ def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):
     ui.choose(device=RECORDED)
     expect(ui["pin"]).to_contain_text("cannot be compared")
     expect(ui["pinned"].locator("b")).to_have_text("–")
+
+
+def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulkan(lab):
+    time_is_up = "AbortSignal.timeout = ((timeout) => (ms) => timeout(ms === 2000 ? 0 : ms))(AbortSignal.timeout)"
+    no_driver = "import os; os.environ['VK_DRIVER_FILES'] = 'none.json'; "
+    text = (lab.folder / "00_playground.ipynb").read_text("utf-8")
+    (lab.folder / "busy.ipynb").write_text(text.replace('"from vklab.ui', f'"{no_driver}from vklab.ui'), "utf-8")
+    earlier_problems = lab.problems.copy()
+    ui = Page(lab, "busy.ipynb", 1440, 900, time_is_up)
+    expect(ui["recorded"]).to_contain_text(re.compile("recorded on NVIDIA H100.*No Vulkan driver.*apt-get"))
+    ui.type(batch=32)
+    ui.choose(over="experts")
+    expect(ui["main"]).to_contain_text("experts")
+    expect(ui["errors"]).to_contain_text("at experts 40")
+    expect(ui["kernels"]).to_contain_text("At batch 32")
+    expect(ui["detail"]).to_contain_text("Time per stage")
+    with ui.page.expect_download():
+        ui.press("Download CSV")
+    ui.page.screenshot(path="/tmp/ui_busy.png")
+    print(lab.problems)
+    lab.leave(ui.page)
+    assert all("anywidget" in problem for problem in lab.problems[len(earlier_problems) :])
+    lab.problems[:] = earlier_problems
 
 
 def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):

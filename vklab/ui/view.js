@@ -1,4 +1,4 @@
-// Draws a ChartView. The option `library` is the id of the widget that carries Vega.
+// Draws a ChartView. Its `library` is the id of the widget that carries Vega.
 
 const BASE_FONT_PX = 12.5; // at this font size, a chart that fills its view is not scaled
 const libraries = (globalThis.vklabLibraries ??= {});
@@ -57,7 +57,7 @@ async function drawChart(model, el) {
   return result;
 }
 
-function render({ model, el }) {
+function draw(model, el) {
   let shown;
   let isDrawing = false;
   let isOutdated = false;
@@ -79,14 +79,13 @@ function render({ model, el }) {
   const resizing = new ResizeObserver(() => {
     if (el.clientWidth && fillsView(model.get("spec"))) redraw();
   });
-  el.classList.add("vklab-chart");
+  el.classList.add("vklab-chart", "vklab-live"); // stills.py adds the second too, but that message may be dropped
   model.on("change:spec", redraw);
   resizing.observe(el);
   redraw();
   return () => {
+    model.off("change:spec", redraw);
     resizing.disconnect();
     shown?.finalize();
   };
 }
-
-export default { render };

@@ -1,10 +1,9 @@
-"""The sliders, the choices and the buttons. They offer only what can be asked of the model and the device."""
+"""The sliders and the choices. They offer only what can be asked of the model and the device."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
 
@@ -15,6 +14,7 @@ from vklab.ui.playground import recording
 from vklab.ui.playground.meter import kernels, live_origin
 from vklab.ui.playground.settings import FIRST_BATCH, FIRST_TICKED, SLIDERS, Cell, View
 from vklab.ui.playground.texts import kernel_name, technique
+from vklab.ui.view import Shared
 
 CURVES = "curves"
 WINNER = "map of the winner"
@@ -28,25 +28,14 @@ _HINTS = {
 }
 
 
-class Slider(anywidget.AnyWidget):
-    """Steps through `options`. A number that is typed beside it goes to the nearest of them."""
+class Slider(Shared):
+    """Steps through `options`. A number that is typed beside it goes to the nearest of them. slider.js draws it."""
 
-    _esm = Path(__file__).with_name("slider.js").read_text(encoding="utf-8")
     label = traitlets.Unicode().tag(sync=True)
     hint = traitlets.Unicode().tag(sync=True)
     value = traitlets.Int().tag(sync=True)
     options = traitlets.List(traitlets.Int()).tag(sync=True)
     notes = traitlets.List(traitlets.Unicode()).tag(sync=True)  # a word beside each option
-
-
-class Download(anywidget.AnyWidget):
-    """A button that has the browser save what `text()` then gives. It works under Voilà too."""
-
-    _esm = Path(__file__).with_name("download.js").read_text(encoding="utf-8")
-
-    def __init__(self, name: str, text: Callable[[], str]) -> None:
-        super().__init__()
-        self.on_msg(lambda *_: self.send({"name": name, "text": text()}))
 
 
 def _offer(control: Any, options: list[Any], value: Any) -> None:

@@ -1,4 +1,4 @@
-// Draws a Download: a click asks Python for the file, and the answer is saved by the browser.
+// The download button: a click asks Python for the file, and the answer is saved by the browser.
 
 function save(name, text) {
   const link = document.createElement("a");
@@ -7,7 +7,7 @@ function save(name, text) {
   link.click();
 }
 
-function render({ model, el }) {
+function draw(model, el) {
   let isWaiting = false; // every view of the button gets the answer, but only the clicked one saves it
   el.innerHTML = '<button class="jupyter-button">Download CSV</button>';
   el.addEventListener("click", () => {
@@ -19,5 +19,3 @@ function render({ model, el }) {
     isWaiting = false;
   });
 }
-
-export default { render };

@@ -14,12 +14,14 @@ from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.shader import glslc
 from vklab.results.files import format_table
 from vklab.ui.playground import figures, texts
-from vklab.ui.playground.controls import SPEED_UP, Controls, Download
+from vklab.ui.playground.controls import SPEED_UP, Controls
+from vklab.ui.playground.settings import SLIDERS
 from vklab.ui.playground.survey import Survey
 from vklab.ui.playground.worker import Worker
 from vklab.ui.stills import display_with_still
-from vklab.ui.view import ChartView
+from vklab.ui.view import ChartView, Scripted, Shared
 
+_FOLDER = Path(__file__).parent
 # Each tab makes a chart, HTML or nothing of a survey. Only the open one is drawn.
 _TABS: dict[str, Any] = {
     "Stages": figures.stages,
@@ -117,17 +119,23 @@ class Playground:
         left = _box("left", bar, self._charts["main"], self._charts["errors"])
         detail = (self._tabs, self._charts["detail"], self._texts["text"])
         right = _box("right", self._texts["kernels"], controls.tick_box, *detail)
-        download = Download("playground.csv", lambda: format_table(self.results))
+        cell = controls.cell | {name: Scripted(_FOLDER / "slider.js", controls.cell[name]) for name in SLIDERS}
         page = _box(
             "page",
-            _box("controls", *(controls.cell[name] for name in _CONTROL_ORDER), controls.device),
+            _box("controls", *(cell[name] for name in _CONTROL_ORDER), controls.device),
             _box("top", self._texts["headline"], self._texts["notes"]),
             _box("body", left, right),
-            _box("foot", self._texts["status"], _box("buttons", controls.again, download)),
+            _box("foot", self._texts["status"], _box("buttons", controls.again, self._download_button())),
         )
-        style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+        style = (_FOLDER / "page.css").read_text(encoding="utf-8")
         sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
         return _box("playground", sheet, page).add_class("tex2jax_ignore")
+
+    def _download_button(self) -> Scripted:
+        """A click sends a message, and the browser saves the answer. That works under Voilà too."""
+        channel = Shared()
+        channel.on_msg(lambda *_: channel.send({"name": "playground.csv", "text": format_table(self.results)}))
+        return Scripted(_FOLDER / "download.js", channel)
 
     def _moved(self) -> None:
         self._worker.request(self._controls.view())

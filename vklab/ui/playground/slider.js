@@ -4,7 +4,7 @@ function nearest(options, number) {
   return options.reduce((best, option) => (Math.abs(option - number) < Math.abs(best - number) ? option : best));
 }
 
-function render({ model, el }) {
+function draw(model, el) {
   el.innerHTML = '<span></span><input type="range" min="0"><input inputmode="numeric"><small></small>';
   el.classList.add("vklab-slider");
   el.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and the arrow keys for itself
@@ -46,5 +46,3 @@ function render({ model, el }) {
   }
   show(model.get("value"));
 }
-
-export default { render };
