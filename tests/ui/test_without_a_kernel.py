@@ -1,13 +1,14 @@
 """What can be read with no Python running: a reopened notebook, and the static site."""
 
 import altair as alt
+import ipywidgets
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import expect
 
 from vklab.cli import main
-from vklab.ui import site, stills
+from vklab.ui import Panel, site, stills
 from vklab.ui.playground import recording, texts
 from vklab.ui.playground.settings import PLAN, Cell
 
@@ -48,6 +49,19 @@ def test_a_still_of_a_chart_with_a_control_character_does_not_end_the_process():
     assert "a\\x07b" in stills._output(chart)["image/svg+xml"]
 
 
+def test_a_published_panel_says_where_its_controls_stood_and_describes_its_chart(monkeypatch):
+    def draw(top_k):
+        yield alt.Chart({"values": [{"experts": 8}]}, title="Router time").mark_point().encode(x="experts:Q")
+
+    outputs = []
+    monkeypatch.setenv("VKLAB_PUBLISH", "1")
+    monkeypatch.setattr(stills, "display", lambda *given, raw: outputs.extend(given))
+    Panel(draw, top_k=ipywidgets.Dropdown(options=[4, 8], value=8))._ipython_display_()
+    caption, chart = outputs
+    assert "top_k: <b>8</b>" in caption["text/html"]
+    assert "Router time" in chart["text/plain"] and "experts" in chart["text/plain"]
+
+
 @pytest.mark.slow
 def test_the_site_works_from_its_files_alone(lab, tmp_path):
     folder = tmp_path / "my site"
@@ -74,10 +88,21 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
         expect(page.locator("#words")).to_contain_text("naive: the recording lacks this point")
 
         page.get_by_role("link", name="00 · Your first kernel").click()
+        page.go_back()
+        expect(page.locator("#tokens")).to_have_value("6")
+        expect(page.locator(".vklab-rate b")).to_have_text(texts.rate(expected))
+
+        page.go_forward()
         for lesson in ("01_router", "02_subgroups_and_gathering", "03_matvec_or_matmat", "04_naive_to_fast"):
             page.locator(f"p > a[href='{lesson}.html']").last.click()
             expect(page.locator("body")).to_contain_text("recorded on NVIDIA H100")
             assert page.evaluate("[...document.images].filter(each => each.naturalWidth).length") >= 3
+            alts = page.locator("img").evaluate_all("all => all.map(each => each.alt)")
+            assert all(alt.startswith("A chart") and len(alt) > 20 for alt in alts)
+            expect(page.locator(".vklab-saved")).to_contain_text("switches")
+        page.goto((folder / "10_exercises.html").as_uri())
+        expect(page.locator(".input_area .cp", has_text="#version").first).to_be_visible()  # Python has it as a comment
+        assert (folder / "lessons" / "router.py").read_bytes() == (lab.folder / "lessons" / "router.py").read_bytes()
     assert problems == []
 
 

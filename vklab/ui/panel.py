@@ -85,4 +85,10 @@ class Panel(ipywidgets.VBox):
         return self._chart_views[position]
 
     def _ipython_display_(self) -> None:
-        display_with_still(self, self.parts)
+        """A still has no controls, so it says where they stood."""
+        settings = []
+        for name, control in self.controls.items():
+            shown_value = getattr(control, "label", None) or control.value
+            settings.append(f"{getattr(control, 'description', '') or name}: **{shown_value}**")
+        caption = [f"In the notebook, controls change what follows. Here, {'; '.join(settings)}."] if settings else []
+        display_with_still(self, [*caption, *self.parts])

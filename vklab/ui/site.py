@@ -16,6 +16,10 @@ from vklab.ui.playground import recording, static
 
 PLAYGROUND = "00_playground"
 MARK = '<meta name="generator" content="vklab site">'
+_SAVED_COPY = (
+    '<p class="vklab-saved">This page is a saved run of a notebook. The switches, sliders and cells that its text asks '
+    "you to use are only in the notebook itself, which <code>vklab lab</code> opens.</p>"
+)
 _LEDGER = ".vklab-site"  # the hash of each file of the latest build, by which the next one tells what was edited
 
 
@@ -25,8 +29,26 @@ def _notebook(path: Path) -> tuple[str, str]:
         return "Playground", static.page(recording.load(recording.recordings()[recording.H100]))
     notebook = nbformat.read(path, 4)
     title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
+    heading = title
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            heading = [heading, *re.findall(r"^#+ (.+)", cell.source, re.MULTILINE)][-1]
+        elif cell.source.startswith("%%shader"):
+            cell.metadata["magics_language"] = "glsl"
+        for output in cell.get("outputs", []):
+            _describe_picture(output, heading)
     body, _ = HTMLExporter(template_name="basic").from_notebook_node(notebook)
-    return title, re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", body)
+    return title, _SAVED_COPY + re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", body)
+
+
+def _describe_picture(output: nbformat.NotebookNode, heading: str) -> None:
+    """Turn a stored picture into HTML with alt text: its stored description, or else the heading that it is under."""
+    data = output.get("data", {})
+    if "image/png" not in data:
+        return
+    alt = escape(data.get("text/plain") or f"A chart of the section “{heading}”")
+    width = output.metadata.get("image/png", {}).get("width", "")
+    output.data = {"text/html": f'<img alt="{alt}" width="{width}" src="data:image/png;base64,{data["image/png"]}">'}
 
 
 def pages() -> dict[str, str]:

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterable
 from typing import Any
+from xml.etree import ElementTree
 
 import altair as alt
 import pandas as pd
@@ -65,16 +66,26 @@ def _output(part: Part | dict[str, Any]) -> dict[str, str]:
         return {"text/html": as_html(part)}
     spec = _all_printable(part if isinstance(part, dict) else part.to_dict(validate=False))
     try:
-        return {"image/svg+xml": vl_convert.vegalite_to_svg(json.dumps(spec), allowed_base_urls=[])}
+        svg = vl_convert.vegalite_to_svg(json.dumps(spec), allowed_base_urls=[])
     except ValueError as error:
         return {"text/html": as_html(f"This chart could not be kept: {error}")}
+    return {"image/svg+xml": svg, "text/plain": _description(svg)}
+
+
+def _description(svg: str) -> str:
+    """For those who cannot see a chart: Vega's own descriptions of its titles, axes and legends."""
+    labels = []
+    for element in ElementTree.fromstring(svg).iter():
+        if element.get("aria-roledescription") in ("title", "subtitle", "axis", "legend"):
+            labels.append(element.get("aria-label", ""))
+    return ". ".join(["A chart", *dict.fromkeys(labels)])
 
 
 def _inline(output: dict[str, str]) -> str:
     if "text/html" in output:
         return output["text/html"]
     encoded = base64.b64encode(output["image/svg+xml"].encode()).decode()
-    return f'<p><img alt="a chart" src="data:image/svg+xml;base64,{encoded}"></p>'
+    return f'<p><img alt="{html.escape(output["text/plain"])}" src="data:image/svg+xml;base64,{encoded}"></p>'
 
 
 def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ()) -> None:

@@ -71,4 +71,6 @@ function redraw() {
 
 addControls();
 document.addEventListener("input", redraw);
+// After Back, the browser restores the controls as the page is shown, and sends no input event.
+window.addEventListener("pageshow", () => setTimeout(redraw));
 redraw();
