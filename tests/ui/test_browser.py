@@ -1,6 +1,7 @@
 """The playground in JupyterLab. The tests share one page, and each first sets the controls that it depends on."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -13,6 +14,8 @@ import pytest
 from playwright.sync_api import expect
 
 import vklab
+from vklab.kernels.names import VARIANTS
+from vklab.ui import charts
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=120_000)
@@ -165,6 +168,51 @@ def test_a_number_box_takes_editing_keys_and_tab_leaves_it(ui):
     expect(ui["kernels"]).to_contain_text("At batch 32")
 
 
+def test_arrow_keys_move_a_slider(ui):
+    ui.start(2)
+    ui.page.get_by_role("textbox", name="batch").click()
+    ui.page.keyboard.press("Shift+Tab")
+    for key, batch in (("ArrowRight", 16), ("ArrowUp", 32), ("ArrowLeft", 16), ("ArrowDown", 8)):
+        ui.page.keyboard.press(key)
+        expect(ui["kernels"]).to_contain_text(f"At batch {batch}", timeout=20_000)
+    ui.page.get_by_role("slider", name="batch").click(position={"x": 2, "y": 8})
+    ui.page.keyboard.press("ArrowRight")
+    expect(ui["kernels"]).to_contain_text("At batch 4", timeout=20_000)
+
+
+def test_with_every_kernel_ticked_the_legend_and_the_table_stay_readable(ui):
+    ui.start(2)
+    ui.press("Stages")
+    ui.press("all")
+    expect(ui["detail"]).to_contain_text("coopmat_direct")
+    ui.page.screenshot(path="/tmp/ui_all.png")
+    marks = ui["ticks"].locator("i:visible")
+    for mark in marks.all():
+        expect(mark).to_be_in_viewport()
+    colours = marks.evaluate_all("all => all.map(each => getComputedStyle(each).color)")
+    table, row = ui["kernels"].bounding_box(), ui["kernels"].locator("tr").last.bounding_box()
+    ui.press("all")
+    assert len(set(colours)) == len(colours) >= 10 and table["height"] > 5 * row["height"]
+
+
+def test_in_the_dark_theme_no_kernel_looks_like_the_plan(ui):
+    ui.start(2)
+    ui.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+    mark = ui["kernels"].locator("i").first
+    expect(mark).to_have_css("filter", re.compile("invert"))
+    expect(ui.page.locator("#jupyterlab-splash")).to_have_count(0)
+    ui.page.screenshot(path="/tmp/ui_dark.png")
+    as_filtered = """(mark, colours) => colours.map((colour) => {
+        const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+        Object.assign(canvas, { filter: getComputedStyle(mark).filter, fillStyle: colour }).fillRect(0, 0, 1, 1);
+        return [...canvas.getImageData(0, 0, 1, 1).data];
+    })"""
+    names = ["ggml", *VARIANTS]
+    plan, *others = mark.evaluate(as_filtered, [charts.colour(name) for name in ("vklab", *names)])
+    ui.page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Light'})")
+    assert [name for name, colour in zip(names, others, strict=True) if math.dist(plan, colour) < 60] == []
+
+
 def test_a_pin_compares_headline_with_headline_and_follows_the_ticks(ui):
     ui.start(2, batch=16)
     pinned = ui.rate()
@@ -260,6 +308,8 @@ def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulka
     earlier_problems = lab.problems.copy()
     ui = Page(lab, "busy.ipynb", 1440, 900, time_is_up)
     expect(ui["recorded"]).to_contain_text(re.compile("recorded on NVIDIA H100.*No Vulkan driver.*apt-get"))
+    expect(ui["errors"]).to_be_in_viewport(ratio=0.99, timeout=20_000)
+    expect(ui["controls"]).to_be_in_viewport(ratio=0.99)
     ui.type(batch=32)
     ui.choose(over="experts")
     expect(ui["main"]).to_contain_text("experts")

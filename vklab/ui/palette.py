@@ -1,4 +1,7 @@
-"""One colour for each kernel, the same in every chart. The colours are Paul Tol's, chosen for colour-blind readers."""
+"""One colour for each kernel, the same in every chart.
+
+Most are Paul Tol's, chosen for colour-blind readers. None but INK is nearly black, which a dark theme turns white.
+"""
 
 import zlib
 from collections.abc import Iterable
@@ -14,7 +17,7 @@ PASS = "#117733"
 FAIL = "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 
-_MUTED = ("#999933", "#332288", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
+_MUTED = ("#999933", "#7744DD", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
 _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
 _DARK = ("#774411", "#994455", "#009988", "#5588CC")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")

@@ -10,10 +10,11 @@ import traitlets
 from vklab.gpu.adapters import adapters
 from vklab.gpu.device import Device, open_device
 from vklab.moe.presets import PRESETS
+from vklab.ui.palette import colour, colours_of
 from vklab.ui.playground import recording
 from vklab.ui.playground.meter import kernels, live_origin
 from vklab.ui.playground.settings import FIRST_BATCH, FIRST_TICKED, SLIDERS, Cell, View
-from vklab.ui.playground.texts import kernel_name, technique
+from vklab.ui.playground.texts import legend_entry, technique
 from vklab.ui.view import Shared
 
 CURVES = "curves"
@@ -118,6 +119,7 @@ class Controls:
         self._follow_cell(moved)
         self._follow_axes(moved, old_value)
         self._follow_kernels(moved)
+        self._label_ticks()
 
     def _change_origin(self) -> None:
         if isinstance(self.device.value, Path):
@@ -156,9 +158,8 @@ class Controls:
         for name, variant in self._kernels.items():
             if name not in self.ticks:
                 is_ticked = name in first_ticked or bool(variant and variant.digest)
-                self.ticks[name] = widgets.Checkbox(
-                    is_ticked, description=kernel_name(name), tooltip=technique(name, variant), indent=False
-                )
+                hint = technique(name, variant)
+                self.ticks[name] = widgets.Checkbox(is_ticked, tooltip=hint, indent=False, description_allow_html=True)
                 self._listen_to(self.ticks[name])
         for name, tick in self.ticks.items():
             tick.layout.display = None if name in self._kernels else "none"
@@ -169,3 +170,9 @@ class Controls:
                 self.ticks[name].value = name in first_ticked if were_all_ticked else True
         if moved is self.chart and self.chart.value == SPEED_UP:
             self.ticks[self._origin.peers[0]].value = True
+
+    def _label_ticks(self) -> None:
+        """A user's shader takes a spare colour, which depends on the others on show."""
+        colours = colours_of(self.view().shown)
+        for name, tick in self.ticks.items():
+            tick.description = legend_entry(name, colours.get(name, colour(name)))

@@ -117,8 +117,8 @@ class Playground:
         controls = self._controls
         bar = _box("bar", controls.chart, controls.x, controls.y, self._pin)
         left = _box("left", bar, self._charts["main"], self._charts["errors"])
-        detail = (self._tabs, self._charts["detail"], self._texts["text"])
-        right = _box("right", self._texts["kernels"], controls.tick_box, *detail)
+        details = _box("details", self._charts["detail"], self._texts["text"])
+        right = _box("right", self._texts["kernels"], controls.tick_box, self._tabs, details)
         cell = controls.cell | {name: Scripted(_FOLDER / "slider.js", controls.cell[name]) for name in SLIDERS}
         page = _box(
             "page",
@@ -129,7 +129,7 @@ class Playground:
         )
         style = (_FOLDER / "page.css").read_text(encoding="utf-8")
         sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
-        return _box("playground", sheet, page).add_class("tex2jax_ignore")
+        return _box("playground", sheet, page, Scripted(_FOLDER / "reveal.js", Shared())).add_class("tex2jax_ignore")
 
     def _download_button(self) -> Scripted:
         """A click sends a message, and the browser saves the answer. That works under Voilà too."""
@@ -184,6 +184,6 @@ class Playground:
         text.layout.display = None if is_text else "none"
         chart = self._charts["detail"]
         chart.layout.display = "none" if is_text else None
-        bars = len(survey.view.shown)  # each needs a line for its label, so the table above gives way
-        chart.layout.min_height = f"{min(9 + 1.1 * bars, 24):.1f}em"
+        bars = len(survey.view.shown)  # each needs a line for its label, so with many the chart scrolls
+        chart.layout.min_height = f"{9 + 1.1 * bars:.1f}em"
         chart.draw(None if is_text else detail)

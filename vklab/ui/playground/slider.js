@@ -41,6 +41,7 @@ function draw(model, el) {
   box.addEventListener("keydown", (event) => {
     if (event.key === "Enter") chooseTyped();
   });
+  el.addEventListener("keydown", (event) => event.stopPropagation()); // the notebook would move to another cell
   for (const name of ["value", "options", "notes"]) {
     model.on(`change:${name}`, () => show(model.get("value")));
   }

@@ -29,6 +29,10 @@ def kernel_name(kernel: str) -> str:
     return ENGINES[kernel].title if kernel in ENGINES else kernel
 
 
+def legend_entry(kernel: str, colour: str) -> str:
+    return f'<i aria-hidden="true" style="color:{colour}">{glyph(kernel)}</i>{escape(kernel_name(kernel))}'
+
+
 def technique(kernel: str, variant: BaseVariant | None) -> str:
     """Empty for a recording's kernel that this installation does not have."""
     if variant:
@@ -220,7 +224,7 @@ def _kernel_line(survey: Survey, kernel: str, colour: str) -> str:
     else:
         outcome = f"<td>{status_word(row)}</td><td></td>"
     return (
-        f'<tr><td><i style="color:{colour}">{glyph(kernel)}</i>{escape(kernel_name(kernel))}</td>{outcome}'
+        f"<tr><td>{legend_entry(kernel, colour)}</td>{outcome}"
         f'<td title="{escape(about)}"><div>{escape(about)}</div></td></tr>'
     )
 
