@@ -185,7 +185,6 @@ def test_with_every_kernel_ticked_the_legend_and_the_table_stay_readable(ui):
     ui.press("Stages")
     ui.press("all")
     expect(ui["detail"]).to_contain_text("coopmat_direct")
-    ui.page.screenshot(path="/tmp/ui_all.png")
     marks = ui["ticks"].locator("i:visible")
     for mark in marks.all():
         expect(mark).to_be_in_viewport()
@@ -201,7 +200,6 @@ def test_in_the_dark_theme_no_kernel_looks_like_the_plan(ui):
     mark = ui["kernels"].locator("i").first
     expect(mark).to_have_css("filter", re.compile("invert"))
     expect(ui.page.locator("#jupyterlab-splash")).to_have_count(0)
-    ui.page.screenshot(path="/tmp/ui_dark.png")
     as_filtered = """(mark, colours) => colours.map((colour) => {
         const canvas = new OffscreenCanvas(1, 1).getContext("2d");
         Object.assign(canvas, { filter: getComputedStyle(mark).filter, fillStyle: colour }).fillRect(0, 0, 1, 1);
@@ -318,8 +316,6 @@ def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulka
     expect(ui["detail"]).to_contain_text("Time per stage")
     with ui.page.expect_download():
         ui.press("Download CSV")
-    ui.page.screenshot(path="/tmp/ui_busy.png")
-    print(lab.problems)
     lab.leave(ui.page)
     assert all("anywidget" in problem for problem in lab.problems[len(earlier_problems) :])
     lab.problems[:] = earlier_problems

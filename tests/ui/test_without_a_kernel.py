@@ -72,6 +72,7 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
         page.goto((folder / "index.html").as_uri())
         expect(page.locator("#chart")).to_contain_text("recorded on NVIDIA H100")
+        page.locator("#tokens").press("Home")
         expect(page.locator("#words")).to_contain_text("llama.cpp: bound by the host")
         drawings = {page.inner_html("#chart")}
         for slider, index in {"experts": 0, "top_k": 1, "tokens": 6, "subgroup_size": 2}.items():

@@ -17,7 +17,7 @@ PASS = "#117733"
 FAIL = "#CC3311"
 STAGES = tuple(column.removesuffix("_us") for column in STAGE_COLUMNS)
 
-_MUTED = ("#999933", "#7744DD", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#882255")
+_MUTED = ("#999933", "#7744DD", "#88CCEE", "#CC6677", "#DDCC77", "#44AA99", "#117733", "#AA4499", "#BB2266")
 _LIGHT = ("#77AADD", "#99DDFF", "#EE8866", "#EEDD88", "#44BB99", "#AAAA00", "#BBCC33", "#FFAABB", "#DDDDDD")
 _DARK = ("#774411", "#994455", "#009988", "#5588CC")
 _SPARE = ("#EE3377", "#33BBEE", "#997700", "#6699CC", "#663333", "#225555")

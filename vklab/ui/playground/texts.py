@@ -201,7 +201,7 @@ def kernels(survey: Survey) -> str:
     """Which kernel the plan picks and why, and how those on show fare. It is the charts' legend too."""
     view = survey.view
     colours = colours_of(view.shown)
-    heading = f"<tr><th>At batch {view.cell.tokens}</th><th>time</th><th>upper quartile</th><th></th></tr>"
+    heading = f"<tr><th>At batch {view.cell.tokens}</th><th>time</th><th>noise</th><th></th></tr>"
     lines = "".join(_kernel_line(survey, name, colours[name]) for name in view.shown)
     kind = "vklab-long" if len(view.shown) > _MOST_ROOMY_ROWS else ""
     return f'<table class="{kind}">{heading}{lines}</table>'
