@@ -3,7 +3,6 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +25,6 @@ def check_writable(path: Path) -> Path:
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise PermissionError(f"cannot write {path}: it or its folder is read-only")
     return path
-
-
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[FilePath | None]) -> None:
-    """Call before any work: each output can be written, and is neither an input nor another output."""
-    taken = [check_path("each input", each).resolve() for each in inputs if each]
-    for output in outputs:
-        if output is None:
-            continue
-        path = check_writable(output)
-        if any(_is_same_file(path, other) for other in taken):
-            raise ValueError(f"{path} is named twice, and would be overwritten")
-        taken.append(path)
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    if first.exists() and second.exists():
-        return first.samefile(second)  # also for hard links, and where names ignore case
-    return first == second
 
 
 def move_aside(path: Path) -> Path | None:

@@ -60,6 +60,10 @@ def files(tmp_path, monkeypatch):
         "bench --engine ggml,shaders=checkout --output checkout/shaders/topk_moe.comp",
         "bench --shader mine.comp --from naive --output part.glsl",
         "profile --preset config.json --perfetto config.json",
+        "compare naive matvec --presets config.json --markdown config.json",
+        "compare build ggml --markdown build/libggml-base.so",
+        "compare ggml ggml --model m-00001-of-00002.gguf --markdown m-00002-of-00002.gguf",
+        "compare ggml ggml --model granite-1b '--llama-bench=-fa 1 -m blobs/12ab' --markdown blobs/12ab",
     ],
 )
 def test_an_output_that_is_an_input_is_refused(line, files, capsys):

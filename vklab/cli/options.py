@@ -9,7 +9,7 @@ from typing import Any
 from vklab.bench.ops import OPS
 from vklab.bench.point import differs, modified
 from vklab.bench.sizes import default_cases
-from vklab.cli.outputs import add_chart, add_output, keep_earlier, path, save_chart  # noqa: F401
+from vklab.cli.outputs import path
 from vklab.gpu.capabilities import Capabilities
 from vklab.kernels.variant import BaseVariant
 from vklab.models import find_spec
@@ -155,7 +155,3 @@ def own_shader(arguments: argparse.Namespace) -> BaseVariant | None:
         return None
     name = re.sub(r"[^\w.+-]", "_", arguments.shader.name)[-_LONGEST_SHADER_NAME:]
     return shader_from(arguments, name, arguments.shader)
-
-
-def check_chart(arguments: argparse.Namespace) -> Any:
-    return arguments.chart

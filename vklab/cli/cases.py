@@ -1,1 +1,0 @@
-from vklab.cli.options import add_work, model_of  # noqa: F401
