@@ -58,7 +58,7 @@ def get(url):
 @pytest.mark.slow
 def test_lab_serves_the_working_copy_behind_a_token(tmp_path):
     with served(tmp_path, "lab", "my lab") as (url, token, printed, _):
-        assert printed.startswith(f"{url}lab/tree/00_playground.ipynb?")
+        assert printed.startswith(f"{url}lab/tree/playground.ipynb?")
         (tmp_path / "my lab" / "mine.txt").write_text("mine")
         listing = get(f"{url}api/contents?token={token}")
         assert "mine.txt" in listing and "04_naive_to_fast.ipynb" in listing
@@ -76,7 +76,7 @@ def test_run_prints_the_playgrounds_address_and_shows_the_whole_checkout(tmp_pat
     stamped = f"{root}\n".encode() + b"".join(Path(each).read_bytes() for each in described)
     (root / ".env/vklab-stamp").write_bytes(subprocess.check_output("cksum", input=stamped))
     with served(tmp_path, program=[shutil.copy(NOTEBOOKS.parent / "run", root)]) as (url, token, printed, _):
-        assert printed.startswith(f"{url}lab/tree/notebooks/00_playground.ipynb?")
+        assert printed.startswith(f"{url}lab/tree/notebooks/playground.ipynb?")
         assert "naive.comp" in get(f"{url}api/contents/shaders/matvec?token={token}")
 
 

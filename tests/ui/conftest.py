@@ -1,7 +1,7 @@
 """The fixture `lab` drives a real JupyterLab in Chromium, with no network beyond its own server.
 
 def test_lesson(lab):
-    page = lab.run("00_playground.ipynb")
+    page = lab.run("playground.ipynb")
     lab.wait_until_idle(page)
     page.screenshot(path="lesson.png")
 """

@@ -31,7 +31,7 @@ if _view == playground._controls.view() and not _survey.jobs:
 
 
 class Page:
-    def __init__(self, lab, notebook="00_playground.ipynb", width=1280, height=720, first_script=""):
+    def __init__(self, lab, notebook="playground.ipynb", width=1280, height=720, first_script=""):
         self.lab, self.page = lab, lab.run(notebook, width, height, first_script)
 
     def __getitem__(self, name):
@@ -263,7 +263,7 @@ def test_the_points_download_and_the_notebooks_advice_keeps_them(ui):
         ui.press("Download CSV")
     table = vklab.load_results(download.value.path())
     assert set(table["device"].str[:11]) == {"recorded on"} and set(table["engine"]) == {"vklab", "ggml"}
-    assert "read `playground.results` in a new cell" in (ui.lab.folder / "00_playground.ipynb").read_text("utf-8")
+    assert "read `playground.results` in a new cell" in (ui.lab.folder / "playground.ipynb").read_text("utf-8")
     assert ui.lab.execute(ui.page, "print(len(playground.results))") == str(len(table))
     expect(ui["status"]).to_contain_text(f"Done: {len(table)} points")
 
@@ -301,7 +301,7 @@ def test_another_format_keeps_the_layer_and_another_size_is_not_compared(ui):
 def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulkan(lab):
     time_is_up = "AbortSignal.timeout = ((timeout) => (ms) => timeout(ms === 2000 ? 0 : ms))(AbortSignal.timeout)"
     no_driver = "import os; os.environ['VK_DRIVER_FILES'] = 'none.json'; "
-    text = (lab.folder / "00_playground.ipynb").read_text("utf-8")
+    text = (lab.folder / "playground.ipynb").read_text("utf-8")
     (lab.folder / "busy.ipynb").write_text(text.replace('"from vklab.ui', f'"{no_driver}from vklab.ui'), "utf-8")
     earlier_problems = lab.problems.copy()
     ui = Page(lab, "busy.ipynb", 1440, 900, time_is_up)
@@ -322,7 +322,7 @@ def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulka
 
 
 def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):
-    text, recorded = (lab.folder / "07_bring_your_own.ipynb").read_text("utf-8"), "'data/h100.csv'"
+    text, recorded = (lab.folder / "09_bring_your_own.ipynb").read_text("utf-8"), "'data/h100.csv'"
     for name, value in {
         "FOLDER": "'new/folder'",
         "BEFORE, AFTER": f"{recorded}, {recorded}",

@@ -101,7 +101,7 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
             alts = page.locator("img").evaluate_all("all => all.map(each => each.alt)")
             assert all(alt.startswith("A chart") and len(alt) > 20 for alt in alts)
             expect(page.locator(".vklab-saved")).to_contain_text("switches")
-        page.goto((folder / "10_exercises.html").as_uri())
+        page.goto((folder / "08_exercises.html").as_uri())
         expect(page.locator(".input_area .cp", has_text="#version").first).to_be_visible()  # Python has it as a comment
         assert (folder / "lessons" / "router.py").read_bytes() == (lab.folder / "lessons" / "router.py").read_bytes()
     assert problems == []

@@ -12,7 +12,7 @@ from vklab.cli import working_copy
 from vklab.cli.outputs import path
 from vklab.paths import NOTEBOOKS
 
-PLAYGROUND = "00_playground.ipynb"
+PLAYGROUND = "playground.ipynb"
 
 
 def add_parser(subparsers: Any) -> None:

@@ -14,7 +14,7 @@ from vklab.files import move_aside, replace_file
 from vklab.paths import NOTEBOOKS
 from vklab.ui.playground import recording, static
 
-PLAYGROUND = "00_playground"
+PLAYGROUND = "playground"
 MARK = '<meta name="generator" content="vklab site">'
 _SAVED_COPY = (
     '<p class="vklab-saved">This page is a saved run of a notebook. The switches, sliders and cells that its text asks '
@@ -38,7 +38,7 @@ def _notebook(path: Path) -> tuple[str, str]:
         for output in cell.get("outputs", []):
             _describe_picture(output, heading)
     body, _ = HTMLExporter(template_name="basic").from_notebook_node(notebook)
-    return title, _SAVED_COPY + re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", body)
+    return title, _SAVED_COPY + re.sub(r'(href="\w+)\.ipynb', r"\1.html", body)
 
 
 def _describe_picture(output: nbformat.NotebookNode, heading: str) -> None:
@@ -53,7 +53,8 @@ def _describe_picture(output: nbformat.NotebookNode, heading: str) -> None:
 
 def pages() -> dict[str, str]:
     """By file name. The playground is also the front page."""
-    notebooks = {f"{path.stem}.html": _notebook(path) for path in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))}
+    paths = [NOTEBOOKS / f"{PLAYGROUND}.ipynb", *sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))]
+    notebooks = {f"{path.stem}.html": _notebook(path) for path in paths}
     links = "".join(f'<a href="{escape(name)}">{escape(title)}</a>' for name, (title, _) in notebooks.items())
     template = Template(Path(__file__).with_name("site.html").read_text(encoding="utf-8"))
     shared = {"mark": MARK, "links": links, "code_style": HtmlFormatter().get_style_defs(".highlight")}
