@@ -1,5 +1,5 @@
 #version 460
-// output[token] = residual[token] + Σ over slots of share · expert_output[pair]. An invocation takes four columns.
+// output[token] = residual[token] + Σ over slots of share · expert_output[slot]. An invocation takes four columns.
 // The slots are added in order, so the same input always gives the same bits.
 #include "include/common.glsl"
 #include "include/halves.glsl"
@@ -39,10 +39,10 @@ void main() {
         Quad quads[IN_FLIGHT];
         float factors[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
-            uint pair = token * top_k + min(first + i, top_k - 1);
-            quads[i] = load(pair * QUADS + quad);
-            factors[i] = WEIGHT_ON_INPUT ? 1 : shares[pair];
-            if (EXPERT_SCALE) factors[i] *= expert_scale[EMPTY_SLOTS ? max(ids[pair], 0) : ids[pair]];
+            uint slot = token * top_k + min(first + i, top_k - 1);
+            quads[i] = load(slot * QUADS + quad);
+            factors[i] = WEIGHT_ON_INPUT ? 1 : shares[slot];
+            if (EXPERT_SCALE) factors[i] *= expert_scale[EMPTY_SLOTS ? max(ids[slot], 0) : ids[slot]];
         }
         pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {

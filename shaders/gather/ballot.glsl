@@ -7,9 +7,9 @@ shared uint team_counts[TEAMS];
 // The tile takes the matches after the first `skipped`. For an earlier one, place - skipped wraps to a large number.
 uint gather_by_ballot(uint expert, uint skipped) {
     uint found = 0;
-    for (uint first = 0; first < pairs && found < skipped + TILE_TOKENS; first += WORKGROUP) {
-        uint pair = first + thread;
-        bool matches = pair < pairs && ids[pair] == expert;
+    for (uint first = 0; first < slots && found < skipped + TILE_TOKENS; first += WORKGROUP) {
+        uint slot = first + thread;
+        bool matches = slot < slots && ids[slot] == expert;
         uvec4 ballot = team_ballot(matches);
         if (lane == 0) team_counts[team] = votes_below(ballot, LANES);
         barrier();
@@ -19,7 +19,7 @@ uint gather_by_ballot(uint expert, uint skipped) {
             all_teams += team_counts[other];
         }
         uint place = found + earlier_teams + votes_below(ballot, lane);
-        if (matches && place - skipped < TILE_TOKENS) tile_pairs[place - skipped] = pair;
+        if (matches && place - skipped < TILE_TOKENS) tile_slots[place - skipped] = slot;
         found += all_teams;
         barrier();
     }

@@ -1,5 +1,5 @@
 #version 460
-// counts[expert] = how many pairs chose it. One workgroup an expert.
+// counts[expert] = how many slots chose it. One workgroup an expert.
 #include "include/common.glsl"
 
 layout(push_constant) uniform Arguments { uint first_workgroup, tokens, top_k; };
@@ -12,7 +12,7 @@ void main() {
     uint own = gl_LocalInvocationID.x, count = 0;
     if (own == 0) total = 0;
     barrier();
-    for (uint pair = own; pair < tokens * top_k; pair += WORKGROUP) count += uint(ids[pair] == workgroup_index);
+    for (uint slot = own; slot < tokens * top_k; slot += WORKGROUP) count += uint(ids[slot] == workgroup_index);
     count = subgroupAdd(count);
     if (subgroupElect()) atomicAdd(total, count);
     barrier();

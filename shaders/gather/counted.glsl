@@ -1,4 +1,4 @@
-// Counted gather: count.comp has counted each expert's pairs, so a workgroup with none leaves without a scan.
+// Counted gather: count.comp has counted each expert's slots, so a workgroup with none leaves without a scan.
 #define COUNTED
 #include "gather/ballot.glsl"
 

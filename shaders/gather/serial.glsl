@@ -3,9 +3,9 @@ uint gather(uint tile, out uint expert) {
     expert = tile / tiles_per_expert;
     uint skipped = tile % tiles_per_expert * TILE_TOKENS;  // the matches that belong to earlier tiles
     uint found = 0;
-    for (uint pair = 0; pair < pairs && found < skipped + TILE_TOKENS; pair++) {
-        if (ids[pair] != expert) continue;
-        if (found == skipped + thread) tile_pairs[thread] = pair;
+    for (uint slot = 0; slot < slots && found < skipped + TILE_TOKENS; slot++) {
+        if (ids[slot] != expert) continue;
+        if (found == skipped + thread) tile_slots[thread] = slot;
         found++;
     }
     return max(found, skipped) - skipped;

@@ -1,46 +1,46 @@
 #version 460
-// A counting sort of the pairs by expert, cut into tiles of TILE_TOKENS: count, add up the tiles, place.
+// A counting sort of the slots by expert, cut into tiles of TILE_TOKENS: count, add up the tiles, place.
 //
 // Every workgroup counts the whole table, so none waits for another, and then places its own part. The order within
-// an expert's list varies from run to run. No result does: a pair's output does not depend on its place in a tile.
+// an expert's list varies from run to run. No result does: a slot's output does not depend on its place in a tile.
 //
-// With ROUTED_PAIRS, the batch has at most that many pairs. Then a single workgroup first does the top-k as well.
+// With ROUTED_SLOTS, the batch has at most that many slots. Then a single workgroup first does the top-k as well.
 #include "include/common.glsl"
 
 layout(constant_id = 40) const uint TILE_TOKENS = 32;
 layout(constant_id = 41) const bool CLEAR_PEAKS = false;
-layout(push_constant) uniform Arguments { uint first_workgroup, tokens, experts, top_k, tile_limit, slice_pairs; };
+layout(push_constant) uniform Arguments { uint first_workgroup, tokens, experts, top_k, tile_limit, slots_per_sorter; };
 layout(binding = 1) restrict writeonly buffer Tiles { uvec2 tiles[]; };
-layout(binding = 2) restrict writeonly buffer SortedPairs { uint sorted_pairs[]; };
+layout(binding = 2) restrict writeonly buffer SortedSlots { uint sorted_slots[]; };
 layout(binding = 3) restrict writeonly buffer OutputPeaks { uint peaks[]; };  // see include/halves.glsl
 
-#if ROUTED_PAIRS
+#if ROUTED_SLOTS
 #include "include/lanes.glsl"
 #include "include/idle_teams.glsl"
 #include "include/top_k.glsl"
 layout(binding = 0) restrict writeonly buffer Ids { uint routed_ids[]; };
 layout(binding = 4) restrict writeonly buffer Shares { float shares[]; };
-shared int ids[ROUTED_PAIRS];
+shared int ids[ROUTED_SLOTS];
 
 void emit_choice(uint rank, uint expert, float weight) {
     if (team >= tokens) return;
-    uint pair = team * top_k + rank;
-    ids[pair] = int(expert);
-    routed_ids[pair] = expert;
-    shares[pair] = weight;
+    uint slot = team * top_k + rank;
+    ids[slot] = int(expert);
+    routed_ids[slot] = expert;
+    shares[slot] = weight;
 }
 #else
 layout(constant_id = 10) const uint PADDED_EXPERTS = 64;
 layout(binding = 0) restrict readonly buffer Ids { int ids[]; };
 #endif
 
-const uint IN_FLIGHT = ROUTED_PAIRS > 0 ? 1 : 4;
+const uint IN_FLIGHT = ROUTED_SLOTS > 0 ? 1 : 4;
 const uint OWN_EXPERTS = CEIL_DIV(PADDED_EXPERTS, WORKGROUP);
-shared uint cursors[PADDED_EXPERTS];  // first an expert's pairs in earlier parts, then its next free place
-shared uint later[PADDED_EXPERTS];    // its pairs in this part and the later ones
+shared uint cursors[PADDED_EXPERTS];  // first an expert's slots in earlier parts, then its next free place
+shared uint later[PADDED_EXPERTS];    // its slots in this part and the later ones
 shared uint subgroup_tiles[WORKGROUP / 4];
 
-// Count each expert's pairs before `own_start`, and from there on.
+// Count each expert's slots before `own_start`, and from there on.
 void count(uint own_start) {
     [[dont_unroll]] for (uint expert = thread; expert < PADDED_EXPERTS; expert += WORKGROUP)
         cursors[expert] = later[expert] = 0;
@@ -85,14 +85,14 @@ void lay_out_tiles() {
 }
 
 void main() {
-#if ROUTED_PAIRS
+#if ROUTED_SLOTS
     if (takes_part(team < tokens)) route(min(team, tokens - 1), top_k);
 #endif
-    uint start = workgroup_index * slice_pairs, end = min(start + slice_pairs, tokens * top_k);
+    uint start = workgroup_index * slots_per_sorter, end = min(start + slots_per_sorter, tokens * top_k);
     count(start);
     lay_out_tiles();
-    [[dont_unroll]] for (uint pair = start + thread; pair < end; pair += WORKGROUP) {
-        if (ids[pair] >= 0) sorted_pairs[atomicAdd(cursors[ids[pair]], 1)] = pair;
-        if (CLEAR_PEAKS) peaks[pair] = 0;
+    [[dont_unroll]] for (uint slot = start + thread; slot < end; slot += WORKGROUP) {
+        if (ids[slot] >= 0) sorted_slots[atomicAdd(cursors[ids[slot]], 1)] = slot;
+        if (CLEAR_PEAKS) peaks[slot] = 0;
     }
 }

@@ -3,6 +3,6 @@
 
 uint gather(uint tile, out uint expert) {
     expert = tiles[tile].x;
-    if (thread < tiles[tile].y) tile_pairs[thread] = sorted_pairs[tile * TILE_TOKENS + thread];
+    if (thread < tiles[tile].y) tile_slots[thread] = sorted_slots[tile * TILE_TOKENS + thread];
     return tiles[tile].y;
 }

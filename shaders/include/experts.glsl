@@ -1,8 +1,8 @@
-// What every mul_mat_id kernel is given:  output[pair] = matrices[ids[pair]] · input[pair / pairs_per_input] + bias.
+// What every mul_mat_id kernel is given:  output[slot] = matrices[ids[slot]] · input[slot / slots_per_input] + bias.
 //
-// A *pair* is a token and one of its slots: pair = token · top_k + slot. With MATRICES = 2 the kernel multiplies by
-// gate and up together and writes their GLU. Rows and columns are padded with zeros to multiples of 64, so no kernel
-// has a ragged edge. A pair whose id is −1 is skipped, and its output is not written.
+// Each token has top_k *slots*, one for each choice: slot = token · top_k + rank. With MATRICES = 2 the kernel
+// multiplies by gate and up together and writes their GLU. Rows and columns are padded with zeros to multiples of 64,
+// so no kernel has a ragged edge. A slot whose id is −1 is skipped, and its output is not written.
 #include "include/weights.glsl"
 #include "include/glu.glsl"
 
@@ -14,9 +14,9 @@ const uint STRIPS = ROWS / 16;
 
 layout(push_constant) uniform Arguments {
     Matrices first_matrices, second_matrices;
-    uint first_workgroup, tokens, experts, top_k, pairs_per_input, tiles_per_expert;
+    uint first_workgroup, tokens, experts, top_k, slots_per_input, tiles_per_expert;
 };
-#define pairs (tokens * top_k)
+#define slots (tokens * top_k)
 
 // A kernel that does the top-k itself also writes the ids and routing weights, and defines this as empty.
 #ifndef CHOICES_ACCESS
@@ -42,7 +42,7 @@ vec4 load_bias_quad(uint matrix, uint expert, uint quad) {
 }
 
 // Llama 4 weights an expert's input, where other models weight its output.
-float input_share(uint pair) { return WEIGHT_ON_INPUT ? shares[pair] : 1; }
+float input_share(uint slot) { return WEIGHT_ON_INPUT ? shares[slot] : 1; }
 
 float activate(vec2 sums) {
     if (ACTIVATION == RELU2) return glu(sums.x, sums.x);

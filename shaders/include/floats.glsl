@@ -8,6 +8,6 @@ mat4 load_inputs(uint input_row, uint step, uint quarter) {
     return mat4(inputs[first], inputs[first + 1], inputs[first + 2], inputs[first + 3]);
 }
 
-void store_output(uint pair, uint expert, uint row, vec2 sums) {
-    outputs[pair * ROWS + row] = activate(sums * input_share(pair) + load_biases(expert, row));
+void store_output(uint slot, uint expert, uint row, vec2 sums) {
+    outputs[slot * ROWS + row] = activate(sums * input_share(slot) + load_biases(expert, row));
 }

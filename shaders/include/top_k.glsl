@@ -12,11 +12,11 @@ void emit_choice(uint rank, uint expert, float weight);
 // Run the rounds from `first` on, at most one for each lane. Lane n keeps the n-th winner.
 uint take_winners(uint first, uint rounds) {
     uint own = 0;
-    [[dont_unroll]] for (uint slot = first; slot < min(rounds, first + LANES); slot++) {
+    [[dont_unroll]] for (uint rank = first; rank < min(rounds, first + LANES); rank++) {
         uint winner = best_expert(0, experts, ~0u).y;
         [[unroll]] for (uint place = 0; place < PLACES; place++)
             keys[place] = expert_at(place) == winner ? PADDING_KEY : keys[place];
-        own = slot - first == lane ? winner : own;
+        own = rank - first == lane ? winner : own;
     }
     return own;
 }

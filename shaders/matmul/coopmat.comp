@@ -83,7 +83,7 @@ void main() {
         gains[i] = load_gain(matrices_of(slice / GROUP_STRIPS), strip_of(slice % GROUP_STRIPS));
     }
     [[unroll]] for (uint i = 0; i < OWN_BLOCKS; i++) {
-        input_rows[i] = pair_of(min(own(i) / 4, count - 1)) / pairs_per_input;
+        input_rows[i] = slot_of(min(own(i) / 4, count - 1)) / slots_per_input;
         peaks[i] = input_peaks[input_rows[i]];
     }
     [[unroll]] for (uint r = 0; r < ROW_TILES; r++)

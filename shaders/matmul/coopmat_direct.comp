@@ -104,7 +104,7 @@ void multiply(uint width) {
     [[unroll]] for (uint ring = 0; ring + 1 < DEPTH; ring++) load_cells(ring, ring);
     pin_loads();
     FOR_OWN_BLOCKS(i) {
-        uint input_row = pair_of(min(block_row(i) % width, count - 1)) / pairs_per_input;
+        uint input_row = slot_of(min(block_row(i) % width, count - 1)) / slots_per_input;
         first_blocks[i] = input_row * STEPS * 4 + thread % 4;
         peaks[i] = INPUT_IN_BLOCKS ? input_peaks[input_row] : 1;
     }

@@ -120,10 +120,10 @@ void multiply(uint quarter) {
 void write_results(uint first_token) {
     const uint OWN_ROWS = 16 * GROUP_STRIPS;
     for (uint i = thread; i < min(count - first_token, N) * OWN_ROWS; i += WORKGROUP) {
-        uint pair = pair_of(first_token + i / OWN_ROWS), row = 16 * first_strip + i % OWN_ROWS;
+        uint slot = slot_of(first_token + i / OWN_ROWS), row = 16 * first_strip + i % OWN_ROWS;
         uint word = i / OWN_ROWS * RESULT_WORDS + i % OWN_ROWS;
         vec2 totals = uintBitsToFloat(uvec2(words[word], words[word + (MATRICES - 1) * OWN_ROWS]));
-        if (row < ROWS) outputs[pair * ROWS + row] = activate(totals * input_share(pair) + load_biases(expert, row));
+        if (row < ROWS) outputs[slot * ROWS + row] = activate(totals * input_share(slot) + load_biases(expert, row));
     }
 }
 
@@ -131,7 +131,7 @@ void main() {
     find_tile();
     if (count == 0) return;
     [[unroll]] for (uint i = 0; i < OWN_BLOCKS; i++)
-        first_blocks[i] = pair_of(min(own(i) / 2, count - 1)) / pairs_per_input * STEPS * 2 + own(i) % 2;
+        first_blocks[i] = slot_of(min(own(i) / 2, count - 1)) / slots_per_input * STEPS * 2 + own(i) % 2;
     [[unroll]] for (uint r = 0; r < ROW_TILES; r++)
         [[unroll]] for (uint t = 0; t < TOKEN_TILES; t++) sums[r][t] = Floats(0);
     if (!LATE_LOADS) load(0);

@@ -34,7 +34,7 @@ shared vec4 partials[K_SPLIT][2][TILE_TOKENS][5];  // by slice and token; 5 for 
 Cell cells[IN_FLIGHT][2];
 Sums sums[2][COLUMNS];
 float gains[2], peaks[COLUMNS];
-uint own_pairs[COLUMNS], input_rows[COLUMNS];
+uint own_slots[COLUMNS], input_rows[COLUMNS];
 
 void load_cells(uint first_step) {
     [[unroll]] for (uint s = 0; s < 2; s++)
@@ -65,11 +65,11 @@ void write_strip(uint strip, uint c) {
     [[unroll]] for (uint m = 0; m < MATRICES; m++) {
         [[unroll]] for (uint part = 0; part < K_SPLIT; part++)
             totals[m] += partials[part][strip + m][own_token(c)][quarter];
-        totals[m] = unscale(totals[m], inverse_unit(gains[strip + m]), peaks[c] * input_share(own_pairs[c]));
+        totals[m] = unscale(totals[m], inverse_unit(gains[strip + m]), peaks[c] * input_share(own_slots[c]));
     }
     vec4 results = finish_quad(totals, (first_strip + strip) * 4 + quarter);
     uint largest = largest_of(results);
-    uint block = own_pairs[c] * STRIPS + first_strip + strip;
+    uint block = own_slots[c] * STRIPS + first_strip + strip;
     uint quad = 4 * block + quarter;
     largest = max(largest, subgroupShuffleXor(largest, 1));
     float unit = unit_for(max(largest, subgroupShuffleXor(largest, 2)));
@@ -81,13 +81,13 @@ void write_strip(uint strip, uint c) {
     }
     outputs[quad] = pack_quad(results * inverse_unit(unit));
     if (quarter == 0) output_units[block] = unit;
-    if (quarter == 0 && OUTPUT_PEAKS) atomicMax(output_peaks[own_pairs[c]], floatBitsToUint(unit));
+    if (quarter == 0 && OUTPUT_PEAKS) atomicMax(output_peaks[own_slots[c]], floatBitsToUint(unit));
 }
 
 void main() {
-    // Load the tile and its pairs together, so that the first product waits for only two loads in a row.
-    uint first_pair = pair_of(0);
-    [[unroll]] for (uint c = 0; c < COLUMNS; c++) own_pairs[c] = pair_of(own_token(c));
+    // Load the tile and its slots together, so that the first product waits for only two loads in a row.
+    uint first_slot = slot_of(0);
+    [[unroll]] for (uint c = 0; c < COLUMNS; c++) own_slots[c] = slot_of(own_token(c));
     find_tile();
     pin_loads();
     if (count == 0) return;
@@ -96,8 +96,8 @@ void main() {
     [[unroll]] for (uint s = 0; s < 2; s++) gains[s] = load_gain(own_matrices(s), own_strip(s));
     pin_loads();
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) {
-        own_pairs[c] = mix(first_pair, own_pairs[c], own_token(c) < count);  // an empty place repeats the first
-        input_rows[c] = INPUT_IN_BLOCKS ? own_pairs[c] : own_pairs[c] / pairs_per_input;
+        own_slots[c] = mix(first_slot, own_slots[c], own_token(c) < count);  // an empty place repeats the first
+        input_rows[c] = INPUT_IN_BLOCKS ? own_slots[c] : own_slots[c] / slots_per_input;
         peaks[c] = input_peaks[input_rows[c]];
         sums[0][c] = sums[1][c] = Sums(0);
     }

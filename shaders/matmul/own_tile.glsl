@@ -12,12 +12,12 @@ uint expert, count;  // the tile's expert, and how many of its places are filled
 
 void find_tile() {
     expert = DENSE ? 0 : tiles[own_tile].x;
-    count = DENSE ? min(pairs - own_tile * TILE_TOKENS, TILE_TOKENS) : tiles[own_tile].y;
+    count = DENSE ? min(slots - own_tile * TILE_TOKENS, TILE_TOKENS) : tiles[own_tile].y;
 }
 
-// The pair in a place of the tile. Places from `count` on may be read, but hold no pair.
-uint pair_of(uint token) {
-    return DENSE ? own_tile * TILE_TOKENS + token : sorted_pairs[own_tile * TILE_TOKENS + token];
+// The slot in a place of the tile. Places from `count` on may be read, but hold no slot.
+uint slot_of(uint token) {
+    return DENSE ? own_tile * TILE_TOKENS + token : sorted_slots[own_tile * TILE_TOKENS + token];
 }
 
 // A strip past the matrix's end repeats the last one, and is not written.

@@ -2,7 +2,7 @@
 #define OutputVector uvec4
 #include "matmul/half_outputs.glsl"
 
-shared uint tile_pairs[TILE_TOKENS], tile_peaks[TILE_TOKENS];
+shared uint tile_slots[TILE_TOKENS], tile_peaks[TILE_TOKENS];
 shared float tile_factors[TILE_TOKENS], slice_factors[SLICES];
 
 // Load what the results will need. Call it after the first loads of operands, so that it does not delay them.
@@ -10,10 +10,10 @@ void prepare_results() {
     [[unroll]] for (uint first = 0; first < TILE_TOKENS; first += WORKGROUP) {
         uint token = first + thread;
         if (token >= count) continue;
-        uint pair = pair_of(token);
-        tile_pairs[token] = pair;
+        uint slot = slot_of(token);
+        tile_slots[token] = slot;
         tile_peaks[token] = 0;
-        tile_factors[token] = input_peaks[pair / pairs_per_input] * input_share(pair);
+        tile_factors[token] = input_peaks[slot / slots_per_input] * input_share(slot);
     }
     if (thread < SLICES)
         slice_factors[thread] =
@@ -48,7 +48,7 @@ void write_round(uint first_token) {
         uint token = first_token + i / GROUP_STRIPS, strip = i % GROUP_STRIPS;
         if (first_strip + strip >= STRIPS) continue;
         mat4 results = finish_block(token, strip);
-        uint block = tile_pairs[token] * STRIPS + first_strip + strip;
+        uint block = tile_slots[token] * STRIPS + first_strip + strip;
         if (!HALF_OUTPUT) {
             [[unroll]] for (uint quad = 0; quad < 4; quad++) outputs[4 * block + quad] = floatBitsToUint(results[quad]);
             continue;
@@ -66,5 +66,5 @@ void write_round(uint first_token) {
     // After the last round, each token raises its row's peak in memory once.
     if (OUTPUT_PEAKS && first_token + ROUND_TOKENS >= count)
         for (uint token = thread; token < count; token += WORKGROUP)
-            atomicMax(output_peaks[tile_pairs[token]], tile_peaks[token]);
+            atomicMax(output_peaks[tile_slots[token]], tile_peaks[token]);
 }

@@ -1,5 +1,5 @@
 #version 460
-// Tiled mul_mat_id in f32. A workgroup gathers up to TILE_TOKENS pairs of one expert, in the way that is plugged in as
+// Tiled mul_mat_id in f32. A workgroup gathers up to TILE_TOKENS slots of one expert, in the way that is plugged in as
 // gather.glsl, and copies their inputs into shared memory, a step at a time. An invocation holds four rows: it
 // dequantizes each weight once, in registers, for all the tokens, and each input that it reads serves all four.
 // The next step's weights and inputs are on their way meanwhile.
@@ -22,10 +22,10 @@ const uint OWN_QUARTERS = 4 / K_SPLIT, STEP_QUADS = 16 * TILE_TOKENS, OWN_QUADS 
 // Of an invocation's two cells, the second is in the second matrix, or else in the next strip.
 #define strip_of(c) (workgroup_index % ROW_BLOCKS * GROUP_STRIPS + (row_pair / 8 * 2 + (c)) / MATRICES)
 
-shared uint tile_pairs[TILE_TOKENS];
+shared uint tile_slots[TILE_TOKENS];
 shared vec4 activations[2][STEP_QUADS];  // by token, quad and quarter; the two take turns
 
-// uint gather(tile, out expert) fills tile_pairs and returns how many there are.
+// uint gather(tile, out expert) fills tile_slots and returns how many there are.
 #include "gather.glsl"
 
 uint expert, count;
@@ -72,7 +72,7 @@ void write_results() {
         uint token = i * K_SPLIT + k_part;
         [[unroll]] for (uint r = 0; r < 4 / MATRICES; r++)
             if (token < count && strip_of(r / 2) < STRIPS)
-                store_output(tile_pairs[token], expert, strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8,
+                store_output(tile_slots[token], expert, strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8,
                              vec2(totals[i][r], totals[i][r | 2]));  // with two matrices, zw belongs to up
     }
 }
@@ -87,8 +87,8 @@ void main() {
     if (!LATE_LOADS) load_cells(next_cells, 0, first_quarter);
     barrier();
     [[unroll]] for (uint i = 0; i < OWN_QUADS; i++) {
-        uint pair = tile_pairs[min((thread + i * WORKGROUP) / 16, count - 1)];
-        sources[i] = pair / pairs_per_input * STEPS * 16 + thread % 4 * 4 + thread % 16 / 4;
+        uint slot = tile_slots[min((thread + i * WORKGROUP) / 16, count - 1)];
+        sources[i] = slot / slots_per_input * STEPS * 16 + thread % 4 * 4 + thread % 16 / 4;
         next_quads[i] = inputs[sources[i]];
     }
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = earlier_sums[t] = vec4(0);

@@ -73,7 +73,7 @@ void store_sums(uint token) {
 void main() {
     find_tile();
     if (count == 0) return;
-    uint input_row = pair_of(min(thread / 4, count - 1)) / pairs_per_input;
+    uint input_row = slot_of(min(thread / 4, count - 1)) / slots_per_input;
     float input_factor = INPUT_FACTOR * (INPUT_IN_BLOCKS ? inverse_unit(input_peaks[input_row]) : 1);
     vec2 gains = vec2(load_gain(own_matrices(0), own_strip(0)), load_gain(own_matrices(1), own_strip(1)));
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);

@@ -27,7 +27,7 @@ layout(binding = 5) restrict writeonly buffer Output { float outputs[]; };
 // Of an invocation's two pairs of rows, the second is in the second matrix, or else in the next strip.
 #define strip_of(c) (workgroup_index % ROW_BLOCKS * GROUP_STRIPS + (row_pair / 8 * 2 + (c)) / MATRICES)
 
-shared uint tile_pairs[TILE_TOKENS];
+shared uint tile_slots[TILE_TOKENS];
 shared uvec4 activations[2][STEP_VECTORS];  // by token and block; the two take turns
 #include "gather/sorted.glsl"
 
@@ -83,9 +83,9 @@ void write_results() {
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t += 2) {
         [[unroll]] for (uint r = 0; r < 4 / MATRICES; r++) {
             if (t + own_block >= count || strip_of(r / 2) >= STRIPS) continue;
-            uint pair = tile_pairs[t + own_block], row = strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8;
-            vec2 totals = vec2(sums[t][r], sums[t][r | 2]) * input_share(pair) + load_biases(expert, row);
-            outputs[pair * ROWS + row] = activate(totals);
+            uint slot = tile_slots[t + own_block], row = strip_of(r / 2) * 16 + row_pair % 8 + r % 2 * 8;
+            vec2 totals = vec2(sums[t][r], sums[t][r | 2]) * input_share(slot) + load_biases(expert, row);
+            outputs[slot * ROWS + row] = activate(totals);
         }
     }
 }
@@ -98,8 +98,8 @@ void main() {
     if (!LATE_LOADS) load_cells(0);
     barrier();
     [[unroll]] for (uint i = 0; i < OWN_VECTORS; i++) {
-        uint vector = thread + i * WORKGROUP, pair = tile_pairs[min(vector / TOKEN_VECTORS, count - 1)];
-        sources[i] = pair / pairs_per_input * STEPS * TOKEN_VECTORS + vector % TOKEN_VECTORS;
+        uint vector = thread + i * WORKGROUP, slot = tile_slots[min(vector / TOKEN_VECTORS, count - 1)];
+        sources[i] = slot / slots_per_input * STEPS * TOKEN_VECTORS + vector % TOKEN_VECTORS;
         next_vectors[i] = input_vectors[sources[i]];
     }
     [[unroll]] for (uint t = 0; t < TILE_TOKENS; t++) sums[t] = vec4(0);

@@ -6,13 +6,13 @@
 #include "include/floats.glsl"
 
 void main() {
-    uint pair = invocation_index / ROWS, row = invocation_index % ROWS;
-    if (pair >= pairs || ids[pair] < 0) return;
-    uint expert = ids[pair];
+    uint slot = invocation_index / ROWS, row = invocation_index % ROWS;
+    if (slot >= slots || ids[slot] < 0) return;
+    uint expert = ids[slot];
     vec2 sums = vec2(0);
     for (uint step = 0; step < STEPS; step++) {
         for (uint quarter = 0; quarter < 4; quarter++) {
-            mat4 x = load_inputs(pair / pairs_per_input, step, quarter);
+            mat4 x = load_inputs(slot / slots_per_input, step, quarter);
             [[unroll]] for (uint m = 0; m < MATRICES; m++) {
                 Cell cell = load_cell(matrices_of(m), expert * STRIPS + row / 16, step, row % 8 * 4 + quarter);
                 vec2 both_rows = cell_dot(cell, quarter, x);
@@ -20,5 +20,5 @@ void main() {
             }
         }
     }
-    store_output(pair, expert, row, sums);
+    store_output(slot, expert, row, sums);
 }

@@ -1,5 +1,5 @@
 #version 460
-// mul_mat_vec_id for the lowest latency: a workgroup for each strip of each pair, with its loads all in flight at once.
+// mul_mat_vec_id for the lowest latency: a workgroup for each strip of each slot, with its loads all in flight at once.
 // With ROUTE, each workgroup first finds its own expert from the logits. Repeating that little work everywhere is
 // cheaper than waiting for a dispatch that does it once.
 #include "include/common.glsl"
@@ -11,7 +11,7 @@
 #include "include/floats.glsl"
 #include "matvec/strip.glsl"
 
-#define own_pair (workgroup_index / PARTS_PER_MATRIX)
+#define own_slot (workgroup_index / PARTS_PER_MATRIX)
 
 #if ROUTE
 #include "include/top_k.glsl"
@@ -20,36 +20,36 @@ shared int routed_expert;
 shared float routed_share;
 
 void emit_choice(uint rank, uint expert, float weight) {
-    if (team != 0 || rank != own_pair % top_k) return;
+    if (team != 0 || rank != own_slot % top_k) return;
     routed_expert = int(expert);
     routed_share = weight;
     if (first_row_pair == 0) {  // one workgroup writes the choice for the kernels that follow
-        ids[own_pair] = int(expert);
-        shares[own_pair] = weight;
+        ids[own_slot] = int(expert);
+        shares[own_slot] = weight;
     }
 }
 #endif
 
 void emit_rows(uint row, vec4 totals) {
-    outputs[own_pair * ROWS + row] = activate(totals.xz);
-    outputs[own_pair * ROWS + row + 8] = activate(totals.yw);
+    outputs[own_slot * ROWS + row] = activate(totals.xz);
+    outputs[own_slot * ROWS + row + 8] = activate(totals.yw);
 }
 
 void main() {
 #if ROUTE
     // Without the weight, the top-k can stop at this workgroup's own expert.
     bool needs_weight = WEIGHT_ON_INPUT || first_row_pair == 0;
-    if (takes_part(gl_SubgroupID == 0)) route(own_pair / top_k, needs_weight ? top_k : own_pair % top_k + 1);
+    if (takes_part(gl_SubgroupID == 0)) route(own_slot / top_k, needs_weight ? top_k : own_slot % top_k + 1);
     barrier();
     int expert = routed_expert;
     float share = WEIGHT_ON_INPUT ? routed_share : 1;
 #else
-    int expert = ids[own_pair];
+    int expert = ids[own_slot];
     if (expert < 0) return;
-    float share = input_share(own_pair);
+    float share = input_share(own_slot);
 #endif
     uint strip = expert * STRIPS + own_strip;
-    uint input_row = own_pair / pairs_per_input;
+    uint input_row = own_slot / slots_per_input;
     uint quarter = thread % 4;
     vec4 sums = vec4(0), biases = vec4(0);
     if (own_first_step == 0 && quarter == 0) {  // one invocation adds each bias

@@ -1,6 +1,6 @@
 #version 460
 // The down projection and the weighted sum in one:
-//   output[token] = residual[token] + Σ over slots of share · (down[expert] · hidden[pair] + bias)
+//   output[token] = residual[token] + Σ over slots of share · (down[expert] · hidden[slot] + bias)
 // A workgroup takes one strip of one token through all of its experts, as if they were one long row.
 #include "include/common.glsl"
 #include "include/lanes.glsl"
@@ -21,13 +21,13 @@ void emit_rows(uint row, vec4 totals) {  // zw is the residual: added last, it i
     outputs[own_token * ROWS + row + 8] = totals.y + totals.w;
 }
 
-float output_share(uint pair) {
-    float share = WEIGHT_ON_INPUT ? 1 : shares[pair];
-    return EXPERT_SCALE ? share * expert_scale[ids[pair]] : share;
+float output_share(uint slot) {
+    float share = WEIGHT_ON_INPUT ? 1 : shares[slot];
+    return EXPERT_SCALE ? share * expert_scale[ids[slot]] : share;
 }
 
 void main() {
-    uint first_pair = own_token * top_k;
+    uint first_slot = own_token * top_k;
     uint long_steps = top_k * STEPS;
     uint quarter = thread % 4;
     vec4 sums = vec4(0);
@@ -39,7 +39,7 @@ void main() {
         vec2 biases[IN_FLIGHT];
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint long_step = min(first + i * STEP_STRIDE, long_steps - 1);
-            uint expert = ids[first_pair + long_step / STEPS];
+            uint expert = ids[first_slot + long_step / STEPS];
             if (EMPTY_SLOTS) expert = max(int(expert), 0);
             cells[i] = load_cell(first_matrices, expert * STRIPS + own_strip, long_step % STEPS, own_position);
             biases[i] = vec2(0);
@@ -49,11 +49,11 @@ void main() {
         pin_loads();
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
             uint long_step = min(first + i * STEP_STRIDE, long_steps - 1);
-            uint pair = first_pair + long_step / STEPS;
-            if (EMPTY_SLOTS && ids[pair] < 0) continue;
+            uint slot = first_slot + long_step / STEPS;
+            if (EMPTY_SLOTS && ids[slot] < 0) continue;
             // Past the end, multiply by zero: behind a branch the compiler would delay the loads.
-            float share = output_share(pair) * float(first + i * STEP_STRIDE < long_steps);
-            sums.xy += share * (cell_dot(cells[i], quarter, load_inputs(pair, long_step % STEPS, quarter)) + biases[i]);
+            float share = output_share(slot) * float(first + i * STEP_STRIDE < long_steps);
+            sums.xy += share * (cell_dot(cells[i], quarter, load_inputs(slot, long_step % STEPS, quarter)) + biases[i]);
         }
     }
     reduce_rows(sums);

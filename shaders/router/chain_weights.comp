@@ -22,13 +22,13 @@ vec2 sum_token(uint token) {
 }
 
 void main() {
-    uint pair = invocation_index, token = pair / top_k;
+    uint slot = invocation_index, token = slot / top_k;
     if (token >= tokens) return;
     if (operation == TAKE) {
-        float logarithm = all_log_scores[token * experts + ids[pair]];
-        shares[pair] = RENORMALIZE ? logarithm : exp(logarithm);
+        float logarithm = all_log_scores[token * experts + ids[slot]];
+        shares[slot] = RENORMALIZE ? logarithm : exp(logarithm);
     }
-    if (operation == SUM && pair % top_k == 0) sums[token] = sum_token(token);
-    if (operation == DIVIDE) shares[pair] = softmax_term(shares[pair], sums[token].x) / sums[token].y;
-    if (operation == SCALE) shares[pair] *= ROUTE_SCALE;
+    if (operation == SUM && slot % top_k == 0) sums[token] = sum_token(token);
+    if (operation == DIVIDE) shares[slot] = softmax_term(shares[slot], sums[token].x) / sums[token].y;
+    if (operation == SCALE) shares[slot] *= ROUTE_SCALE;
 }

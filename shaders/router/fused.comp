@@ -11,10 +11,10 @@ layout(binding = 1) restrict writeonly buffer Shares { float shares[]; };
 
 #define own_token (workgroup_index * TEAMS + team)
 
-void emit_choice(uint slot, uint expert, float weight) {
+void emit_choice(uint rank, uint expert, float weight) {
     if (own_token >= tokens) return;
-    ids[own_token * top_k + slot] = expert;
-    shares[own_token * top_k + slot] = weight;
+    ids[own_token * top_k + rank] = expert;
+    shares[own_token * top_k + rank] = weight;
 }
 
 void main() { route(min(own_token, tokens - 1), top_k); }

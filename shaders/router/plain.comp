@@ -1,7 +1,7 @@
 #version 460
 // topk_moe as one would first write it. It needs no other file.
 //
-// An invocation routes one token. For each slot it scans all experts for the best one that ranks after the last
+// An invocation routes one token. For each rank it scans all experts for the best one that ranks after the last
 // winner, and then it weighs the winners. The grid is tokens / 64, rounded up.
 
 layout(local_size_x = 64) in;
@@ -71,16 +71,16 @@ void main() {
     if (GATING == SOFTMAX) normalize_over(false);
 
     uint last = 0;
-    for (uint slot = 0; slot < top_k; slot++) {
+    for (uint rank = 0; rank < top_k; rank++) {
         uint best = experts;  // none yet
         for (uint expert = 0; expert < experts; expert++) {
-            bool is_free = slot == 0 || ranks_before(last, expert);
+            bool is_free = rank == 0 || ranks_before(last, expert);
             if (is_free && (best == experts || ranks_before(expert, best))) best = expert;
         }
-        ids[token * top_k + slot] = last = best;
+        ids[token * top_k + rank] = last = best;
     }
 
     if (RENORMALIZE) normalize_over(true);
-    for (uint slot = 0; slot < top_k; slot++)
-        shares[token * top_k + slot] = ROUTE_SCALE * weight(ids[token * top_k + slot]);
+    for (uint rank = 0; rank < top_k; rank++)
+        shares[token * top_k + rank] = ROUTE_SCALE * weight(ids[token * top_k + rank]);
 }

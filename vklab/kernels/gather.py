@@ -109,7 +109,7 @@ def _sort_steps(
     tiles = tile_count(product, tile_tokens)
     buffers = {
         "Tiles": scratch.words(f"tiles of {tile_tokens}", 2 * tiles),
-        "SortedPairs": scratch.words(f"slots in tiles of {tile_tokens}", tiles * tile_tokens),
+        "SortedSlots": scratch.words(f"slots in tiles of {tile_tokens}", tiles * tile_tokens),
     }
     if product.capabilities.on_cpu:
         sorters = 1
@@ -126,7 +126,7 @@ def _sort_steps(
         "experts": product.experts,
         "top_k": product.top_k,
         "tile_limit": tiles,
-        "slice_pairs": ceil_div(product.slots, sorters),
+        "slots_per_sorter": ceil_div(product.slots, sorters),
         "Ids": ids,
         "OutputPeaks": peaks,
         **buffers,
@@ -135,5 +135,5 @@ def _sort_steps(
         values |= routing.top_k_glsl()
         values |= lanes.constants(max(workgroup, next_power_of_two(product.tokens) * lanes.size))
     routed_slots = _ROUTED_SLOTS if routing else 0
-    defines = (lanes.define, ("ROUTED_PAIRS", routed_slots), *reconvergence(product.capabilities).items())
+    defines = (lanes.define, ("ROUTED_SLOTS", routed_slots), *reconvergence(product.capabilities).items())
     return [Dispatch("gather", Shader("gather/sort.comp", defines), sorters, values, lanes.hardware)], buffers

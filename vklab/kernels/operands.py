@@ -88,7 +88,7 @@ def half_step(kernel: Kernel, job: ProductJob) -> Dispatch:
         "OutputPeaks": job.output.peaks,
     }
     if not job.gathered:
-        extra |= {"Tiles": None, "SortedPairs": None}
+        extra |= {"Tiles": None, "SortedSlots": None}
     return product_step(kernel.product, kernel.launch, job, extra)
 
 

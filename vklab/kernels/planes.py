@@ -59,7 +59,7 @@ def product_step(product: Product, launch: Launch, job: ProductJob, extra: Mappi
         "tokens": product.tokens,
         "experts": product.experts,
         "top_k": product.top_k,
-        "pairs_per_input": product.slots_per_input,
+        "slots_per_input": product.slots_per_input,
         "tiles_per_expert": product.tiles_per_expert(launch.constants.get("TILE_TOKENS", 1)),
         "first_matrices": job.matrices[0],
         "second_matrices": job.matrices[-1],
