@@ -124,11 +124,13 @@ def test_a_renamed_notebook_keeps_its_edits_and_leaves_no_twin(tmp_path, monkeyp
         return {path.name: outcome for path, outcome in update(folder)}
 
     old_names = ("00_playground", "08_workbench", "10_exercises")
-    install("one", *old_names)
-    write(folder / "10_exercises.ipynb", "my answers")
-    write(folder / "08_workbench.ipynb", "my shader")
-    write(folder / "10_workbench.ipynb", "in the way")
-    install("two", *old_names)
+    with monkeypatch.context() as earlier_releases:
+        earlier_releases.setattr(working_copy, "_RENAMED", {})
+        install("one", *old_names)
+        write(folder / "10_exercises.ipynb", "my answers")
+        write(folder / "08_workbench.ipynb", "my shader")
+        write(folder / "10_workbench.ipynb", "in the way")
+        install("two", *old_names)
     outcomes = install("three", "playground", "10_workbench", "08_exercises")
     assert "08_exercises.ipynb" in outcomes["10_exercises.ipynb"]
     assert texts(folder) == {
