@@ -157,6 +157,25 @@ def test_the_estimate_counts_only_layers_that_run_on_the_device(scripted, layers
     assert ("on the CPU" in row.note) == (layers < 3)
 
 
+@pytest.mark.parametrize(
+    ("name", "values"), [("n_cpu_moe", (0, 1)), ("n_threads", (2, 4)), ("tensor_buft_overrides", ("none", "exps=CPU"))]
+)
+def test_the_estimate_names_the_setting_that_tells_its_rows_apart(
+    scripted, layers_of_5_ms, tmp_path, monkeypatch, capsys, name, values
+):
+    model = write_model(tmp_path / "m.gguf", "llama", 4)
+    engine = scripted("1", [{name: value, "test_time": f"at {value}"} for value in values], "vulkan")
+    settings = [f"{name}={value}" for value in values]
+    assert list(estimate(model, 2, engine=engine)["setting"]) == settings
+    assert list(estimate(model, 2, engine=scripted("1"))["setting"]) == [""]
+
+    for variable, value in engine.env.items():
+        monkeypatch.setenv(variable, value)
+    assert main(["estimate", str(model), "--speedup", "2", "--engine", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"tg2 {setting} " in printed for setting in settings)
+
+
 def test_no_estimate_is_made_of_layers_that_vklab_cannot_run_or_place(scripted, tmp_path):
     with pytest.raises(vklab.Unsupported, match=r"layer 0 of m\.gguf"):
         estimate(write_model(tmp_path / "m.gguf", "deepseek4", 2, hash_routed=1), engine=scripted("1"))

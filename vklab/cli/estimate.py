@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     for name in ("model", "device", "build"):
         print(table[name].iloc[0])
+    table["test"] = (table["test"] + " " + table["setting"]).str.strip()
     print(f"\n{_formatted(table).to_string(index=False)}")
     for row in table.to_dict("records"):
         if pd.isna(row["estimated_speedup"]):

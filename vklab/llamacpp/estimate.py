@@ -19,7 +19,9 @@ from vklab.gpu.device import DeviceChoice, open_device
 from vklab.llamacpp.engine import Ggml, find_ggml
 from vklab.llamacpp.llama_bench import BenchTest, batches_of, device_label, open_llama_bench
 from vklab.llamacpp.model_file import ModelFile, MoeBlock, open_model
+from vklab.llamacpp.pasted import to_measurements
 from vklab.moe.spec import MoESpec
+from vklab.results.pairing import describe_settings
 
 
 @dataclass
@@ -53,9 +55,10 @@ def estimate(
         device: A `Device`, an index or part of a name. The default is the best GPU.
 
     Returns:
-        A row for each test of llama-bench. `tokens_per_s`, `step_us` (one batch) and `moe_us` (the layers that would
-        gain) are measured. `layer_speedup`, `moe_share`, `estimated_speedup` and `estimated_tokens_per_s` follow from
-        them. `note` says what was left out, or why there is no estimate.
+        A row for each test of llama-bench. `setting` has the options that were given several values. `tokens_per_s`,
+        `step_us` (one batch) and `moe_us` (the layers that would gain) are measured. `layer_speedup`, `moe_share`,
+        `estimated_speedup` and `estimated_tokens_per_s` follow from them. `note` says what was left out, or why there
+        is no estimate.
     """
     ggml = find_ggml(engine)
     if speedup is not None:
@@ -64,11 +67,21 @@ def estimate(
 
     with open_llama_bench(ggml, opened, llama_bench) as program, open_model(model) as model_file:
         _require_exact_layers(model_file)
-        tests = program.run(model_file.path).to_dict("records")
+        tests = program.run(model_file.path)
 
     with Bench(opened, method_for(opened.capabilities, "review", clock="wall")) as bench:
-        rows = [_estimate_test(bench, ggml, model_file, test, speedup) for test in tests]
-    return pd.DataFrame(rows)
+        rows = [_estimate_test(bench, ggml, model_file, test, speedup) for test in tests.to_dict("records")]
+    table = pd.DataFrame(rows)
+    table.insert(2, "setting", _varied_settings(tests))
+    return table
+
+
+def _varied_settings(tests: pd.DataFrame) -> list[str]:
+    """For each test, its values of the settings that are not the same in all, such as "n_cpu_moe=1"."""
+    measurements = to_measurements(tests)
+    names = dict.fromkeys(name for each in measurements for name in each.settings)
+    varied = [name for name in names if len({each.value_of(name) for each in measurements}) > 1]
+    return [describe_settings(each, varied) for each in measurements]
 
 
 def _require_exact_layers(model: ModelFile) -> None:
