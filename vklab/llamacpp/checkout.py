@@ -99,6 +99,7 @@ class Checkout:
         self._capture = capture
         self._runs_unedited = unedited
         self._swapped: dict[str, str | None] = {}  # for each module that was looked at, the shader that replaced it
+        self._replacements: dict[str, bytes] = {}  # the SPIR-V that replaced a module
 
         self._base = self._find_base(commit)
         self._refuse_host_changes(built_at)
@@ -147,6 +148,12 @@ class Checkout:
                 f"which are {', '.join(sorted(set(ran.values())))}."
             )
         return f"the edit of {', '.join(idle)} never ran" if idle else ""
+
+    def edited_code(self, module_hash: str) -> bytes | None:
+        """The SPIR-V with edits that runs in this module's place, if any."""
+        if self._runs_unedited:
+            return None
+        return self._replacements.get(module_hash)
 
     def _git(self, *arguments: str) -> bytes:
         """Its output, which is empty if git fails."""
@@ -208,8 +215,9 @@ class Checkout:
                 f"The edit of {recipe.file} needs a change in the host code, which does not supply "
                 f"{', '.join(sorted(new_needs))}. Rebuild, and compare the two builds."
             )
-        replacement = before if self._runs_unedited else after
-        self._capture.swap(module_hash, spirv.with_float_controls(replacement, module.code))
+        replacement = spirv.with_float_controls(before if self._runs_unedited else after, module.code)
+        self._replacements[module_hash] = replacement
+        self._capture.swap(module_hash, replacement)
         return recipe.file
 
     def _identify(self, module: ShaderModule, candidates: list[Recipe]) -> Recipe:

@@ -53,11 +53,13 @@ class LlamaBench:
     Attributes:
         description: What ran, for the column `build`. Empty until the first run.
         remark: Which edits did not run.
+        edited_pipelines: The name and the SPIR-V of each pipeline that ran with edits.
     """
 
     def __init__(self, build: GgmlBuild, device: Device, options: str | Sequence[str], scratch: Path) -> None:
         self.description = ""
         self.remark = ""
+        self.edited_pipelines: list[ShaderModule] = []
         self._build = build
         self._scratch = scratch
         self._libraries = build.libraries()
@@ -92,6 +94,10 @@ class LlamaBench:
         checkout = Checkout(shaders, commit, self._libraries[1].stat().st_mtime, capture, self._build.unedited)
         checkout.swap({each.module: ShaderModule(each.name, each.code.read_bytes()) for each in pipelines})
         self.remark = checkout.review({each.module: each.name for each in pipelines})
+        for each in pipelines:
+            code = checkout.edited_code(each.module)
+            if code:
+                self.edited_pipelines.append(ShaderModule(each.name, code))
         return checkout.describe()
 
     def _run(self, model: Path, *options: str, **env: str) -> pd.DataFrame:

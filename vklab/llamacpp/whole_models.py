@@ -28,11 +28,15 @@ _WORST_FIRST = (Status.WRONG, Status.FAILED, UNCHECKED, Status.OK)
 
 
 class _LayerCheck(NamedTuple):
-    """What came of running a layer of the model against float64."""
+    """What came of running a layer of the model against float64.
+
+    `right_code` is the SPIR-V of each dispatch of a layer that was right. It is known only for a build with edits.
+    """
 
     status: str
     reason: str = ""
     error: float = math.nan
+    right_code: tuple[bytes, ...] = ()
 
 
 @dataclass
@@ -69,7 +73,8 @@ def compare_models(
     if any(side.fault for side in sides):
         before, after = (_without_speed(side, model_file) for side in sides)
         return compare_pairs([Pair(before, after)], intervals=1)
-    _check_layers(sides, model_file, device)
+    for side in sides:
+        _check_layers(side, model_file, device)
     return compare_measurements(*(_measurements(side, model_file) for side in sides))
 
 
@@ -87,17 +92,17 @@ def _take_turns(sides: list[_Contender], model: ModelFile, rounds: int, progress
                 return
 
 
-def _check_layers(sides: list[_Contender], model: ModelFile, device: Device) -> None:
+def _check_layers(side: _Contender, model: ModelFile, device: Device) -> None:
     """llama-bench never looks at a result, so each side also runs layers of the model's shapes against float64."""
-    batches = sorted({tokens for test in sides[0].runs[0].to_dict("records") for tokens in batches_of(test)})
-    for side in sides:
-        side.checks = {tokens: [] for tokens in batches}
-    with Bench(device, method_for(device.capabilities, "once")) as bench:
+    batches = {tokens for test in side.runs[0].to_dict("records") for tokens in batches_of(test)}
+    has_edits = bool(side.program.edited_pipelines)
+    if has_edits:
+        batches.add(1)  # even in a prompt, the last block runs the pipelines for one token
+    side.checks = {tokens: [] for tokens in sorted(batches)}
+    with Bench(device, method_for(device.capabilities, "once", profile=has_edits)) as bench:
         for spec, is_exact in dict.fromkeys((block.spec, block.is_exact) for block in model.moe_blocks):
-            for side in sides:
-                for tokens in batches:
-                    point = Point(spec, tokens, engine=side.build)
-                    side.checks[tokens].append(_check_layer(bench, point, is_exact))
+            for tokens, checks in side.checks.items():
+                checks.append(_check_layer(bench, Point(spec, tokens, engine=side.build), is_exact))
 
 
 def _check_layer(bench: Bench, point: Point, is_exact: bool) -> _LayerCheck:
@@ -107,7 +112,13 @@ def _check_layer(bench: Bench, point: Point, is_exact: bool) -> _LayerCheck:
     if row.is_faulty:
         return _LayerCheck(row.status, row.reason, row.error)
     remark = "" if is_exact else "layers that vklab cannot read were checked at their shapes, with the usual routing"
-    return _LayerCheck(Status.OK, remark, row.error)
+    return _LayerCheck(Status.OK, remark, row.error, tuple(dispatch["spirv"] for dispatch in row.profile))
+
+
+def _unchecked_pipelines(side: _Contender) -> list[str]:
+    """The names of those that llama-bench ran with edits, and whose code no right layer had."""
+    right_code = {code for checks in side.checks.values() for check in checks for code in check.right_code}
+    return sorted({each.pipeline for each in side.program.edited_pipelines if each.code not in right_code})
 
 
 def _worst_check(side: _Contender, test: BenchTest, model: ModelFile) -> _LayerCheck:
@@ -115,6 +126,9 @@ def _worst_check(side: _Contender, test: BenchTest, model: ModelFile) -> _LayerC
     checks = [check for tokens in batches_of(test) for check in side.checks[tokens]]
     if not checks:
         return _LayerCheck(UNCHECKED, f"its results were not checked: {model.obstacle}")
+    unchecked = _unchecked_pipelines(side)
+    if unchecked:
+        checks.append(_LayerCheck(UNCHECKED, f"edits also ran in {', '.join(unchecked)}, where nothing checked them"))
     worst = min(checks, key=lambda check: (_WORST_FIRST.index(check.status), not check.reason))
     errors = [check.error for check in checks if not math.isnan(check.error)]
     return worst._replace(error=max(errors, default=math.nan))
