@@ -148,7 +148,10 @@ class Engine:
         raise NotImplementedError
 
     def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
-        """For each layer: its "variant", the "build" of the compiler, and its dispatches as a "profile"."""
+        """For each layer: its "variant", the "build" of the compiler, and its dispatches as a "profile".
+
+        A remark, if there is one, is its "reason".
+        """
         raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
 
     def compare_models(

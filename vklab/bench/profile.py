@@ -154,6 +154,7 @@ def _compiled(points: Sequence[Point], target: Target) -> list[Row]:
                 device=f"{target.name}: compiled, not run",
                 variant=found["variant"],
                 build=found["build"],
+                reason=found.get("reason", ""),
                 profile=tuple(found["profile"]),
             )
     return [rows[point] for point in points]

@@ -81,6 +81,8 @@ def _print_point(dispatches: pd.DataFrame, target: str | None) -> None:
         total = "compiled, not run"
     else:
         total = f"{dispatches['time_us'].sum():,.1f} µs"
+    if point["reason"] and point["status"] not in _FAULTY:
+        print(f"Note: {point['reason']}")
     if not point["pipeline"]:  # it failed before any dispatch was seen
         return
     print(f"{len(dispatches)} dispatches, {total}")

@@ -163,6 +163,19 @@ def resources(statistics: dict[str, int]) -> dict[str, int | None]:
     return figures
 
 
+def subgroup_size_of(device: Any, pipeline: Any) -> int | None:
+    """The size that the driver compiled for, if it tells."""
+    name = "vkGetPipelineExecutablePropertiesKHR"
+    device = vk.ffi.cast("VkDevice", device)
+    get_properties = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetDeviceProcAddr(device, name.encode()))
+    if not get_properties:
+        return None
+    info = vk.VkPipelineInfoKHR(pipeline=vk.ffi.cast("VkPipeline", pipeline))
+    first = vk.VkPipelineExecutablePropertiesKHR()
+    get_properties(device, vk.ffi.addressof(info), vk.ffi.new("uint32_t*", 1), vk.ffi.addressof(first))
+    return first.subgroupSize or None
+
+
 def machine_code_of(device: Any, pipeline: Any) -> str:
     """The last text that the driver kept, or nothing. The pipeline must have been created to capture it."""
     struct_type = vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INTERNAL_REPRESENTATION_KHR

@@ -26,16 +26,16 @@ from vklab.gpu.device import Device
 from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild, find_libraries
 from vklab.llamacpp.checkout import digest, read_sources
 from vklab.llamacpp.library import Library
+from vklab.llamacpp.on_target import compile_layers
 from vklab.llamacpp.pasted import read_sides
 from vklab.llamacpp.runner import GgmlRunner, RunnerSetup
 from vklab.llamacpp.tools import find_tool
 from vklab.llamacpp.vulkan_layer import build_layer, enable_layer
-from vklab.llamacpp.watched import TargetCompiler, WatchedRunner
+from vklab.llamacpp.watched import WatchedRunner
 from vklab.llamacpp.whole_models import compare_models
 from vklab.moe.spec import MoESpec
 from vklab.results.pairing import SavedSide
 
-_SHIM_BYTES = 3840 << 20  # Mesa's shims hold 4 GiB, and ggml crashes when they are full
 _BEFORE_SETTING = re.compile(r",\s*(?=\w+=)")  # the comma in "ggml,backend=cpu"
 _VALIDATION = {"VK_LAYER_VALIDATE_SYNC": "1", "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "1", "VKLAB_VALIDATE": "1"}
 
@@ -176,15 +176,8 @@ class Ggml(GgmlBuild, Peer):
     def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
         if self.backend != "vulkan":
             raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
-        if self.shaders:
-            raise Unsupported("A target takes no edited shaders. Build ggml with them, and name that build.")
-        for point in points:
-            _check_fits_shim(point.spec, point.tokens)
         self.refuse_unread_switches()
-        build_layer("capture")  # the child cannot start a compiler
-        with target.child(TargetCompiler, self.libraries(), env={"GGML_NO_BACKTRACE": "1"} | self.env) as child:
-            compiled = [child.call("compile", each.spec, each.tokens, timeout_s=self.time_limit_s) for each in points]
-        yield from compiled
+        yield from compile_layers(self, target, points, self.time_limit_s)
 
     def compare_models(
         self,
@@ -222,13 +215,3 @@ def _has_capture_layer(is_needed: bool) -> bool:
         warnings.warn(f"ggml's rows will have no GPU time and no stages. {error}", stacklevel=1)
         return False
     return True
-
-
-def _check_fits_shim(spec: MoESpec, tokens: int) -> None:
-    scratch_bytes = 16 * tokens * spec.top_k * (spec.d_model + spec.d_ff)  # generous, to cover ggml's conversions
-    total_bytes = spec.experts * spec.expert_bytes + scratch_bytes
-    if total_bytes > _SHIM_BYTES:
-        raise Unsupported(
-            f"ggml would allocate about {total_bytes:,} bytes, and Mesa's shims hold {_SHIM_BYTES:,}. "
-            "Use fewer experts or tokens."
-        )

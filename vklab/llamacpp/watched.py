@@ -25,16 +25,13 @@ from vklab.bench.peer import TIME_LIMIT_S
 from vklab.bench.point import Point
 from vklab.bench.sizes import Method
 from vklab.errors import DeviceError
-from vklab.gpu.adapters import adapters
 from vklab.gpu.capabilities import Capabilities
-from vklab.gpu.pipeline import machine_code_of, resources, statistics_of
+from vklab.gpu.pipeline import machine_code_of, resources, statistics_of, subgroup_size_of
 from vklab.llamacpp import spirv
-from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild
+from vklab.llamacpp.build import GgmlBuild
 from vklab.llamacpp.capture import Capture, SeenDispatch, SeenPipeline, SeenWork
 from vklab.llamacpp.checkout import Checkout, ShaderModule, cached_for_ggml, digest
 from vklab.llamacpp.runner import GgmlRunner, LayerGraph, RunnerSetup
-from vklab.moe.spec import MoESpec
-from vklab.moe.weights import blank_weights
 
 # How the names of ggml's pipelines begin.
 _DENSE_PRODUCT = re.compile("(mul_mat_vec|matmul)_(?!id)")  # in a MoE layer, the router's logits
@@ -43,9 +40,11 @@ _PART_OF_PRODUCT = re.compile("add_id|.*(split_k|stream_k)")
 _CONVERSION = re.compile("quantize|(contig_)?cpy|dequant")
 
 
-class _CapturedRunner(GgmlRunner):
-    def __init__(self, setup: RunnerSetup) -> None:
-        self._capture = Capture(Path(tempfile.mkdtemp()))  # the parent removes this process's TMPDIR
+class CapturedRunner(GgmlRunner):
+    """ggml under the capture layer, whose files are kept in `folder` or in a temporary one."""
+
+    def __init__(self, setup: RunnerSetup, folder: Path | None = None) -> None:
+        self._capture = Capture(folder or Path(tempfile.mkdtemp()))  # the parent removes this process's TMPDIR
         os.environ |= self._capture.environment(os.environ)
         super().__init__(setup)
 
@@ -55,7 +54,7 @@ class _CapturedRunner(GgmlRunner):
         return self._capture.record(self.submit, each_dispatch=each_dispatch, timed=timed)
 
 
-class _Scout(_CapturedRunner):
+class _Scout(CapturedRunner):
     def __init__(self, setup: RunnerSetup) -> None:
         super().__init__(setup)
         self._of_other_layouts: list[SeenDispatch] = []
@@ -85,7 +84,7 @@ class _TimedDispatch(NamedTuple):
     time_us: float
 
 
-class WatchedRunner(_CapturedRunner):
+class WatchedRunner(CapturedRunner):
     """The timed process. If `build` has edited shaders, it runs them."""
 
     def __init__(self, setup: RunnerSetup, build: GgmlBuild, method: Method, capabilities: Capabilities) -> None:
@@ -135,7 +134,7 @@ class WatchedRunner(_CapturedRunner):
 
     def dispatches(self) -> list[dict[str, Any]]:
         return [
-            _profile_row(each.dispatch, each.stage, each.name) | {"time_us": each.time_us}
+            profile_row(each.dispatch, each.stage, each.name) | {"time_us": each.time_us}
             for each in self._typical_layer()
         ]
 
@@ -184,25 +183,6 @@ class WatchedRunner(_CapturedRunner):
         return f"scout {files} {self.describe()} {self._capabilities} {variables} {work} {graph}"
 
 
-class TargetCompiler(_CapturedRunner):
-    """ggml in the process of a target, where it chooses and compiles as it would on that card, but runs nothing."""
-
-    def __init__(self, device_index: int, libraries: Sequence[Path]) -> None:
-        os.environ |= {VISIBLE_DEVICES: str(device_index), "GGML_VK_DEBUG_MARKERS": "1", "VKLAB_MACHINE_CODE": "1"}
-        super().__init__(RunnerSetup(libraries, merges=False))
-        self._backend.holds_data = False
-        self._driver = adapters()[device_index].capabilities.driver
-
-    def compile(self, spec: MoESpec, tokens: int) -> dict[str, Any]:
-        weights = blank_weights(spec)
-        self.load_layer(weights, [weights.router], 1)
-        variant = self.prepare_layer(np.zeros((tokens, spec.d_model), np.float32))
-        dispatches = self._record(timed=False).dispatches
-        names = [each.pipeline.name for each in dispatches]
-        rows = list(map(_profile_row, dispatches, stages_of(names, LAYER.name), names))
-        return {"variant": variant, "build": f"{self.describe()}; {self._driver}", "profile": rows}
-
-
 def split_layers(names: Sequence[str], op: str, layers: int) -> list[slice]:
     """Where each layer lies among a submission's dispatches, given their pipelines' names."""
     starts = _starts_of_routers(names) if OPS[op] is LAYER else []
@@ -248,7 +228,7 @@ def stages_of(names: Sequence[str], op: str) -> list[str]:
     return stages
 
 
-def _profile_row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
+def profile_row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any]:
     pipeline = dispatch.pipeline
     code = pipeline.code.read_bytes()
     has_machine_code = "VKLAB_MACHINE_CODE" in os.environ
@@ -257,7 +237,7 @@ def _profile_row(dispatch: SeenDispatch, stage: str, name: str) -> dict[str, Any
         "pipeline": name,
         "grid": dispatch.grid,
         "workgroup": spirv.workgroup(code, pipeline.constants),
-        "subgroup_size": pipeline.subgroup_size or None,
+        "subgroup_size": pipeline.subgroup_size or subgroup_size_of(pipeline.device, pipeline.handle),
         "barrier": dispatch.barrier,
         "constants": " ".join(f"{spec_id}={value}" for spec_id, value in pipeline.constants.items()),
         "spirv": code,
