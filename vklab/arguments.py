@@ -54,13 +54,24 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    """From an array, nested lists, or any object with DLPack, such as a torch tensor. An array is not copied."""
+    """From an array, nested lists, or any object with DLPack, such as a torch tensor. An array is not copied.
+
+    numpy has no bfloat16, so that becomes float32, which holds it exactly.
+    """
+    if hasattr(value, "detach"):  # a tensor that records gradients does not export its data
+        value = value.detach()
+    if is_bfloat16(value):
+        value = value.float() if hasattr(value, "float") else value.astype(np.float32)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return _from_dlpack(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def is_bfloat16(value: Any) -> bool:
+    return str(getattr(value, "dtype", "")).endswith("bfloat16")
 
 
 def _from_dlpack(name: str, value: Any) -> np.ndarray:
@@ -70,7 +81,7 @@ def _from_dlpack(name: str, value: Any) -> np.ndarray:
             return np.from_dlpack(value)
         return np.from_dlpack(value, device="cpu")
     except (BufferError, RuntimeError, TypeError) as error:
-        raise TypeError(f"{name} cannot be read ({error}); pass a detached float32 tensor on the CPU") from None
+        raise TypeError(f"{name} cannot be read ({error}); pass a dense float32 tensor on the CPU") from None
 
 
 def check_array(name: str, value: Any, *layouts: tuple[str, ...], integer: bool = False) -> np.ndarray:

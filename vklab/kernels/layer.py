@@ -1,13 +1,15 @@
 """The whole MoE layer, on the device from input to output."""
 
+import copy
 import math
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vklab.arguments import check_array, check_bool, check_int, to_float32
+from vklab.arguments import check_array, check_bool, check_choice, check_int, to_float32
 from vklab.gpu.array import DeviceArray
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device, DeviceChoice, open_device
@@ -23,10 +25,11 @@ from vklab.kernels.tuned import previewed_plan, tuned_plan
 from vklab.kernels.variant import ProductVariant, Router
 from vklab.models import load_layer
 from vklab.moe import reference
+from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized
 from vklab.moe.routing import check_forced_routing, most_repeats
-from vklab.moe.spec import MAX_TOKENS, MoESpec
-from vklab.moe.weights import LayerWeights, random_weights, weights_from_arrays
+from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
+from vklab.moe.weights import LayerWeights, random_weights, weights_from_arrays, with_changes
 
 _MOST_RECORDINGS = 32
 
@@ -90,7 +93,7 @@ class MoELayer:
     ) -> "MoELayer":
         """A layer from copies of your own numbers, which must be finite.
 
-        Of `gate`, `up` and `down`, a float16 array stays f16 and any other becomes f32, unless `weights=` names a
+        Of `gate`, `up` and `down`, an f16 or bf16 array stays so and any other becomes f32, unless `weights=` names a
         format to quantize to. A `Quantized` keeps its format.
 
         Args:
@@ -125,16 +128,30 @@ class MoELayer:
         return cls(random_weights(spec, check_int("seed", seed, 0, 2**63)), device)
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], layer: int = 0, *, device: DeviceChoice = None) -> "MoELayer":
-        """One layer of a model, in the formats that it is stored in. Only that layer is read.
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        layer: int = 0,
+        *,
+        top_k: int | None = None,
+        weights: str | None = None,
+        device: DeviceChoice = None,
+    ) -> "MoELayer":
+        """One layer of a model. Only that layer is read.
 
         Args:
             source: A GGUF file, a folder with config.json and safetensors files, or a hub id.
             layer: Which of the model's blocks, counted from 0.
+            top_k: How many experts each token goes to. By default the model's own number.
+            weights: A format to quantize the experts to, such as "q4_0". By default they stay as they are stored.
             device: A `Device`, an index or part of a name. The default is the best GPU, else lavapipe.
         """
+        if top_k is not None:
+            check_int("top_k", top_k, 1, MAX_EXPERTS)
+        if weights is not None:
+            check_choice("weights", weights, FORMATS)
         device = open_device(device)
-        return cls(load_layer(source, layer), device)
+        return cls(with_changes(load_layer(source, layer), top_k, weights), device)
 
     def __call__(
         self,
@@ -268,6 +285,14 @@ class MoELayer:
             if len(recordings) < _MOST_RECORDINGS and total_bytes <= allowed_bytes:
                 return
             del recordings[next(iter(recordings))]
+
+
+def with_top_k(layer: MoELayer, top_k: int) -> MoELayer:
+    """A layer with another top_k, which shares this one's weights on the host and on the device."""
+    other = copy.copy(layer)
+    other._weights = replace(layer.weights, spec=replace(layer.spec, top_k=top_k))
+    other._recordings = {}
+    return other
 
 
 def _describe_call(

@@ -23,7 +23,7 @@ from vklab.kernels.plan import Policy, candidates, choose_kernels, choose_router
 from vklab.kernels.product import Product
 from vklab.kernels.resident import matrix_bytes, upload_matrices, upload_optional
 from vklab.kernels.variant import Kernel, ProductVariant, Router
-from vklab.moe.quantized import Quantized, check_shape, check_weights, encode_array
+from vklab.moe.quantized import Quantized, check_shape, check_weights, encode_array, own_format
 from vklab.moe.routing import most_repeats
 from vklab.moe.spec import MAX_EXPERTS, MAX_TOKENS, MoESpec
 
@@ -147,7 +147,7 @@ def mul_mat_id(
     """y[token, slot] = w[ids[token, slot]] @ x[token], as float32 [tokens, top_k, rows].
 
     Args:
-        w: Finite weights [experts, rows, cols]: a `Quantized`, a float16 array, or any other, which is taken as f32.
+        w: Finite weights [experts, rows, cols]: a `Quantized`, or an array. Any but f16 and bf16 is taken as f32.
         x: [tokens, cols], or [tokens, top_k, cols] for an input to each slot.
         ids: The experts [tokens, top_k]. An id of −1 gives a row of zeros.
         variant: A name from `variants("mul_mat_id")`, or a `Variant`. By default the plan chooses.
@@ -157,8 +157,8 @@ def mul_mat_id(
     if isinstance(w, Quantized):
         format = w.format
     else:
+        format = own_format(w)
         w = check_array("w", w, ("experts", "rows", "cols"))
-        format = "f16" if w.dtype == np.float16 else "f32"
     experts, rows, cols = check_shape("w", w.shape, format)
     ids = check_array("ids", ids, ("tokens", "top_k"), integer=True)
     x = check_array("x", x, ("tokens", "cols"), ("tokens", "top_k", "cols"))

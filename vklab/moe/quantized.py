@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vklab.arguments import check_array, check_choice, check_int
+from vklab.arguments import check_array, check_choice, check_int, is_bfloat16
 from vklab.moe.formats import FORMATS, GGML_FORMATS, MAX_MXFP4_SCALE_BYTE, Format
 from vklab.moe.spec import MAX_EXPERTS, MAX_WIDTH
 from vklab.parallel import parallel_map
@@ -126,37 +126,62 @@ def _range_fault(raw: np.ndarray, format: str) -> str:
     return "" if np.isfinite(numbers).all() else "NaN or infinity"
 
 
-def quantize(array: ArrayLike, format: str) -> Quantized:
+@runtime_checkable
+class Encoder(Protocol):
+    """Another library's encoders, in place of vklab's own."""
+
+    def encode_rows(self, rows: np.ndarray, format: str) -> np.ndarray:
+        """Finite float32 [rows, cols] → uint8 [rows, bytes]. Several threads may call it at once."""
+
+
+def own_format(array: Any) -> str:
+    """The format that a user's array keeps if none is asked for."""
+    if is_bfloat16(array):
+        return "bf16"
+    if str(getattr(array, "dtype", "")).endswith("float16"):
+        return "f16"
+    return "f32"
+
+
+def quantize(array: ArrayLike, format: str, *, encoder: Encoder | None = None) -> Quantized:
     """Encode weights in one of ggml's formats.
 
     Args:
         array: Finite numbers [experts, rows, cols]. `cols` must be whole blocks of the format.
-        format: Such as "f16", "q8_0", "mxfp4" or "q4_k"; docs/formats.md has them all. Q2_K, Q3_K and the IQ formats
-            have no encoder here: wrap their blocks with `Quantized.from_ggml`.
+        format: Such as "f16", "q8_0", "mxfp4" or "q4_k"; docs/formats.md has them all.
+        encoder: A `Ggml`, to use llama.cpp's encoder. Q2_K, Q3_K and the IQ formats need it, and the other K formats
+            lose less with it.
     """
-    return encode_array("array", check_array("array", array, ("experts", "rows", "cols")), format)
+    return encode_array("array", check_array("array", array, ("experts", "rows", "cols")), format, encoder)
 
 
-def encode_array(name: str, values: np.ndarray, format: str) -> Quantized:
-    """`quantize` for an array that its errors call `name`."""
-    shape = check_shape(name, values.shape, format)
-    encoding = GGML_FORMATS[format]
-    if not encoding.can_encode:
+def check_encoder(format: str, encoder: Encoder | None) -> None:
+    """Raise unless `encoder` is one, or is None and vklab can encode the format itself."""
+    if encoder is None and not GGML_FORMATS[format].can_encode:
         encodable = ", ".join(other for other in FORMATS if FORMATS[other].can_encode)
         raise ValueError(
-            f"vklab has no encoder for {format}. Load a layer from a GGUF file, wrap its blocks with "
-            f"Quantized.from_ggml, or quantize to one of {encodable}."
+            f"vklab has no encoder for {format}. Use llama.cpp's, with quantize(…, encoder=vklab.Ggml()), "
+            f"load a layer from a GGUF file, or quantize to one of {encodable}."
         )
+    if encoder is not None and (isinstance(encoder, type) or not isinstance(encoder, Encoder)):
+        raise TypeError(f"encoder must be a build of llama.cpp, such as vklab.Ggml(), not {encoder!r}")
+
+
+def encode_array(name: str, values: np.ndarray, format: str, encoder: Encoder | None = None) -> Quantized:
+    """`quantize` for an array that its errors call `name`."""
+    shape = check_shape(name, values.shape, format)
+    check_encoder(format, encoder)
 
     def encode(expert: int) -> np.ndarray:
         if not np.isfinite(values[expert]).all():
             raise ValueError(f"{name} holds NaN or infinity in expert {expert}")
         with np.errstate(all="ignore"):
             floats = np.array(values[expert], np.float32, order="C")
-            raw = encoding.encode(floats)
-        if not np.isfinite(floats).all() or _range_fault(raw, format):
-            raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
-        return raw
+            if np.isfinite(floats).all():
+                raw = encoder.encode_rows(floats, format) if encoder else GGML_FORMATS[format].encode(floats)
+                if not _range_fault(raw, format):
+                    return raw
+        raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
 
     return Quantized(np.stack(parallel_map(encode, range(shape[0]))), format, shape)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vklab.arguments import check_array, to_float32
 from vklab.moe.formats import GGML_FORMATS
-from vklab.moe.quantized import Quantized, check_weights, encode_array, random_pooled, random_quantized
+from vklab.moe.quantized import Quantized, check_weights, encode_array, own_format, random_pooled, random_quantized
 from vklab.moe.spec import MoESpec
 
 _AXES = {
@@ -71,7 +71,7 @@ def weights_from_arrays(
     """
     _check_options(matrices, options)
     parts = _given_parts(router, matrices, options)
-    spec = _spec_of(parts, top_k, options)
+    spec = _spec_of(parts, _formats_of(matrices, options), top_k, options)
     admit(spec)
 
     copies: dict[str, Any] = {"gate": None}
@@ -110,7 +110,7 @@ def _given_parts(router: Any, matrices: Mapping[str, Any], options: Mapping[str,
     return parts
 
 
-def _spec_of(parts: dict[str, Any], top_k: int, options: Mapping[str, Any]) -> MoESpec:
+def _spec_of(parts: dict[str, Any], formats: list[str], top_k: int, options: Mapping[str, Any]) -> MoESpec:
     implied: dict[str, Any] = _common_sizes(parts)
     implied["expert_bias"] = any(name in parts for name in ("gate_bias", "up_bias", "down_bias"))
     for name in ("router_bias", "selection_bias", "expert_scale"):
@@ -121,9 +121,9 @@ def _spec_of(parts: dict[str, Any], top_k: int, options: Mapping[str, Any]) -> M
         if name in settings and settings[name] != value:
             raise ValueError(f"{name} is {settings[name]!r}, but the arrays make it {value}")
 
-    gate, up, down = (_format_of(name, parts.get(name, parts["up"]), options) for name in _FORMAT_FIELDS)
-    formats: dict[str, Any] = {"weights": gate, "up_weights": up, "down_weights": down}
-    return MoESpec(top_k=top_k, **(settings | implied | formats)).with_formats(gate, up, down)
+    gate, up, down = formats
+    implied |= {"weights": gate, "up_weights": up, "down_weights": down}
+    return MoESpec(top_k=top_k, **(settings | implied)).with_formats(gate, up, down)
 
 
 def _common_sizes(parts: dict[str, Any]) -> dict[str, int]:
@@ -139,6 +139,12 @@ def _common_sizes(parts: dict[str, Any]) -> dict[str, int]:
     return sizes
 
 
+def _formats_of(matrices: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
+    """Those of gate, up and down. A missing gate takes up's."""
+    gate = matrices["up"] if matrices["gate"] is None else matrices["gate"]
+    return [_format_of(name, part, options) for name, part in {**matrices, "gate": gate}.items()]
+
+
 def _format_of(name: str, part: Any, options: Mapping[str, Any]) -> str:
     """A `Quantized` keeps its format. An array takes the one that is asked for, or else that of its floats."""
     field = _FORMAT_FIELDS[name]
@@ -147,8 +153,7 @@ def _format_of(name: str, part: Any, options: Mapping[str, Any]) -> str:
         if asked not in (None, part.format):
             raise ValueError(f"{field} is {asked!r}, but {name} is already quantized to {part.format}")
         return part.format
-    own_format = "f16" if part.dtype == np.float16 else "f32"
-    return asked or options.get("weights") or own_format
+    return asked or options.get("weights") or own_format(part)
 
 
 def _finite_copy(name: str, part: Any, format: str | None) -> Any:
@@ -163,6 +168,21 @@ def _finite_copy(name: str, part: Any, format: str | None) -> Any:
         place = not_finite[0].tolist()
         raise ValueError(f"{name}{place} is {part[*place]}; it must be finite")
     return to_float32(name, part).copy()
+
+
+def with_changes(weights: LayerWeights, top_k: int | None, format: str | None) -> LayerWeights:
+    """The same layer with another top_k, or with its matrices encoded in another format. None changes nothing."""
+    spec = weights.spec
+    if top_k is not None:
+        spec = replace(spec, top_k=top_k)
+    if format is None:
+        return replace(weights, spec=spec)
+    spec = spec.with_formats(format, format, format)
+    matrices = {name: getattr(weights, name) for name in spec.matrix_formats}
+    for name, stored in matrices.items():
+        if stored.format != format:
+            matrices[name] = encode_array(name, stored.dequantize(), format)
+    return replace(weights, spec=spec, **matrices)
 
 
 def random_router(rng: np.random.Generator, spec: MoESpec) -> np.ndarray:
