@@ -21,20 +21,20 @@ STEPS = {
     "2. ballot": ("vote", "The ballot: a bit for each lane"),
     "3. prefix count": ("bits_below", "Each lane counts the set bits below its own"),
     "4. place": ("place", "Place = earlier rounds + earlier subgroups + bits below"),
-    "5. row list": ("pair", "Each match writes its pair's number to its place"),
+    "5. row list": ("slot", "Each match writes its slot's number to its place"),
 }
 
 _SHADER = Path(__file__).with_name("trace_ballot.comp")
 _NOTES = ["round", "subgroup", "lane", "vote", "earlier_rounds", "earlier_subgroups", "place"]  # as the shader has them
-_MOST_PAIRS = 1024
+_MOST_SLOTS = 1024
 _MOST_EXPERTS = 1024
 _LANES_IN_A_ROW = 32  # a wider subgroup is drawn on several rows
 
 
 def trace_ballot(ids: ArrayLike, expert: int, subgroup_size: int, device: vklab.Device) -> pd.DataFrame:
-    """Gather one expert's pairs in a workgroup of two subgroups, and return what the shader saw for each pair.
+    """Gather one expert's slots in a workgroup of two subgroups, and return what the shader saw for each slot.
 
-    `ids` is [tokens, top_k]. The column `listed_at` is where a pair stands in the shader's row list, or −1.
+    `ids` is [tokens, top_k]. The column `listed_at` is where a slot stands in the shader's row list, or −1.
     """
     ids = _checked_ids(ids)
     if subgroup_size not in SUBGROUP_SIZES:
@@ -49,19 +49,19 @@ def trace_ballot(ids: ArrayLike, expert: int, subgroup_size: int, device: vklab.
         WORKGROUP=2 * subgroup_size,
         LANES=subgroup_size,
         NATIVE=is_native,
-        pairs=ids.size,
+        slots=ids.size,
         expert=expert,
         Ids=ids,
         Notes=notes,
         RowList=row_list,
     )
-    listed = [pair for pair in np.asarray(row_list).tolist() if pair != -1]
+    listed = [slot for slot in np.asarray(row_list).tolist() if slot != -1]
     is_right = listed == np.flatnonzero(ids == expert).tolist()
     return pd.DataFrame(np.asarray(notes), columns=_NOTES).assign(
-        pair=range(ids.size),
+        slot=range(ids.size),
         token=np.arange(ids.size) // ids.shape[1],
         id=ids.ravel(),
-        listed_at=[listed.index(pair) if pair in listed else -1 for pair in range(ids.size)],
+        listed_at=[listed.index(slot) if slot in listed else -1 for slot in range(ids.size)],
         expert=expert,
         subgroup_size=subgroup_size,
         subgroup_mode="native" if is_native else "emulated",
@@ -74,8 +74,8 @@ def _checked_ids(given: ArrayLike) -> np.ndarray:
     ids = np.asarray(given)
     if ids.ndim != 2 or ids.dtype.kind not in "iu":
         raise ValueError(f"ids must be integers of shape [tokens, top_k], not {ids.dtype} of shape {list(ids.shape)}")
-    if not 1 <= ids.size <= _MOST_PAIRS:
-        raise ValueError(f"ids must hold from 1 to {_MOST_PAIRS} pairs, not {ids.size}")
+    if not 1 <= ids.size <= _MOST_SLOTS:
+        raise ValueError(f"ids must hold from 1 to {_MOST_SLOTS} slots, not {ids.size}")
     if ids.min() < -1 or ids.max() >= _MOST_EXPERTS:
         raise ValueError(f"ids must be from -1 to {_MOST_EXPERTS - 1}, not from {ids.min()} to {ids.max()}")
     return ids.astype(np.int32)
@@ -96,9 +96,9 @@ def ballot_picture(table: pd.DataFrame, size: int, step: str) -> Iterator[Part]:
     cells["column"] = cells["lane"] % _LANES_IN_A_ROW
     cells["state"] = np.where(cells["vote"], match, "chose another")
     cells["text"] = cells[shown].astype(str)
-    if shown in ("place", "pair"):  # only a match uses its place
+    if shown in ("place", "slot"):  # only a match uses its place
         cells.loc[cells["vote"] == 0, "text"] = ""
-    tips = ["pair", "token", "id", "lane", "earlier_rounds", "earlier_subgroups", "bits_below", "place"]
+    tips = ["slot", "token", "id", "lane", "earlier_rounds", "earlier_subgroups", "bits_below", "place"]
     grid = lane_grid(cells, {match: "#EE8866", "chose another": PALE}, tips)
     width = 36 * size if size <= 16 else 22 * _LANES_IN_A_ROW
     yield charts.frame(grid, cells, title, width=width, height=24 * cells["row"].nunique())
@@ -106,11 +106,11 @@ def ballot_picture(table: pd.DataFrame, size: int, step: str) -> Iterator[Part]:
     listed = cells[cells["listed_at"] >= 0].sort_values("listed_at")
     if shown == "place" and not listed.empty:
         yield (
-            "The last match is pair {pair}, of token {token}. Before it come {earlier_rounds} in earlier rounds, "
+            "The last match is slot {slot}, of token {token}. Before it come {earlier_rounds} in earlier rounds, "
             "{earlier_subgroups} in earlier subgroups and {bits_below} below its lane: **its place is {place}**."
         ).format(**listed.iloc[-1])
-    if shown == "pair":
-        yield f"The row list that the shader wrote, which is also what NumPy finds: `{listed['pair'].tolist()}`"
+    if shown == "slot":
+        yield f"The row list that the shader wrote, which is also what NumPy finds: `{listed['slot'].tolist()}`"
 
 
 def _row_label(cell: Any, with_sum: bool) -> str:

@@ -61,12 +61,12 @@ def with_counts(table: pd.DataFrame, device: vklab.Device) -> pd.DataFrame:
 
 
 def rows_of(variant: str, table: pd.DataFrame) -> pd.DataFrame:
-    """One variant's right rows, with their `pairs` and the `expert_bytes` of one expert."""
+    """One variant's right rows, with their `slots` and the `expert_bytes` of one expert."""
     rows = right_rows(table[table["variant"] == variant]).sort_values("tokens")
     first = rows.iloc[0]
     weights = "f32" if variant == "plain" else first["weights"]  # `plain` reads weights that were dequantized for it
     expert = vklab.MoESpec(1, 1, first["d_model"], first["d_ff"], weights)
-    return rows.assign(pairs=rows["tokens"] * rows["top_k"], expert_bytes=expert.expert_bytes)
+    return rows.assign(slots=rows["tokens"] * rows["top_k"], expert_bytes=expert.expert_bytes)
 
 
 def rung_figures(own: pd.DataFrame, table: pd.DataFrame, below: str | None = None) -> Iterator[Part]:
@@ -107,7 +107,7 @@ def _rung_table(own: pd.DataFrame, table: pd.DataFrame, below: str | None) -> pd
     for tokens, row in rows_by("tokens", own).items():
         line = {"tokens": tokens} | {heading: f"{row[column]:,.1f}" for heading, column in columns.items()}
         if is_tiled:
-            fill = row["pairs"] / (row["tiles"] * row["tile_tokens"])
+            fill = row["slots"] / (row["tiles"] * row["tile_tokens"])
             line["tile fill"] = f"{fill:.0%} of {row['tile_tokens']:.0f}"
         if tokens in rivals:
             line[f"against {below}"] = against(row, rivals[tokens])
@@ -166,7 +166,7 @@ def tile_picture(ids: np.ndarray, experts: int, tile_tokens: int, origin: str) -
         for start in range(0, load, tile_tokens)
     )
     yield (
-        f"{ids.size:,} pairs go to {active} of {experts} experts and take {len(tiles)} tiles, which are "
+        f"{ids.size:,} slots go to {active} of {experts} experts and take {len(tiles)} tiles, which are "
         f"**{ids.size / (len(tiles) * tile_tokens):.0%} full**. An active expert's weights are loaded "
         f"**{len(tiles) / active:.1f} times**, where a mat-vec loads them {ids.size / active:.1f} times."
     )

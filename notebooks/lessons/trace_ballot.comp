@@ -9,9 +9,9 @@ layout(constant_id = 1) const uint LANES = 32;     // in a team
 layout(constant_id = 2) const bool NATIVE = true;  // a team is one of the device's own subgroups
 const uint TEAMS = WORKGROUP / LANES;
 
-layout(push_constant) uniform Arguments { uint pairs, expert; };
+layout(push_constant) uniform Arguments { uint slots, expert; };
 layout(binding = 0) readonly buffer Ids { int ids[]; };
-layout(binding = 1) writeonly buffer Notes { uint notes[][7]; };  // a row for each pair
+layout(binding = 1) writeonly buffer Notes { uint notes[][7]; };  // a row for each slot
 layout(binding = 2) writeonly buffer RowList { uint row_list[]; };
 
 shared uint team_counts[TEAMS];
@@ -41,9 +41,9 @@ void main() {
     uint team = NATIVE ? gl_SubgroupID : gl_LocalInvocationID.x / LANES;
     uint lane = NATIVE ? gl_SubgroupInvocationID : gl_LocalInvocationID.x % LANES;
     uint found = 0;  // the matches of earlier rounds
-    for (uint first = 0; first < pairs; first += WORKGROUP) {
-        uint pair = first + team * LANES + lane;
-        bool matches = pair < pairs && ids[pair] == expert;
+    for (uint first = 0; first < slots; first += WORKGROUP) {
+        uint slot = first + team * LANES + lane;
+        bool matches = slot < slots && ids[slot] == expert;
         uvec4 ballot = team_ballot(matches, team, lane);
         if (lane == 0) team_counts[team] = votes_below(ballot, LANES);
         barrier();
@@ -54,10 +54,10 @@ void main() {
             all_teams += team_counts[other];
         }
         uint place = found + earlier_teams + votes_below(ballot, lane);
-        if (matches) row_list[place] = pair;
+        if (matches) row_list[place] = slot;
 
         uint own_bit = bitfieldExtract(ballot[lane / 32], int(lane % 32), 1);
-        if (pair < pairs) notes[pair] = uint[](first / WORKGROUP, team, lane, own_bit, found, earlier_teams, place);
+        if (slot < slots) notes[slot] = uint[](first / WORKGROUP, team, lane, own_bit, found, earlier_teams, place);
         found += all_teams;
         barrier();
     }

@@ -47,7 +47,7 @@ def test_the_trace_holds_the_prefix_counts(device, size):
     assert set(trace["status"]) == {"ok"}
     assert trace["vote"].tolist() == matches.tolist()
     assert trace["place"].tolist() == (np.cumsum(matches) - matches).tolist()
-    assert trace["lane"].tolist() == [pair % size for pair in range(300)]
+    assert trace["lane"].tolist() == [slot % size for slot in range(300)]
     assert trace["listed_at"].tolist() == np.where(matches, trace["place"], -1).tolist()
     first_lanes = trace.groupby(["round", "subgroup"])["place"].transform("first")
     assert (trace["earlier_rounds"] + trace["earlier_subgroups"]).equals(first_lanes)

@@ -48,7 +48,7 @@ def test_the_tiles_of_a_sweep_are_counted_as_in_the_recording(device, recorded):
 def test_the_roofline_has_the_roof_that_limits_an_f32_kernel(predict, recorded):
     table = recorded("ladder")
     rows = rungs.rows_of("tiled_sorted", table)
-    *_, both = rungs.rung_figures(predict(rows, rows["tiles"], rows["pairs"]), table)
+    *_, both = rungs.rung_figures(predict(rows, rows["tiles"], rows["slots"]), table)
     points = [point for data in both.to_dict()["datasets"].values() for point in data if "roof" in point]
     roofs = pd.DataFrame(points).groupby("roof")["y"].max().to_dict()
     first = table.iloc[0]
