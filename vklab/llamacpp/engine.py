@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
 from vklab.bench.child import Child
@@ -25,6 +26,7 @@ from vklab.gpu.adapters import VALIDATION_LAYER
 from vklab.gpu.device import Device
 from vklab.llamacpp.build import VISIBLE_DEVICES, GgmlBuild, find_libraries
 from vklab.llamacpp.checkout import digest, read_sources
+from vklab.llamacpp.encoder import encode_rows
 from vklab.llamacpp.library import Library
 from vklab.llamacpp.on_target import compile_layers
 from vklab.llamacpp.pasted import read_sides
@@ -178,6 +180,10 @@ class Ggml(GgmlBuild, Peer):
             raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
         self.refuse_unread_switches()
         yield from compile_layers(self, target, points, self.time_limit_s)
+
+    def encode_rows(self, rows: np.ndarray, format: str) -> np.ndarray:
+        """For `quantize(…, encoder=)`: float32 [rows, cols] → this build's blocks, as uint8 [rows, bytes]."""
+        return encode_rows(self.libraries()[0], rows, format, self.time_limit_s)
 
     def compare_models(
         self,
