@@ -6,9 +6,10 @@ layout(binding = 5) restrict writeonly buffer Output { OutputVector outputs[]; }
 layout(binding = 10) restrict writeonly buffer OutputUnits { float output_units[]; };
 layout(binding = 11) restrict buffer OutputPeaks { uint output_peaks[]; };
 
-// Undo the weights' gain, and then the inputs' unit. For tiny outputs the product of the two would underflow.
+// Undo the weights' gain and the inputs' unit, in an order that stays within f32. A small weight_factor goes first,
+// since its product with input_factor could underflow. A large one joins input_factor, since the sums could overflow.
 vec4 unscale(vec4 sums, float weight_factor, float input_factor) {
-    precise vec4 unscaled = sums * weight_factor * input_factor;
+    precise vec4 unscaled = sums * min(weight_factor, 1) * (max(weight_factor, 1) * input_factor);
     return unscaled;
 }
 

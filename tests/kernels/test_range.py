@@ -19,10 +19,21 @@ def variant(request, device):
     return request.param
 
 
-@pytest.mark.parametrize(("weight_size", "input_size"), [(1e-3, 1e-30), (1e-30, 1e-3), (1e-17, 1e-17), (1e17, 1e17)])
-def test_a_product_near_the_ends_of_f32(device, variant, weight_size, input_size):
+@pytest.mark.parametrize(
+    ("format", "weight_size", "input_size"),
+    [
+        ("bf16", 1e-3, 1e-30),
+        ("bf16", 1e-30, 1e-3),
+        ("bf16", 1e-17, 1e-17),
+        ("bf16", 1e17, 1e17),
+        ("bf16", 1e-35, 1e20),
+        ("bf16", 5e37, 1e-28),
+        ("mxfp4", 1.5e34, 1e-25),  # the largest scale that is taken
+    ],
+)
+def test_a_product_near_the_ends_of_f32(device, variant, format, weight_size, input_size):
     rng = np.random.default_rng(0)
-    weights = vklab.quantize(weight_size * rng.standard_normal((2, 64, 64)), "bf16")
+    weights = vklab.quantize(weight_size * rng.standard_normal((2, 64, 64)), format)
     x = (input_size * rng.standard_normal((4, 64))).astype(np.float32)
     ids = np.array([[0, 1]] * 4)
     expected = np.einsum("tkrc,tc->tkr", weights.dequantize().astype(np.float64)[ids], x)

@@ -52,7 +52,7 @@ def gain_for(peaks: np.ndarray, target: float) -> np.ndarray:
     """The power of two that brings each peak to just below `target`."""
     _, peak_exponents = np.frexp(peaks)
     exponents = int(np.log2(target)) - peak_exponents
-    return np.ldexp(np.float32(1), np.clip(exponents, -110, 110))
+    return np.ldexp(np.float32(1), np.clip(exponents, -126, 126))  # it and its inverse must be normal f32 numbers
 
 
 def repack(weights: Quantized, applied_gain: float = 1) -> np.ndarray:
