@@ -13,9 +13,9 @@ dependencies:
   - vl-convert-python >=1.9,<2.0a0
   - shaderc
   - libvulkan-loader >=1.4.357 # older loaders do not find this environment's lavapipe
-  - mesa-lavapipe
+  - mesa-lavapipe # on Apple silicon, ./run adds the GPU's driver: mesa-kosmickrisp
   - vulkan-validation-layers
-  - llama.cpp # the peer: its "cpu" build ships the Vulkan backend
+  - llama.cpp # the peer: its "cpu" build ships the Vulkan backend, except on macOS
   - cxx-compiler # for the capture layer, and for a checkout's list of shaders
   - git
   - pip
