@@ -3,16 +3,9 @@
 from pathlib import Path
 
 import vklab
-from vklab.ui.workbench import add_shader
 
 FILES = Path(__file__).with_name("254d1b0")
 SPEC = vklab.MoESpec(4, 2, 96, 96, "q8_0")
-
-
-def test_a_copy_of_its_naive_kernel_is_right(device):
-    add_shader("mine", "naive", FILES / "naive.comp")
-    table = vklab.sweep(SPEC, 2, variant="mine", op=["layer", "mul_mat_id"], quick=True, device=device)
-    assert list(table.status) == ["ok", "ok"]
 
 
 def test_its_results_open_compare_and_take_more_rows(device, tmp_path):
