@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vklab.arguments import check_float
+from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.kernels.resident import LAYOUTS
 from vklab.kernels.standalone import Variant
@@ -41,14 +42,15 @@ def add_shader_options(parser: Any) -> None:
     )
 
 
-def shader_from(options: argparse.Namespace, name: str, glsl: FilePath) -> BaseVariant:
-    """The variant or router that these options make of the GLSL."""
+def shader_from(options: argparse.Namespace, name: str, glsl: FilePath, only_format: str | None = None) -> BaseVariant:
+    """The variant or router that these options make of the GLSL. One from scratch refuses all but `only_format`."""
     if bool(options.start) == bool(options.grid):
         raise ValueError(f"give either --from, such as --from naive, or --grid, such as --grid {_GRID_EXAMPLE}")
     for_grid = {option: getattr(options, option) for option in ("layout", "operands") if getattr(options, option)}
     if options.grid:
         tunables = dict(options.tunable or [])
-        return Variant(name, glsl, _grid(options.grid), tunables, time_limit_s=time_limit_s(options), **for_grid)
+        grid = _grid(options.grid, only_format)
+        return Variant(name, glsl, grid, tunables, time_limit_s=time_limit_s(options), **for_grid)
     if for_grid:
         raise ValueError(f"--{next(iter(for_grid))} goes with --grid; with --from, the original decides")
     return edited_variant(name, options.start, glsl, time_limit_s(options))
@@ -68,7 +70,7 @@ def _tunable(text: str) -> tuple[str, list[float]]:
         raise argparse.ArgumentTypeError(f"expected a name and numbers, as in WORKGROUP=64,128, not {text!r}") from None
 
 
-def _grid(formula: str) -> Callable[[Any], list[int]]:
+def _grid(formula: str, only_format: str | None) -> Callable[[Any], list[int]]:
     """A `Variant`'s grid function. The formula is the user's own Python, as a lambda would be."""
 
     def grid(shape: Any) -> list[int]:
@@ -76,8 +78,11 @@ def _grid(formula: str) -> Callable[[Any], list[int]]:
             counts = eval(formula.strip(), {"__builtins__": _GRID_FUNCTIONS}, vars(shape))
             if not isinstance(counts, tuple):
                 counts = (counts,)
-            return [math.ceil(count) for count in counts]
+            rounded = [math.ceil(count) for count in counts]
         except Exception as error:
             raise ValueError(f"--grid {formula!r}: {error}. It may use {', '.join(vars(shape))}") from None
+        if only_format and shape.format != only_format:
+            raise Unsupported(f"it reads {only_format} blocks, and these weights are {shape.format}")
+        return rounded
 
     return grid

@@ -31,7 +31,7 @@ add_shader_options(_PARSER)
 _PARSER.add_argument("--file", type=Path, help="with %%shader: work in this file, which is made if it is missing")
 _PARSER.add_argument("--case", action="append", default=[], help='also try this hard case, or "all"')
 _PARSER.add_argument("--preset", help="the model to time: a preset, a file or a hub id")
-_PARSER.add_argument("--weights", metavar="FORMAT", help="to check and time; with --grid, f32 unless given")
+_PARSER.add_argument("--weights", metavar="FORMAT", help="to check and time; with --grid, the one that it reads")
 _PARSER.add_argument("--tokens", type=int, metavar="N", help="the batch to time")
 _PARSER.add_argument("--subgroup-size", type=int, metavar="N")
 _PARSER.add_argument("--device", help="an index, or part of a name")
@@ -124,7 +124,13 @@ class Workbench(Magics):
 
 
 def _shader(options: Namespace, glsl: FilePath) -> BaseVariant:
-    return check_own_name(shader_from(options, options.name, glsl))
+    """A kernel from scratch is checked on one format. A later sweep must not hand it the blocks of another."""
+    only_format = None
+    if options.grid and not options.layout and not options.weights:
+        options.layout = "f32"  # it reads floats, and so can take any format dequantized
+    elif options.grid and options.layout in (None, "gguf"):
+        only_format = options.weights or "f32"
+    return check_own_name(shader_from(options, options.name, glsl, only_format))
 
 
 def _shader_in_file(options: Namespace, ours: str) -> BaseVariant:
