@@ -7,6 +7,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
+import vklab
 from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS
 from vklab.paths import NOTEBOOKS
@@ -98,7 +99,7 @@ def test_an_exercise_still_applies_and_its_solution_is_in_the_notebook(number):
     exercise = EXERCISES[number]
     ours = exercise.source.replace(exercise.wrong, exercise.right)
     assert ours.count(exercise.right) == 1 and exercise.source.count(exercise.wrong) == 1
-    cells = json.loads((NOTEBOOKS / "08_workbench.ipynb").read_text())["cells"]
+    cells = json.loads((NOTEBOOKS / "10_workbench.ipynb").read_text())["cells"]
     answer = next(cell["source"] for cell in cells if cell["id"] == f"answer-{number}")
     faulty, mended = ({line.strip() for line in text.splitlines()} for text in (exercise.source, ours))
     assert {line[2:].strip() for line in answer if line.startswith("- ")} == faulty - mended != set()
@@ -119,7 +120,7 @@ def test_a_loop_that_the_driver_removes_is_pointed_out(shell):
 @pytest.mark.slow
 def test_the_command_spares_the_rest_of_its_cell_in_jupyterlab(lab):
     source = "%load_ext vklab.ui.workbench\nmine = 1\n%shader mine --from plain"
-    notebook = json.loads((lab.folder / "08_workbench.ipynb").read_text("utf-8"))
+    notebook = json.loads((lab.folder / "10_workbench.ipynb").read_text("utf-8"))
     notebook["cells"] = [notebook["cells"][1] | {"source": source}]
     (lab.folder / "shared.ipynb").write_text(json.dumps(notebook))
     page = lab.run("shared.ipynb")
@@ -131,7 +132,7 @@ def test_the_command_spares_the_rest_of_its_cell_in_jupyterlab(lab):
 
 @pytest.mark.slow
 def test_the_notebook_fills_its_cells_in_jupyterlab(lab):
-    page = lab.run("08_workbench.ipynb")
+    page = lab.run("10_workbench.ipynb")
     lab.wait_until_idle(page)
     assert page.locator(".jp-CodeCell .cm-content", has_text="%%shader").count() == 6
     outputs = page.locator(".jp-OutputArea")
@@ -160,3 +161,12 @@ def test_a_time_below_the_floor_is_never_called_faster(over_floor, has_verdict):
     text = magics.render(Review("here", ("naive", "mine"), checks, [ours, mine]))["text/plain"]
     assert ("0.30×" in text) == has_verdict
     assert ("below the floor" in text) != has_verdict
+
+
+@pytest.mark.parametrize(("option", "status"), [("", "ok"), ("--weights f32", "unsupported")])
+def test_a_cells_kernel_is_never_given_blocks_that_it_cannot_read(shell, monkeypatch, device, option, status):
+    monkeypatch.setattr(magics, "review", lambda *_: Review("here", ("plain", "mine")))
+    shell.run(f'%shader mine --grid "rows / 64, tokens * top_k" {option}')
+    spec = vklab.MoESpec(4, 2, 64, 64, "q8_0")
+    row = vklab.sweep(spec, 2, variant="mine", op="mul_mat_id", quick=True, device=device, progress=False).iloc[0]
+    assert row.status == status, row.reason

@@ -23,7 +23,7 @@ from vklab.workbench.review import review
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 NAIVE = read_shader("matvec/naive.comp")
-ENDLESS = "while (ids[pair] >= 0) sums.x += 1;"
+ENDLESS = "while (ids[slot] >= 0) sums.x += 1;"
 BY_ADDRESS = """#extension GL_EXT_buffer_reference_uvec2 : require
 layout(buffer_reference) buffer Anywhere { uint word; };
 """
@@ -64,7 +64,7 @@ def test_a_crash_in_a_sweep_spares_its_rivals_and_its_script_reproduces_it(lavap
 
 
 def test_a_write_just_past_the_output_is_found(lavapipe):
-    row = run_alone(ORDINARY, add_naive(statement="outputs[pairs * ROWS + 3] = 1;"), lavapipe)
+    row = run_alone(ORDINARY, add_naive(statement="outputs[slots * ROWS + 3] = 1;"), lavapipe)
     report = row.report
     assert "past a buffer" in report.fault and row.mismatch is None
 
@@ -72,7 +72,7 @@ def test_a_write_just_past_the_output_is_found(lavapipe):
 def test_the_validation_layer_speaks_at_pipeline_creation(lavapipe):
     row = run_alone(
         ORDINARY,
-        add_naive(statement="large[row] = 1; sums.x += large[pair];", declaration="shared float large[100000];"),
+        add_naive(statement="large[row] = 1; sums.x += large[slot];", declaration="shared float large[100000];"),
         lavapipe,
     )
     report = row.report
@@ -81,7 +81,7 @@ def test_the_validation_layer_speaks_at_pipeline_creation(lavapipe):
 
 
 def test_wrong_values_are_located(device):
-    mismatch = run_alone(ORDINARY, add_naive(statement="if (pair == 7 && row / 4 == 5) sums.x += 1;"), device).mismatch
+    mismatch = run_alone(ORDINARY, add_naive(statement="if (slot == 7 && row / 4 == 5) sums.x += 1;"), device).mismatch
     assert np.argwhere(mismatch.wrong).tolist() == [[3, 1, row] for row in range(20, 24)]
     assert "(tokens: 3; slots: 1; rows: 20–23)" in str(mismatch)
 
@@ -152,8 +152,8 @@ def test_a_file_beside_the_main_one_is_checked_and_timed(device, file, right, wr
 @pytest.mark.parametrize(
     ("start", "right", "wrong", "case"),
     [
-        ("naive", "store_output(pair, expert, row, sums);", "outputs[pair * ROWS + row] = activate(sums);", "biases"),
-        ("matvec_fused:include/top_k.glsl", "slot - first == lane", "slot == lane", "a layer with k above"),
+        ("naive", "store_output(slot, expert, row, sums);", "outputs[slot * ROWS + row] = activate(sums);", "biases"),
+        ("matvec_fused:include/top_k.glsl", "rank - first == lane", "rank == lane", "a layer with k above"),
     ],
 )
 def test_the_battery_finds_faults_that_only_a_layer_shows(device, start, right, wrong, case):

@@ -90,7 +90,7 @@ def test_a_kernel_that_is_right_only_the_first_time_is_wrong(device, op, cheat):
 
 @pytest.mark.parametrize("op", ["layer", "topk_moe"])
 def test_a_router_that_emits_worst_first_is_wrong(device, op):
-    source = read_shader("router/fused.comp").replace("top_k + slot]", "top_k + top_k - 1 - slot]")
+    source = read_shader("router/fused.comp").replace("top_k + rank]", "top_k + top_k - 1 - rank]")
     row = vklab.measure(SPEC, 3, op=op, router=add_shader("mine", "fused", source), quick=True, device=device)
     assert row.status == "wrong" and "not best first" in row.reason
 

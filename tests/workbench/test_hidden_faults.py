@@ -30,7 +30,7 @@ def test_a_gather_that_writes_past_its_tile_fails(lavapipe):
     with Battery(lavapipe) as battery:
         assert battery.run(case, add_shader("right", start, BALLOT)).status == "pass"
         result = battery.run(case, add_shader("careless", start, careless))
-    assert result.status == "fail" and "outside the shared array tile_pairs" in result.reason
+    assert result.status == "fail" and "outside the shared array tile_slots" in result.reason
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_mistake_in_unpacking_is_named(device, right, wrong, cause):
         ("found += votes_below(ballot, LANES);", "", "gather probably returns 0"),
         ("found + votes_below(ballot, lane)", "votes_below(ballot, lane)", "matches of earlier rounds"),
         ("found + votes_below(ballot, lane)", "found + lane", "votes below its lane"),
-        ("tile_pairs[place - skipped]", "tile_pairs[place]", "place - skipped"),
+        ("tile_slots[place - skipped]", "tile_slots[place]", "place - skipped"),
         (" && place >= skipped && place < skipped + TILE_TOKENS", "", "place is among them"),
     ],
 )

@@ -26,7 +26,7 @@ EXERCISES = {
         "tiled_serial:gather/serial.glsl",
         "one expert twice in a token",
         "found++;",
-        "found++;\n        pair += top_k - 1 - pair % top_k;  // on to the next token",
+        "found++;\n        slot += top_k - 1 - slot % top_k;  // on to the next token",
     ),
     2: Exercise(
         "naive",
@@ -35,5 +35,5 @@ EXERCISES = {
         "gl_GlobalInvocationID.x / ROWS, row = gl_GlobalInvocationID.x",
     ),
     3: Exercise("chain:router/chain_argsort.comp", "ties", "b.x > a.x || (b.x == a.x && b.y < a.y);", "b.x > a.x;"),
-    4: Exercise("fused:include/top_k.glsl", "k above the subgroup size", "slot - first == lane", "slot == lane"),
+    4: Exercise("fused:include/top_k.glsl", "k above the subgroup size", "rank - first == lane", "rank == lane"),
 }

@@ -85,5 +85,5 @@ def _with_stray_accesses(result: CaseResult, device: IndexCheckingDevice) -> Cas
     fault = device.stray_index() or device.stray_write()
     if not fault:
         return result
-    hint = TILE_OVERRUN if fault.endswith(" tile_pairs") else result.hint
+    hint = TILE_OVERRUN if fault.endswith(" tile_slots") else result.hint
     return replace(result, status="fail", reason=fault, hint=hint)

@@ -10,21 +10,21 @@ import numpy as np
 
 from vklab.moe.quantized import Quantized, decode_expert
 
-_MOST_PAIRS = 4  # of token and slot, that are recomputed
+_MOST_SLOTS = 4  # that are recomputed
 _CLOSE = 1e-5  # of the sum of the terms' magnitudes
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 _Q8_0_CODES, _Q8_0_BYTES = 32, 34  # in a block
 TILE_OVERRUN = (
     "A tile holds only the matches from skipped to skipped + TILE_TOKENS - 1. Test that a match's place is among them, "
-    "and write it to tile_pairs[place - skipped]."
+    "and write it to tile_slots[place - skipped]."
 )
 
 
 class _Mistake(NamedTuple):
-    """What a shader with this mistake multiplies, for the sampled pairs."""
+    """What a shader with this mistake multiplies, for the sampled slots."""
 
-    weights: np.ndarray  # [pairs, rows, cols]
-    inputs: np.ndarray  # [pairs, cols]
+    weights: np.ndarray  # [slots, rows, cols]
+    inputs: np.ndarray  # [slots, cols]
     hint: str
 
     def explains(self, results: np.ndarray) -> bool:
@@ -39,7 +39,7 @@ class _Mistake(NamedTuple):
 
 def product_hint(w: Quantized, x: np.ndarray, ids: np.ndarray, y: np.ndarray, wrong: np.ndarray, lanes: int) -> str:
     """Empty unless a known mistake gives the results `y` [tokens, top_k, rows], of which `wrong` flags the wrong."""
-    tokens, slots = np.argwhere(wrong.any(axis=2) & (ids >= 0))[-_MOST_PAIRS:].T
+    tokens, slots = np.argwhere(wrong.any(axis=2) & (ids >= 0))[-_MOST_SLOTS:].T
     if not len(tokens):
         return ""
     experts = ids[tokens, slots]
@@ -138,13 +138,13 @@ def _in_unpacking_q8_0(
 
 
 def gather_hint(y: np.ndarray) -> str:
-    """For a user's gather by ballot. A pair that it leaves out of every tile keeps the NaN that outputs start as."""
+    """For a user's gather by ballot. A slot that it leaves out of every tile keeps the NaN that outputs start as."""
     is_missed = np.isnan(y).all(axis=2)
     if is_missed.all():
-        return "No pair reached a tile, so gather probably returns 0. Add each round's matches to the variable found."
+        return "No slot reached a tile, so gather probably returns 0. Add each round's matches to the variable found."
     if is_missed.any():
         return (
-            f"{is_missed.sum()} of {is_missed.size} pairs never reached a tile. Each match needs a place of its own: "
+            f"{is_missed.sum()} of {is_missed.size} slots never reached a tile. Each match needs a place of its own: "
             "the matches of earlier rounds (found) plus the votes below its lane. "
             "After a round, found grows by the votes of all lanes."
         )
