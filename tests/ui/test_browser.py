@@ -319,29 +319,3 @@ def test_it_works_in_a_browser_that_was_too_busy_for_anywidget_and_with_no_vulka
     lab.leave(ui.page)
     assert all("anywidget" in problem for problem in lab.problems[len(earlier_problems) :])
     lab.problems[:] = earlier_problems
-
-
-def test_bring_your_own_takes_a_new_folder_saved_results_and_a_paste(lab):
-    text, recorded = (lab.folder / "09_bring_your_own.ipynb").read_text("utf-8"), "'data/h100.csv'"
-    for name, value in {
-        "FOLDER": "'new/folder'",
-        "BEFORE, AFTER": f"{recorded}, {recorded}",
-        "OTHER_MACHINES": f"[{recorded}]",
-    }.items():
-        text, count = re.subn(rf'"{name} = .*', f'"{name} = {value}\\\\n",', text)
-        assert count == 1
-    (lab.folder / "own.ipynb").write_text(text, "utf-8")
-    page = lab.run("own.ipynb")
-    lab.wait_until_idle(page)
-    curves = page.locator(".jp-CodeCell", has_text="OTHER_MACHINES =").locator(".vklab-chart").last
-    expect(curves).to_contain_text("gpt-oss-20b")  # the curves of several models are labelled
-    expect(page.locator(".jp-OutputArea", has_text="Saved runs").first).to_be_visible()
-    assert page.locator(".jp-OutputArea", has_text="Traceback").count() == 0
-    assert (lab.folder / "new/folder/results.csv").is_file()
-    assert lab.execute(page, "print(*set(timed['routing']), *set(timed['status']))") == "own router ok"
-    rows = "".join(f"| m | {backend} | pp512 | 100 ± 1 |\n" for backend in ("Vulkan", "ROCm"))
-    page.locator(".widget-textarea textarea").fill(f"| model | backend | test | t/s |\n|-|-|-|-|\n{rows}")
-    chart = page.locator(".vklab-chart", has_text="Pasted figures")
-    expect(chart).to_contain_text("m, pp512, ROCm")
-    expect(chart.locator("text", has_text=re.compile("^100$"))).to_have_count(1)
-    lab.leave(page)

@@ -304,7 +304,10 @@ def test_the_recording_is_right_and_labelled():
     "lack",
     [
         "import os; os.environ['VK_DRIVER_FILES'] = os.environ['VK_ICD_FILENAMES'] = 'none.json'",
-        pytest.param("import sys; sys.modules['vulkan'] = None", marks=pytest.mark.slow),
+        pytest.param(
+            "import cffi, unittest.mock as mock; cffi.FFI.dlopen = mock.Mock(side_effect=OSError)",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("import shutil; shutil.which = lambda *_, **__: None", marks=pytest.mark.slow),
     ],
     ids=["driver", "loader", "glslc"],
