@@ -304,15 +304,14 @@ def test_the_recording_is_right_and_labelled():
     "lack",
     [
         "import os; os.environ['VK_DRIVER_FILES'] = os.environ['VK_ICD_FILENAMES'] = 'none.json'",
-        pytest.param(
-            "import cffi, unittest.mock as mock; cffi.FFI.dlopen = mock.Mock(side_effect=OSError)",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param("import sys; sys.path.insert(0, 'no_loader')", marks=pytest.mark.slow),
         pytest.param("import shutil; shutil.which = lambda *_, **__: None", marks=pytest.mark.slow),
     ],
     ids=["driver", "loader", "glslc"],
 )
-def test_without_vulkan_it_opens_on_the_recording_and_says_how_to_get_a_device(lack):
+def test_without_vulkan_it_opens_on_the_recording_and_says_how_to_get_a_device(lack, tmp_path):
+    (tmp_path / "no_loader").mkdir()
+    (tmp_path / "no_loader" / "vulkan.py").write_text("raise OSError")  # as the binding does without a loader
     program = f"""{lack}
 from vklab.ui import Playground
 playground = Playground()
@@ -320,7 +319,8 @@ playground.close()
 print(playground.results["device"].iloc[0])
 print(playground._why_no_device)
 """
-    device, why = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE_S).splitlines()
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE_S, cwd=tmp_path)
+    device, why = printed.splitlines()
     assert device.startswith("recorded on NVIDIA H100") and "apt-get install" in why
 
 
