@@ -73,18 +73,18 @@ class HubFolder:
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
-        except huggingface_hub.errors.GatedRepoError as error:
-            raise Unsupported(f"{self.repo} is gated: ask for access on its page, then run `hf auth login`") from error
-        except (huggingface_hub.errors.RepositoryNotFoundError, huggingface_hub.errors.HFValidationError) as error:
+        except huggingface_hub.errors.GatedRepoError:
+            raise Unsupported(f"{self.repo} is gated: ask for access on its page, then run `hf auth login`") from None
+        except (huggingface_hub.errors.RepositoryNotFoundError, huggingface_hub.errors.HFValidationError):
             raise ValueError(
                 f"source {self.repo!r} is neither a local path nor a hub model that you can read"
-            ) from error
-        except huggingface_hub.errors.RemoteEntryNotFoundError as error:
+            ) from None
+        except huggingface_hub.errors.RemoteEntryNotFoundError:
             raise ValueError(
                 f"{self.repo} is not a complete safetensors model with a config.json. "
                 "If it holds GGUF files, download one and give its path."
-            ) from error
+            ) from None
         except Exception as error:  # the HTTP library, and with it the errors, differ between versions of the client
             raise Unsupported(
                 f"{self.repo} is not a local path, and fetching it from the hub failed: {error.__cause__ or error}"
-            ) from error
+            ) from None
