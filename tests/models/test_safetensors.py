@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vklab import Unsupported, load_spec, preset
+from vklab import MoELayer, Unsupported, load_spec, preset, quantize
 from vklab.models import load_layer
 
 EXPERTS, D_MODEL, D_FF = 12, 64, 96
@@ -92,6 +92,28 @@ def assert_matrices(weights, format="f16", expected=(GATE, UP, DOWN)):
 )
 def test_layouts(tmp_path, model_type, prefix, block, shards):
     assert_matrices(load_layer(write(tmp_path, block, model_type, prefix, shards), 1))
+
+
+def test_a_layer_loads_with_another_top_k_and_format(tmp_path, device):
+    layer = MoELayer.load(write(tmp_path, MIXTRAL), 1, top_k=5, weights="q4_0", device=device)
+    assert_matrices(layer.weights, "q4_0", [quantize(matrices, "q4_0").dequantize() for matrices in (GATE, UP, DOWN)])
+    ids, _ = layer.route(ROUTER[:2])
+    assert ids.shape == (2, 5)
+    assert_matrices(MoELayer.load(tmp_path, 1, top_k=1, device=device).weights)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"top_k": 13}, "top_k must be from 1 to 12, not 13"),
+        ({"weights": "q4"}, "weights must be one of.*'q4'"),
+        ({"weights": "q4_k"}, "d_model must be a multiple of 256"),
+        ({"weights": "iq4_nl"}, "no encoder for iq4_nl"),
+    ],
+)
+def test_a_top_k_or_format_that_does_not_suit_the_layer(tmp_path, device, changes, words):
+    with pytest.raises(ValueError, match=words):
+        MoELayer.load(write(tmp_path, MIXTRAL), 1, device=device, **changes)
 
 
 def test_bf16_stays_bf16(tmp_path):

@@ -15,6 +15,8 @@ from vklab.parallel import parallel_map
 
 BAND = 64  # rows
 _MIN_POOLED_WEIGHTS = 1 << 24
+# No block with an f16 scale holds more. Far above it, ggml's search for a scale overflows, and gives zeros.
+_MOST_UNDER_AN_F16_SCALE = 2.0**28
 _SPREAD_RANGE = (0.5, 1.43)  # of random blocks, relative to the whole. Its mean square is 1.
 
 
@@ -171,14 +173,16 @@ def encode_array(name: str, values: np.ndarray, format: str, encoder: Encoder | 
     """`quantize` for an array that its errors call `name`."""
     shape = check_shape(name, values.shape, format)
     check_encoder(format, encoder)
+    encoding = GGML_FORMATS[format]
+    limit = _MOST_UNDER_AN_F16_SCALE if encoding.units else np.inf
 
     def encode(expert: int) -> np.ndarray:
         if not np.isfinite(values[expert]).all():
             raise ValueError(f"{name} holds NaN or infinity in expert {expert}")
         with np.errstate(all="ignore"):
             floats = np.array(values[expert], np.float32, order="C")
-            if np.isfinite(floats).all():
-                raw = encoder.encode_rows(floats, format) if encoder else GGML_FORMATS[format].encode(floats)
+            if np.abs(floats).max() < limit:
+                raw = encoder.encode_rows(floats, format) if encoder else encoding.encode(floats)
                 if not _range_fault(raw, format):
                     return raw
         raise ValueError(f"{name} holds values too large for {format} in expert {expert}")
