@@ -68,5 +68,7 @@ register_engine(Ggml)
 
 # The wing for torch.
 from vklab.pytorch.engine import Torch
+from vklab.pytorch.implementation import experts_implementation
 
+__all__ += ["experts_implementation"]
 register_engine(Torch)

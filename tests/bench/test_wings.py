@@ -23,7 +23,7 @@ assert package.parent == Path.cwd()
 for file in package.rglob("*.py"):
     if file.name != "__main__.py":
         parts = file.relative_to(package.parent).with_suffix("").parts
-        if parts != ("vklab", "pytorch", "runner"):  # it needs torch
+        if "\\nimport torch\\n" not in file.read_text("utf-8"):
             importlib.import_module(".".join(parts).removesuffix(".__init__"))
 assert all(hasattr(vklab, name) for name in vklab.__all__)
 
@@ -38,7 +38,8 @@ except ValueError as error:
 
 
 def test_importing_loads_no_heavy_package():
-    script = "import sys, vklab; print(*{'torch', 'altair', 'ipywidgets', 'IPython'} & set(sys.modules))"
+    heavy = {"torch", "transformers", "altair", "ipywidgets", "IPython"}
+    script = f"import sys, vklab; print(*{heavy} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.split() == []
 

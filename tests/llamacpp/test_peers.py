@@ -1,4 +1,4 @@
-"""The peers' runners, called directly: each layout and family against float64, and ggml's fusions."""
+"""ggml's runner, called directly: each layout and family against float64, and its fusions."""
 
 import ctypes
 import os
@@ -25,9 +25,8 @@ from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
-from vklab.pytorch.engine import Torch
 
-# ggml may round activations to 8 bits and sum in f16; torch rounds everything to bf16's 8 bits.
+# ggml may round activations to 8 bits and sum in f16.
 TOLERANCE = 2e-2
 PLAIN = MoESpec(16, 4, 64, 32, "q8_0")
 SPECS = {
@@ -49,10 +48,10 @@ SPECS = {
 }
 
 
-def start_engine(name, device_name, folder=None):
+def start_engine(device_name, folder=None):
     index = vklab.open_device().index  # ggml crashes on an old lavapipe, which may come first
     device = SimpleNamespace(name=device_name, capabilities=Capabilities(device_name), index=index, validate=False)
-    return (Ggml(folder) if name == "ggml" else Torch()).open(device, Method())
+    return Ggml(folder).open(device, Method())
 
 
 def result_of(peer, *request):
@@ -88,7 +87,7 @@ def libraries():
 def device_name(libraries):
     """Another device is never taken in place of the named one, and the refusal names the one that there is."""
     with pytest.raises(Unsupported, match="where vklab has 'Voodoo2'") as refusal:
-        start_engine("ggml", "Voodoo2").ask("describe")
+        start_engine("Voodoo2").ask("describe")
     return re.search("finds '(.*?)'", str(refusal.value))[1]
 
 
@@ -96,7 +95,7 @@ def device_name(libraries):
 def ggml(device_name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGML_VK_PERF_LOGGER", "1")
-        peer = start_engine("ggml", device_name)
+        peer = start_engine(device_name)
     with closing(peer):
         yield peer
 
@@ -260,7 +259,7 @@ def test_ggml_mul_mat_id(ggml, format):
 def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch):
     monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", str(1 << 20))
     weights, routers, x = problem(PLAIN, 2048)
-    with closing(start_engine("ggml", device_name)) as peer:
+    with closing(start_engine(device_name)) as peer:
         peer.ask("load_layer", weights, routers, 1)
         with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
             result_of(peer, "prepare_layer", x)
@@ -270,36 +269,20 @@ def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch
 def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, monkeypatch):
     copies = {shutil.copy(library, tmp_path) for library in {*libraries, *Ggml(backend="cpu").libraries()}}
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{libraries[0].parent}:{os.environ.get('LD_LIBRARY_PATH', '')}")
-    with closing(start_engine("ggml", device_name, tmp_path)) as peer:
+    with closing(start_engine(device_name, tmp_path)) as peer:
         peer.ask("describe")
         maps = Path(f"/proc/{peer.child._process.pid}/maps").read_text()
     assert set(re.findall(r"/.*libggml.*", maps)) == copies
 
 
-def test_missing_peers_say_how_to_get_them(tmp_path, monkeypatch):
+def test_a_missing_ggml_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
     with pytest.raises(Unsupported, match=r"libggml-base, which is not in .*conda-forge's llama\.cpp"):
-        start_engine("ggml", "any")
+        start_engine("any")
     for name in ("libggml-base.so", "libggml-vulkan.so"):
         (tmp_path / name).write_text("not a library")
     with pytest.raises(Unsupported, match=r"cannot be used.*VKLAB_GGML_DIR"):
-        start_engine("ggml", "any").ask("describe")
-    with pytest.raises(Unsupported, match="CUDA"):
-        start_engine("torch", "Voodoo2").ask("describe")
-
-
-@pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("tokens", [1, 9])
-def test_torch_arithmetic_on_the_cpu(name, tokens):
-    torch = pytest.importorskip("torch")
-    from vklab.pytorch.runner import TorchLayers
-
-    weights, routers, x = problem(SPECS[name], tokens, layers=2)
-    inputs = torch.tensor(x)
-    y, ids, last = (result.numpy() for result in TorchLayers(weights, routers, 2, "cpu")(inputs))
-    assert_right(weights, x, y, ids)
-    assert not accuracy.judge(last - y, reference.layer(replace(weights, router=routers[1]), y), TOLERANCE).fault
-    np.testing.assert_array_equal(inputs.numpy(), x)
+        start_engine("any").ask("describe")
 
 
 @pytest.mark.parametrize("op", ["layer", "mul_mat_id", "topk_moe"])

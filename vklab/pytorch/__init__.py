@@ -1,1 +1,1 @@
-"""All that knows torch. Only its child process imports torch itself."""
+"""All that knows torch. `import vklab` loads only engine.py and implementation.py, which do not import it."""
