@@ -10,7 +10,7 @@ import vklab
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.results.table import to_table
 from vklab.ui import charts, palette, view
-from vklab.ui.comparison.paste import pasted_chart
+from vklab.ui.comparison.paste import by_case, pasted_chart
 
 LIMITS = SimpleNamespace(gb_per_s=671.0, float_tflop_per_s=10.0, matrix_tflop_per_s=0.0)
 CHARTS = {
@@ -95,6 +95,58 @@ def test_engines_are_never_joined_but_the_plans_changing_pick_is_one_curve():
     assert curves_of(rows, by="device") == {("lavapipe", "vklab"): [1, 64], ("lavapipe", "ggml"): [8]}
 
 
+def speeds_in_a_file(points, by):
+    """Each curve's speeds, for a sweep's file of (tokens, variant, tunables, tokens_per_s)."""
+    rows = [
+        row(variant, tokens=tokens, tunables=tunables, tokens_per_s=speed, point_id=f"p{number}")
+        for number, (tokens, variant, tunables, speed) in enumerate(points)
+    ]
+    curves = {}
+    for record in drawn(charts.curves(to_table(rows), by=by)):
+        curves.setdefault(record["curve"], []).append(record["y"])
+    return {name: sorted(speeds) for name, speeds in curves.items()}
+
+
+@pytest.mark.parametrize("by", ["kernel", "device"])
+@pytest.mark.parametrize(
+    ("again", "later"),
+    [
+        ([(1, "matvec", "a=1", 11), (4, "matvec", "a=2", 21)], [11, 21]),
+        ([(1, "matvec", "a=3", 11), (4, "matvec", "a=4", 21)], [11, 21]),
+        ([(4, "matvec", "a=4", 21)], [10, 21]),
+        ([(1, "matvec", "a=1", 11)], [11, 20]),
+    ],
+)
+def test_points_that_were_measured_again_make_an_earlier_and_a_later_curve(by, again, later):
+    points = [(1, "matvec", "a=1", 10), (4, "matvec", "a=2", 20), *again]
+    assert speeds_in_a_file(points, by) == {"earlier": [10, 20], "later": later}
+
+
+def test_a_third_run_gets_a_third_curve_whichever_kernel_the_plan_took():
+    points = [(1, "matvec", "", 10), (4, "matvec", "", 20), (4, "tiled_sorted", "", 21), (4, "matvec", "", 22)]
+    assert speeds_in_a_file(points, "device") == {"no. 1": [10, 20], "no. 2": [10, 21], "no. 3": [10, 22]}
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        [(1, "naive"), (1, "matvec"), (4, "naive"), (4, "matvec")],
+        [(1, "naive"), (4, "naive"), (1, "matvec"), (4, "matvec")],
+        [(1, "naive"), (1, "matvec"), (4, "naive"), (4, "matvec"), (16, "matvec")],
+    ],
+)
+def test_rivals_are_not_taken_for_two_runs(order):
+    points = [(tokens, variant, "", 10 * tokens) for tokens, variant in order]
+    assert set(speeds_in_a_file(points, "device")) == {"naive", "matvec"}
+
+
+def test_no_curve_is_named_by_a_hash():
+    hashes = [("matvec", "22ed"), ("matvec", "07fa"), ("mine", "07fa+9c1b")]
+    rows = [row(variant, tokens=tokens, shader_hash=each) for variant, each in hashes for tokens in (1, 2)]
+    names = [("matvec", "earlier shaders"), ("matvec", "later shaders"), ("mine", "")]
+    assert curves_of(rows) == {name: [1, 2] for name in names}
+
+
 def test_a_curve_over_experts_goes_through_the_presets_own_count():
     rows = [row("naive", model="m (modified)", experts=4), row("naive", model="m")]
     assert curves_of(rows, x="experts") == {("naive", ""): [4, 8]}
@@ -127,7 +179,7 @@ def test_no_name_becomes_markup_or_stops_the_renderer(tmp_path):
         *(draw(table) for draw in CHARTS.values()),
         charts.curves(table, y=name, by="model", dash="device", title=name),
         vklab.compare(table, table).chart(),
-        pasted_chart(pasted),
+        pasted_chart(by_case(pasted)),
     )
     chart.save(tmp_path / "chart.html")
     harmless = alt.Chart().mark_point().to_html()

@@ -19,7 +19,7 @@ def test_every_column_that_varies_is_in_the_table_and_tells_the_dots_apart():
     assert all(f"<th>{name}</th>" in box.summary.value for name in ("backend", "flash_attn", "n_ubatch"))
     assert dots(box)["case"].nunique() == 8
     assert "m, pp512, ROCm, flash_attn=1, n_ubatch=256" in set(dots(box)["case"])
-    assert "<td>100</td>" in box.summary.value and box.view.spec["encoding"]["x"]["axis"]["format"].endswith("r")
+    assert "<td>100 ± 1</td>" in box.summary.value and box.view.spec["encoding"]["x"]["axis"]["format"].endswith("r")
 
 
 def test_headings_and_the_shapes_of_other_ops_tell_rows_apart():
@@ -29,13 +29,33 @@ def test_headings_and_the_shapes_of_other_ops_tell_rows_apart():
     assert dots(box)["case"].nunique() == 2 and "4096" in box.summary.value
 
 
-def test_a_long_paste_is_paired_before_it_is_cut():
+def test_a_long_paste_is_paired_and_its_pages_hold_every_row():
     before, after = ("".join(PRODUCT.format(n, time) for n in range(first, 101)) for first, time in ((1, 20), (91, 77)))
     box = PasteBox(f"before:\n{before}after:\n{after}")
     sides = dots(box).groupby("case", sort=False)["side"].agg(tuple)
-    assert list(sides) == [("before", "after")] * 10 + [("before",)] * 50
-    assert box.summary.value.count("<td>77</td>") == 10
-    assert "Rows read: 110; 70 are shown" in box.summary.value
+    assert list(sides) == [("before", "after")] * 10 + [("before",)] * 40
+    assert box.summary.value.count("<td>77</td>") == 10 and "Rows read: 110" in box.summary.value
+    lines = set(dots(box)["line"])
+    box.page.label = "61 to 110 of 110"
+    assert lines | set(dots(box)["line"]) == set(box.rows["line"])
+    assert box.summary.value.count("<td>20</td>") >= 50
+    box.text.value = TABLE
+    assert list(dots(box)["figure"]) == [10] and box.page.layout.display == "none"
+
+
+def test_a_paste_is_kept_in_its_file_even_if_it_cannot_be_read(tmp_path):
+    path = tmp_path / "pasted.txt"
+    box = PasteBox(TABLE, path)
+    assert not path.exists()
+    for text in (PRODUCT.format(1, 20), "no results ± here", ""):
+        box.text.value = text
+        assert PasteBox(TABLE, path).text.value == text
+
+
+def test_a_paste_that_cannot_be_kept_says_so_and_is_still_shown(tmp_path):
+    box = PasteBox(path=tmp_path / "no folder" / "pasted.txt")
+    box.text.value = TABLE
+    assert "no folder" in box.summary.value and list(dots(box)["figure"]) == [10]
 
 
 def test_lines_that_were_passed_over_are_named(recwarn):

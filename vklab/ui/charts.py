@@ -7,7 +7,6 @@ for topk_moe, or its engine for a peer.
 
 import json
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any, Protocol
 
 import altair as alt
@@ -15,8 +14,8 @@ import pandas as pd
 
 from vklab.arguments import check_choice
 from vklab.bench.ops import OPS
-from vklab.moe.spec import MoESpec
-from vklab.results.table import COLUMNS, STAGE_COLUMNS
+from vklab.results.table import STAGE_COLUMNS
+from vklab.ui.curve_names import SPEC, WORK, group_numbers, labels, name_curves
 from vklab.ui.palette import GREY, GRID, SHAPES, STAGES, colour, colour_scale, in_order, shape_scale
 from vklab.ui.stills import printable
 from vklab.ui.view import ChartView
@@ -28,6 +27,7 @@ TITLES = {
     "top_k": "experts per token (top_k)",
     "subgroup_size": "subgroup size (lanes)",
     "subgroup_mode": "subgroup mode",
+    "shader_hash": "shaders",
     "time_us": "time (µs)",
     "floor_us": "floor (µs)",
     "over_floor": "time ÷ floor",
@@ -37,12 +37,6 @@ TITLES = {
     "flop_per_byte": "intensity (FLOP per byte)",
     "error": "relative error",
 }
-_SPEC = tuple(entry.name for entry in fields(MoESpec) if entry.name != "name")
-# Rows are joined into a curve only if they agree in what is computed, and in what computes and times it.
-_WORK = ("model", *_SPEC, "tokens", "routing", "trace", "seed", "op", "shared_input", "cache", "device")
-_SETUP = ("engine", "subgroup_size", "build", "driver", "shader_hash", "timed_cache", "timed_clock")
-_PLANNED = ("variant", "router", "fuse_glu", "tunables", "method")  # these may change along one curve
-_SETTING_TYPES = ("string", "integer", "boolean", "categorical")  # a further column of floats is taken for a figure
 _TOOLTIP = ("kernel", "tokens", "time_us", "tokens_per_s", "gb_per_s", "over_floor", "error", "subgroup_mode")
 _BAR_HEIGHT_PX = 26
 
@@ -83,6 +77,8 @@ def curves(
 ) -> alt.LayerChart:
     """One column against another. Rows that differ in any other setting get curves of their own, with dashes.
 
+    Where a point is there twice, as in a sweep's file after `vklab.tune`, there is an earlier and a later curve.
+
     Args:
         table: Results, as from `vklab.sweep`.
         x: The column along the horizontal axis.
@@ -98,7 +94,8 @@ def curves(
     for argument, column in {"x": x, "y": y, "by": by, "dash": dash or by}.items():
         check_choice(argument, column, list(rows.columns))
     dashed = [dash] if dash else []
-    dashed += _curve_columns(rows, x, y, [by, *dashed])
+    rows, further = name_curves(rows, x, y, [by, *dashed])
+    dashed += further
     rows = rows.assign(curve=labels(rows, dashed))
 
     place = (alt.X("x:Q", **axis(rows[x], log_x)), alt.Y("y:Q", **axis(rows[y], log_y)))
@@ -137,27 +134,12 @@ def _dash_pattern(index: int) -> list[int]:
 def _floor_line(rows: pd.DataFrame, x: str, y: str) -> alt.Chart:
     """One line for each kind of work, whichever kernels do it."""
     check_choice("y, with the floor,", y, ("time_us", "tokens_per_s", "gb_per_s", "tflop_per_s"))
-    varying = [x, "model"] if x in _SPEC else [x]  # a preset is renamed where its shape is changed
-    rows = rows.assign(work=_groups(rows, [name for name in _WORK if name not in varying]), name="floor")
+    varying = [x, "model"] if x in SPEC else [x]  # a preset is renamed where its shape is changed
+    rows = rows.assign(work=group_numbers(rows, [name for name in WORK if name not in varying]), name="floor")
     rows = rows.dropna(subset="over_floor").drop_duplicates([x, "work"])
     best = rows[y] / rows["over_floor"] if y == "time_us" else rows[y] * rows["over_floor"]
     line = _plot_as(rows.assign(**{y: best}), x=x, y=y, by="name", work="work").mark_line(strokeDash=[6, 4])
     return line.encode(detail="work:N")
-
-
-def _curve_columns(rows: pd.DataFrame, x: str, y: str, given: list[str]) -> list[str]:
-    """The columns that a curve's label needs beside `given`, so that rows of different settings are never joined."""
-    further = [name for name in rows.columns if name not in COLUMNS]
-    may_change = [*_PLANNED, *(name for name in further if pd.api.types.infer_dtype(rows[name]) in _SETTING_TYPES)]
-    needed = []
-    if x in _SPEC:  # a preset is renamed where its shape is changed
-        may_change.insert(0, "model")
-    elif "model" not in (x, *given):
-        needed += telling_apart(rows, [], ["model"])
-    needed += telling_apart(rows, given + needed, [name for name in _WORK + _SETUP if name not in (x, "model")])
-    # What may change along a curve is named only where two rows would otherwise share a place on it.
-    needed += telling_apart(rows, [x, *given, *needed], [name for name in may_change if name != y])
-    return needed
 
 
 def bars(table: pd.DataFrame, y: str = "time_us", by: str = "kernel", *, title: str | None = None) -> alt.LayerChart:
@@ -290,9 +272,6 @@ def frame(chart: Any, table: pd.DataFrame, title: str, *notes: str, width: int =
     return chart.properties(title=heading, width=width, height=height)
 
 
-# Rows and their labels
-
-
 def results(table: pd.DataFrame) -> pd.DataFrame:
     """The rows that may be drawn, with their "kernel". A table without a status is taken as it is."""
     if "status" in table:
@@ -304,33 +283,6 @@ def results(table: pd.DataFrame) -> pd.DataFrame:
     own_kernel = names["variant"].mask(names["op"].isin(ops_of_routers), names["router"])
     is_own = names["engine"].isin(["vklab", ""]) & (own_kernel != "")
     return table.assign(kernel=own_kernel.where(is_own, names["engine"]))
-
-
-def _groups(rows: pd.DataFrame, columns: Iterable[str]) -> pd.Series:
-    """A number for each row, the same where they agree in all of these columns that the table has."""
-    present = [column for column in dict.fromkeys(columns) if column in rows]
-    return rows.groupby(present, dropna=False).ngroup() if present else pd.Series(0, rows.index)
-
-
-def telling_apart(rows: pd.DataFrame, given: Iterable[str], candidates: Iterable[str]) -> list[str]:
-    """Each of `candidates` that tells rows apart which `given` and the candidates before it do not."""
-    given = list(given)
-    found: list[str] = []
-    for column in dict.fromkeys(candidates):
-        if _groups(rows, [*given, *found, column]).nunique() > _groups(rows, [*given, *found]).nunique():
-            found.append(column)
-    return found
-
-
-def labels(rows: pd.DataFrame, columns: list[str]) -> list[str]:
-    """Each row's values in these columns. A number has its column's name in front."""
-    words: list[list[str]] = [[] for _ in rows.index]
-    for column in columns:
-        for label, value in zip(words, rows[column], strict=True):
-            if pd.isna(value) or value == "":
-                continue
-            label.append(value if isinstance(value, str) else f"{column}={str(value).removesuffix('.0')}")
-    return [", ".join(label) for label in words]
 
 
 # Channels

@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import altair as alt
 import pandas as pd
 import vl_convert
-from IPython.display import display
+from IPython.display import DisplayHandle, display
 
 Part = alt.TopLevelMixin | pd.DataFrame | str  # text may have **bold** and `code`
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
@@ -88,14 +88,23 @@ def _inline(output: dict[str, str]) -> str:
     return f'<p><img alt="{html.escape(output["text/plain"])}" src="data:image/svg+xml;base64,{encoded}"></p>'
 
 
-def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ()) -> None:
-    """For a widget's `_ipython_display_`."""
-    outputs = [_output(part) for part in parts]
+def _still(parts: Iterable[Part | dict[str, Any]]) -> dict[str, str]:
+    kept = "<p><i>This is a saved copy. Run the notebook to use the controls.</i></p>"
+    kept += "".join(_inline(_output(part)) for part in parts)
+    return {"text/html": f'{_STYLE}<div class="vklab-still tex2jax_ignore">{kept}</div>'}
+
+
+def display_with_still(widget: Any, parts: Iterable[Part | dict[str, Any]] = ()) -> DisplayHandle | None:
+    """For a widget's `_ipython_display_`. Returns the still, for `renew_still`, if there is one."""
     if publishing():
-        display(*outputs, raw=True)
-        return
+        display(*map(_output, parts), raw=True)
+        return None
+    still = _still(parts)
     widget.add_class("vklab-live")
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
-    kept = "<p><i>This is a saved copy. Run the notebook to use the controls.</i></p>" + "".join(map(_inline, outputs))
     display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
-    display({"text/html": f'{_STYLE}<div class="vklab-still tex2jax_ignore">{kept}</div>'}, raw=True)
+    return display(still, raw=True, display_id=True)
+
+
+def renew_still(still: DisplayHandle, parts: Iterable[Part | dict[str, Any]]) -> None:
+    still.update(_still(parts), raw=True)
