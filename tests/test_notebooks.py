@@ -210,6 +210,39 @@ def test_the_glsl_in_a_lesson_is_that_of_the_shaders(path):
     assert all((NOTEBOOKS / name).is_file() for name in re.findall(r"\]\((?!https:)(.+?)\)", prose))
 
 
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_each_prediction_is_followed_by_an_answer_to_unfold(path):
+    answered = r"\*\*Predict(?:.+\n)+\n<details><summary>Answer</summary>\n\n(?:.+\n)+\n</details>"
+    for cell in nbformat.read(path, 4).cells:
+        if cell.cell_type == "markdown":
+            assert len(re.findall(answered, cell.source)) == len(re.findall(r"\bPredict\b", cell.source)), cell.source
+
+
+def test_the_course_gives_every_notebook_a_time_and_the_readme_agrees():
+    def steps(page):
+        rows = re.findall(r"^\| \[.+?\]\((?:notebooks/)?(\w+\.ipynb)\).*? \| (\d+) \|", page.read_text("utf-8"), re.M)
+        return [(name, int(minutes)) for name, minutes in rows]
+
+    course = steps(NOTEBOOKS / "course.md")
+    assert {name for name, _ in course} == {path.name for path in NOTEBOOKS.glob("*.ipynb")}
+    assert sum(minutes for _, minutes in course[:3]) == 45
+    assert steps(NOTEBOOKS.parent / "README.md") == course
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["00_first_kernel", "08_exercises"])
+def test_a_cell_that_needs_a_device_says_so_in_one_line(name, tmp_path):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+    client = nbclient.NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": NOTEBOOKS}})
+    no_driver = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "no driver.json"))
+    client.execute(env=os.environ | no_driver)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    complaints = ["\n".join(output.traceback) for output in outputs if output.output_type == "error"]
+    complaints += [output.text.strip() for output in outputs if output.get("name") == "stderr"]
+    assert len(complaints) >= 3
+    assert [text for text in complaints if "\n" in text or "No Vulkan driver" not in text] == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["reduce", "unpack", "ballot"])
 def test_an_exercise_fails_as_it_stands_and_its_solution_passes_every_case(name):

@@ -33,12 +33,20 @@ def release(tmp_path, monkeypatch):
 def test_a_working_copy_has_the_notebooks_their_data_and_the_shaders(tmp_path):
     folder = tmp_path / "my class" / "lab"
     added = {path.relative_to(folder).as_posix() for path, _ in update(folder)}
-    assert added >= {"playground.ipynb", "data/routing-granite-1b.npy", "solutions/reduce.comp"}
+    assert added >= {"playground.ipynb", "data/routing-granite-1b.npy", "course.md", "glossary.md"}
+    assert "08_exercises.ipynb" in added and not (folder / "solutions").exists()
     assert added >= {"lessons/__init__.py", "lessons/router.py", "lessons/trace_ballot.comp"}
     assert added | {LEDGER} == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     assert (folder / "01_router.ipynb").read_bytes() == (NOTEBOOKS / "01_router.ipynb").read_bytes()
     assert (folder / "shaders/matvec/plain.comp").read_bytes() == (SHADERS / "matvec/plain.comp").read_bytes()
     assert list(update(folder)) == []
+
+
+def test_a_solution_that_is_already_there_gets_its_new_version(tmp_path):
+    (tmp_path / "solutions").mkdir()
+    (tmp_path / "solutions/ballot.comp").write_text("from long ago")
+    list(update(tmp_path))
+    assert {path.name for path in (tmp_path / "solutions").iterdir()} == {"ballot.comp", "ballot.new.comp"}
 
 
 def test_an_unedited_notebook_is_brought_up_to_date_and_a_run_of_it_is_kept(tmp_path, release):

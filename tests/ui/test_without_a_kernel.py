@@ -1,5 +1,7 @@
 """What can be read with no Python running: a reopened notebook, and the static site."""
 
+import re
+
 import altair as alt
 import ipywidgets
 import nbformat
@@ -105,6 +107,25 @@ def test_the_site_works_from_its_files_alone(lab, tmp_path):
         expect(page.locator(".input_area .cp", has_text="#version").first).to_be_visible()  # Python has it as a comment
         assert (folder / "lessons" / "router.py").read_bytes() == (lab.folder / "lessons" / "router.py").read_bytes()
     assert problems == []
+
+
+@pytest.mark.slow
+def test_the_site_has_the_course_the_glossary_and_answers_to_unfold_but_no_solutions(lab, tmp_path):
+    assert main(["site", str(tmp_path)]) == 0
+    for file in tmp_path.glob("*.html"):
+        targets = re.findall(r'<a href="(?!https?:)([^"#]+)', file.read_text("utf-8"))
+        assert [target for target in targets if not (tmp_path / target).exists()] == [], file.name
+    assert not (tmp_path / "solutions").exists()
+    with lab.browser.new_page(offline=True) as page:
+        page.goto((tmp_path / "index.html").as_uri())
+        page.get_by_role("link", name="The course").click()
+        page.get_by_role("row", name="to the saw-tooth 15").get_by_role("link").click()
+        answer = page.get_by_text("The next power of two is 64")
+        expect(answer).to_be_hidden()
+        page.get_by_text("Answer", exact=True).first.click()
+        expect(answer).to_be_visible()
+        page.get_by_role("link", name="glossary", exact=True).click()
+        expect(page.get_by_role("cell", name="slot, rank")).to_be_visible()
 
 
 def test_the_site_replaces_its_own_pages_and_loses_nothing_of_the_users(tmp_path, monkeypatch, capsys):

@@ -20,6 +20,7 @@ ADDED = "added"
 UPDATED = "brought up to date"
 
 _HELPERS = Path("lessons")  # what the notebooks import
+_SOLUTIONS = Path("solutions")  # never added, so that the exercises can be set as work; kept up to date if there
 _NEW_VERSION = "new"  # the folder for a version whose helpers might not suit the user's own notebooks
 _RENAMED = {  # notebooks that earlier releases delivered under another name
     "00_playground": "playground",
@@ -34,7 +35,7 @@ def originals() -> dict[Path, Path]:
     """The installed files, by their places in a working copy."""
     in_subfolders = "[!.]*/[!.]*.*"
     files = {}
-    for path in (*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob(in_subfolders)):
+    for path in (*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("*.md"), *NOTEBOOKS.glob(in_subfolders)):
         files[path.relative_to(NOTEBOOKS)] = path
     for path in SHADERS.glob(in_subfolders):
         files["shaders" / path.relative_to(SHADERS)] = path
@@ -62,6 +63,8 @@ def update(folder: Path) -> Iterator[tuple[Path, str]]:
     yield from _follow_renames(folder)
     for place, original in installed.items():
         copy = folder / place
+        if place.parent == _SOLUTIONS and not copy.exists():
+            continue
         wanted = fingerprints[place]
         target = _first_replaceable(copy, delivered | {wanted})
         if _fingerprint(target) == wanted:
