@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from vklab.cli import bench, check, compare, doctor, estimate, profile, record, report, serve, tune
+from vklab.cli import bench, check, compare, doctor, estimate, profile, record, report, serve, tune, wrap
 from vklab.cli.options import INTERRUPTED
 from vklab.cli.outputs import check_outputs
 from vklab.errors import DeviceError, Unsupported
 
-_MODULES = (serve, bench, tune, profile, compare, estimate, record, check, doctor, report)
+_MODULES = (serve, bench, tune, profile, compare, wrap, estimate, record, check, doctor, report)
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -29,9 +29,9 @@ _FEATURES_1_3 = ("subgroupSizeControl", "computeFullSubgroups", "maintenance4", 
 class Queue:
     """Runs one submission at a time. Hold it, in a `with`, to use it or to keep other threads out."""
 
-    def __init__(self, device: Any, family: int) -> None:
+    def __init__(self, device: Any, family: int, handle: Any) -> None:
         self.family = family
-        self.handle = vk.vkGetDeviceQueue(device, family, 0)
+        self.handle = handle
         # The fence of a submission that may be running, and its program, which must stay alive until then.
         self.unfinished: tuple[Any, object] | None = None
         self._device = device
@@ -70,7 +70,7 @@ class LogicalDevice:
         self.validate = validate
         self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
         self.handle = self._create(adapter)
-        self.queue = Queue(self.handle, adapter.queue_family)
+        self.queue = Queue(self.handle, adapter.queue_family, self._get_queue(adapter.queue_family))
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
         self.memory_types = [entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]]
         self.phase: Callable[[str], AbstractContextManager[Any]] = nullcontext
@@ -95,6 +95,9 @@ class LogicalDevice:
         heap = main_heap(memory.memoryProperties)
         left_bytes = max(budget.heapBudget[heap] - budget.heapUsage[heap], 0)
         return min(left_bytes, self.capabilities.memory_bytes)
+
+    def _get_queue(self, family: int) -> Any:
+        return vk.vkGetDeviceQueue(self.handle, family, 0)
 
     def _create(self, adapter: Adapter) -> Any:
         basic_features, *features = _core_features(adapter)

@@ -164,7 +164,7 @@ class Program:
         pipelines = iter(self.pipelines)
         queries = iter(range(self._timestamps))
         last_transfer = max((index for index, step in enumerate(steps) if isinstance(step, Fill | Copy)), default=-1)
-        pending = _Accesses()  # of the steps since the last barrier
+        pending = Accesses()  # of the steps since the last barrier
         is_barrier_demanded = False
 
         self._add_barrier(shaders_only=False)  # after earlier submissions
@@ -177,15 +177,15 @@ class Program:
                 continue
             if isinstance(step, Dispatch):
                 pipeline = next(pipelines)
-                accesses = _Accesses.of_dispatch(step, pipeline.interface)
+                accesses = Accesses.of_dispatch(step, pipeline.interface)
             else:
-                accesses = _Accesses.of_transfer(step)
+                accesses = Accesses.of_transfer(step)
 
             must_wait = is_barrier_demanded or pending.conflict_with(accesses)
             if must_wait:
                 self._add_barrier(shaders_only=index > last_transfer and not pending.has_transfer)
                 self.barriers += 1
-                pending = _Accesses()
+                pending = Accesses()
                 is_barrier_demanded = False
             pending.add(accesses)
 
@@ -274,7 +274,7 @@ class Program:
 
 
 @dataclass
-class _Accesses:
+class Accesses:
     """The allocations that some steps use, and those among them that they write."""
 
     used: set[Buffer] = field(default_factory=set)
@@ -282,7 +282,7 @@ class _Accesses:
     has_transfer: bool = False
 
     @classmethod
-    def of_dispatch(cls, step: Dispatch, interface: Interface) -> "_Accesses":
+    def of_dispatch(cls, step: Dispatch, interface: Interface) -> "Accesses":
         accesses = cls()
         for name, value in step.arguments(interface).items():
             if not isinstance(value, Buffer):
@@ -293,16 +293,16 @@ class _Accesses:
         return accesses
 
     @classmethod
-    def of_transfer(cls, step: Fill | Copy) -> "_Accesses":
+    def of_transfer(cls, step: Fill | Copy) -> "Accesses":
         accesses = cls({step.target.whole}, {step.target.whole}, has_transfer=True)
         if isinstance(step, Copy):
             accesses.used.add(step.source.whole)
         return accesses
 
-    def conflict_with(self, other: "_Accesses") -> bool:
+    def conflict_with(self, other: "Accesses") -> bool:
         return bool(self.written & other.used or self.used & other.written)
 
-    def add(self, other: "_Accesses") -> None:
+    def add(self, other: "Accesses") -> None:
         self.used |= other.used
         self.written |= other.written
         self.has_transfer = self.has_transfer or other.has_transfer

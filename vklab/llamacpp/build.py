@@ -12,6 +12,8 @@ from vklab.arguments import check_choice
 from vklab.errors import Unsupported
 from vklab.files import check_path
 from vklab.gpu.device import Device
+from vklab.kernels.names import find
+from vklab.kernels.plan import Policy
 from vklab.llamacpp.checkout import find_shaders
 
 BACKENDS = ("vulkan", "cuda", "hip", "cpu")
@@ -44,6 +46,7 @@ class GgmlBuild:
     shaders: Any = None
     _: KW_ONLY
     unedited: bool = False
+    moe: Any = None
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, BACKENDS)
@@ -55,6 +58,24 @@ class GgmlBuild:
             object.__setattr__(self, "shaders", find_shaders(check_path("shaders", self.shaders)))
             if self.backend != "vulkan":
                 raise ValueError(f'shaders is for the backend "vulkan", not {self.backend!r}')
+        if self.moe is not None:
+            self._check_moe()
+
+    def _check_moe(self) -> None:
+        if self.backend != "vulkan":
+            raise ValueError(f'moe is for the backend "vulkan", not {self.backend!r}')
+        if self.shaders:
+            raise ValueError("give either moe or shaders: edits of ggml are checked in the layers that moe replaces")
+        if self.moe != "vklab":
+            object.__setattr__(self, "moe", find("moe", self.moe))
+
+    @property
+    def moe_name(self) -> str:
+        return getattr(self.moe, "name", self.moe)
+
+    def moe_policy(self) -> Policy:
+        """What `moe` asks of the plan."""
+        return Policy() if self.moe == "vklab" else Policy().using(self.moe)
 
     def libraries(self) -> list[Path]:
         """The base library, and then the backend's."""

@@ -53,6 +53,8 @@ class Ggml(GgmlBuild, Peer):
         shaders: A git checkout of llama.cpp or ggml. Its edited shaders run in place of the build's own.
         unedited: With `shaders`, compile the shaders that the edits touch, but without the edits. `compare` sets this
             for the other side, so that both sides have the same compiler.
+        moe: For `compare(…, model=)`: run its llama-bench as `vklab wrap` does, with vklab's kernels in place of the
+            MoE blocks. "vklab" leaves the choice of kernels to the plan. A variant's name or a `Variant` sets it.
         time_limit_s: How long each call into its process may take, compiling included, before it is stopped.
     """
 
@@ -71,17 +73,18 @@ class Ggml(GgmlBuild, Peer):
 
     @classmethod
     def parse(cls, given: FilePath) -> Self:
-        """From the command line: "ggml" or a folder, then any of ",backend=…", ",shaders=…" and ",NAME=VALUE"."""
+        """From the command line: "ggml" or a folder, then any of ",backend=…", ",shaders=…", ",moe=…", ",NAME=…"."""
         if not isinstance(given, str) or (given != "ggml" and check_path("folder", given).is_dir()):
             return cls(given)
         folder, *settings = _BEFORE_SETTING.split(given)
         env = dict(setting.split("=", 1) for setting in settings)
         backend = env.pop("backend", "vulkan")
         shaders = env.pop("shaders", None)
+        moe = env.pop("moe", None)
         for name in env:
             if not name.isupper():
-                raise ValueError(f"{name!r} in {given!r} is not backend, shaders or a variable's name in capitals")
-        return cls(None if folder == "ggml" else folder, backend, env, shaders)
+                raise ValueError(f"{name!r} in {given!r} is not backend, shaders, moe or a variable's name in capitals")
+        return cls(None if folder == "ggml" else folder, backend, env, shaders, moe=moe)
 
     @classmethod
     def tools(cls) -> dict[str, Callable[[], str]]:
@@ -105,6 +108,8 @@ class Ggml(GgmlBuild, Peer):
             arguments.append(f"shaders={os.fspath(self.shaders)!r}")
         if self.backend != "vulkan":
             arguments.append(f"backend={self.backend!r}")
+        if self.moe:
+            arguments.append(f"moe={self.moe!r}")
         return f"Ggml({', '.join(arguments)})"
 
     @property
@@ -115,6 +120,8 @@ class Ggml(GgmlBuild, Peer):
         words += [f"{name}={value}" for name, value in self.env.items()]
         if self.shaders:
             words.append("unedited" if self.unedited else "edited")
+        if self.moe:
+            words.append(f"moe={self.moe_name}")
         return ", ".join(words)
 
     @property
@@ -143,6 +150,7 @@ class Ggml(GgmlBuild, Peer):
         return other
 
     def check(self, point: Point, device: Device, method: Method) -> None:
+        self._refuse_moe()
         if self.backend == "vulkan":  # unlike other peers, it has a GPU clock and a profile, through the capture layer
             method = replace(method, clock="wall", profile=False)
         super().check(point, device, method)
@@ -176,10 +184,18 @@ class Ggml(GgmlBuild, Peer):
         return runner
 
     def compile_for(self, target: Target, points: Sequence[Point]) -> Iterator[dict[str, Any]]:
+        self._refuse_moe()
         if self.backend != "vulkan":
             raise Unsupported(f"{self.label} is not on Vulkan, so it cannot be compiled for a target")
         self.refuse_unread_switches()
         yield from compile_layers(self, target, points, self.time_limit_s)
+
+    def _refuse_moe(self) -> None:
+        """ggml's own layer would be measured under vklab's name."""
+        if self.moe:
+            raise Unsupported(
+                f'{self.label} is for whole models: give a model, or use the engine "vklab" for one layer.'
+            )
 
     def encode_rows(self, rows: np.ndarray, format: str) -> np.ndarray:
         """For `quantize(…, encoder=)`: float32 [rows, cols] → this build's blocks, as uint8 [rows, bytes]."""

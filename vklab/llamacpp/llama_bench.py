@@ -21,6 +21,8 @@ from vklab.llamacpp.build import GgmlBuild
 from vklab.llamacpp.capture import Capture
 from vklab.llamacpp.checkout import Checkout, ShaderModule
 from vklab.llamacpp.readers import read_bench
+from vklab.llamacpp.wrap.launch import SUMMARY, wrapped_environment
+from vklab.llamacpp.wrap.repacking import PROGRESS_TITLE
 
 BenchTest = Mapping[Any, Any]  # one row of llama-bench's output, as `read_bench` gives it
 
@@ -52,7 +54,7 @@ class LlamaBench:
 
     Attributes:
         description: What ran, for the column `build`. Empty until the first run.
-        remark: Which edits did not run.
+        remark: Which edits did not run, or which blocks vklab's kernels did not take.
         edited_pipelines: The name and the SPIR-V of each pipeline that ran with edits.
     """
 
@@ -70,6 +72,8 @@ class LlamaBench:
         # The build's folder comes first, or the search path could give two builds the same libraries.
         search_path = [str(folder), self._env.get("LD_LIBRARY_PATH")]
         self._env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search_path))
+        if build.moe:
+            self._env = wrapped_environment(Path(self._command[0]), build.moe_policy(), self._env)
 
     def run(self, model: Path) -> pd.DataFrame:
         """A row for each test, as `read_bench` gives them."""
@@ -78,6 +82,8 @@ class LlamaBench:
         details = self._build.variables()
         if self._build.shaders:
             details.append(self._apply_edits(model, self._build.shaders))
+        if self._build.moe:
+            details.append(f"MoE blocks by {self._build.moe_name}")
         tests = self._run(model)
         version = f"llama-bench {tests['build_commit'].iloc[0]}, {self._build.backend}"
         self.description = "; ".join([version, *details])
@@ -112,8 +118,22 @@ class LlamaBench:
             raise DeviceError(
                 f"`{shlex.join(command)}` ended with status {result.returncode}:\n{result.stderr.strip()[-1000:]}"
             )
-        sys.stderr.writelines(line for line in result.stderr.splitlines(keepends=True) if not _BANNER.match(line))
+        if self._build.moe:
+            self._review_blocks(result.stderr)
+        for line in result.stderr.splitlines():
+            if line.strip() and not (_BANNER.match(line) or SUMMARY.match(line) or line.startswith(PROGRESS_TITLE)):
+                print(line, file=sys.stderr)
         return read_bench(result.stdout)
+
+    def _review_blocks(self, stderr: str) -> None:
+        """A test in which no block was taken would time llama.cpp's own kernels under vklab's name."""
+        summaries = list(SUMMARY.finditer(stderr))
+        for summary in summaries:
+            if summary["taken"] == "0":
+                raise Unsupported(summary[0])
+        if not summaries:
+            raise Unsupported("llama-bench ran without vklab's kernels.")
+        self.remark = "; ".join(summary[0] for summary in summaries if summary["taken"] != summary["blocks"])
 
 
 @contextmanager

@@ -46,10 +46,14 @@ def add_layer(
     down: Projection,
     x: Tensor,
     residual: bool,
+    router_input: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Append moe(x), or x + moe(x). Returns that and the ids. `gate_up` is gate and up, up alone, or both in one."""
+    """Append moe(x), or x + moe(x). Returns that and the ids. `gate_up` is gate and up, up alone, or both in one.
+
+    The router reads `router_input`, by default x.
+    """
     tokens = shape_of(x)[2]
-    logits = graph.mul_mat(router.matrix, x)
+    logits = graph.mul_mat(router.matrix, router_input or x)
     if router.bias:
         logits = graph.add(logits, router.bias)
     # If the top-k's results may reuse the logits' memory, some backends fuse the top-k for one token only.

@@ -1,4 +1,4 @@
-"""Stand-ins: GGUF files with a model's shape and random weights. llama-bench runs them, though they write no text."""
+"""Stand-ins: GGUF files with a model's shape and random weights. llama.cpp runs them, though they write no text."""
 
 import math
 import os
@@ -117,8 +117,9 @@ def body_of(spec: MoESpec) -> Body:
     return BODIES.get(spec.name, Body(layers=2, heads=heads, kv_heads=heads, head_size=32, vocabulary=256))
 
 
-def write_stand_in(spec: MoESpec, path: Path) -> None:
-    layout = _Layout(spec)
+def write_stand_in(spec: MoESpec, path: Path, layers: int | None = None) -> None:
+    """By default it has as many layers as the model."""
+    layout = _Layout(spec, layers)
     tensors = layout.tensors()
     needed_bytes = sum(tensor.nbytes for tensor in tensors.values())
     free_bytes = shutil.disk_usage(path.parent).free
@@ -150,6 +151,17 @@ def write_stand_in(spec: MoESpec, path: Path) -> None:
             pattern = tensor.distinct_rows if isinstance(tensor, _RandomMatrix) else tensor
             _write_repeated(file, pattern, tensor.nbytes)
             writer.write_padding(file, tensor.nbytes)
+
+
+def add_ascii_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
+    """A token for each ASCII character, and numbered ones for the rest. llama-server and llama-perplexity need one."""
+    tokens = {"<unk>": gguf.TokenType.UNKNOWN, "<s>": gguf.TokenType.CONTROL, "</s>": gguf.TokenType.CONTROL}
+    tokens |= {f"<0x{code:02X}>": gguf.TokenType.BYTE for code in range(128)}
+    tokens["▁"] = gguf.TokenType.NORMAL  # a space
+    tokens |= {f"[{number}]": gguf.TokenType.NORMAL for number in range(len(tokens), vocabulary)}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
 
 
 def _write_repeated(file: BinaryIO, pattern: np.ndarray, size_bytes: int) -> None:
@@ -185,15 +197,16 @@ _Tensors = dict[str, _RandomMatrix | np.ndarray]
 class _Layout:
     """The settings and tensors that llama.cpp expects of a model with this MoE layer."""
 
-    def __init__(self, spec: MoESpec) -> None:
+    def __init__(self, spec: MoESpec, layers: int | None) -> None:
         self.spec = spec
-        self.body = body_of(spec)
+        body = body_of(spec)
+        self.body = body._replace(layers=layers or body.layers)
         self.architecture = _architecture(spec)
 
     def add_settings(self, writer: gguf.GGUFWriter) -> None:
         spec, body = self.spec, self.body
         writer.add_name(f"{spec.name} stand-in")
-        writer.add_tokenizer_model("none")
+        add_ascii_tokenizer(writer, body.vocabulary)
         writer.add_vocab_size(body.vocabulary)
         writer.add_context_length(32_768)
         writer.add_block_count(body.layers)

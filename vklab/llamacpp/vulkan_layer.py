@@ -21,7 +21,7 @@ def build_layer(name: str, *flags: str) -> Path:
     assert binding and binding.origin
     declarations = Path(binding.origin).parent
     files = [_FOLDER / f"{name}.c", _FOLDER / "vulkan_layer.c", _FOLDER / "vulkan_layer.h"]
-    return build_once("cc", files, [*_FLAGS, "-isystem", str(declarations), *flags], f"libvklab_{name}.so")
+    return build_once("cc", files, [*_FLAGS, "-isystem", str(declarations), *flags], f"libvklab_{Path(name).name}.so")
 
 
 def install_layer(name: str, library: Path, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
@@ -39,7 +39,10 @@ def install_layer(name: str, library: Path, folder: Path, env: Mapping[str, str]
             "vkGetDeviceProcAddr": "vklab_device_function",
         },
     }
-    (folder / f"{name}.json").write_text(json.dumps({"file_format_version": "1.1.0", "layer": layer}))
+    manifest = folder / f"{name}.json"
+    text = json.dumps({"file_format_version": "1.1.0", "layer": layer})
+    if not manifest.exists() or manifest.read_text() != text:  # another process may be reading it
+        manifest.write_text(text)
     # The loader ignores VK_ADD_LAYER_PATH while VK_LAYER_PATH is set.
     search_path = "VK_LAYER_PATH" if env.get("VK_LAYER_PATH") else "VK_ADD_LAYER_PATH"
     return _with_entry(env, search_path, str(folder)) | enable_layer(layer_name, env)

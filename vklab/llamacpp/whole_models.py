@@ -18,6 +18,7 @@ from vklab.llamacpp.build import GgmlBuild
 from vklab.llamacpp.llama_bench import BenchTest, LlamaBench, batches_of, device_label, open_llama_bench
 from vklab.llamacpp.model_file import ModelFile, open_model
 from vklab.llamacpp.pasted import to_measurements
+from vklab.llamacpp.wrap.launch import check_user_shaders
 from vklab.moe.spec import MoESpec
 from vklab.progress import progress_bar
 from vklab.results.comparison import compare_measurements, compare_pairs
@@ -68,6 +69,9 @@ def compare_models(
     with ExitStack() as stack:
         sides = [_Contender(each, stack.enter_context(open_llama_bench(each, device, options))) for each in builds]
         model_file = stack.enter_context(open_model(model))
+        for build in builds:
+            if build.moe:
+                check_user_shaders(build.moe_policy(), {block.spec for block in model_file.moe_blocks}, device)
         _take_turns(sides, model_file, rounds, progress)
 
     if any(side.fault for side in sides):
@@ -102,7 +106,18 @@ def _check_layers(side: _Contender, model: ModelFile, device: Device) -> None:
     with Bench(device, method_for(device.capabilities, "once", profile=has_edits)) as bench:
         for spec, is_exact in dict.fromkeys((block.spec, block.is_exact) for block in model.moe_blocks):
             for tokens, checks in side.checks.items():
-                checks.append(_check_layer(bench, Point(spec, tokens, engine=side.build), is_exact))
+                checks += [_check_layer(bench, point, is_exact) for point in _points(side, spec, tokens)]
+
+
+def _points(side: _Contender, spec: MoESpec, tokens: int) -> list[Point]:
+    """The layer on each engine that has run some of the side's blocks."""
+    if not side.build.moe:
+        return [Point(spec, tokens, engine=side.build)]
+    points = [Point(spec, tokens, policy=side.build.moe_policy())]
+    has_left_blocks = bool(side.program.remark)
+    if has_left_blocks:
+        points.append(Point(spec, tokens, engine=replace(side.build, moe=None)))
+    return points
 
 
 def _check_layer(bench: Bench, point: Point, is_exact: bool) -> _LayerCheck:

@@ -1,0 +1,122 @@
+"""A wrapped llama.cpp computes what its CPU backend does, whether vklab takes a block or leaves it."""
+
+import re
+
+import pytest
+
+from vklab.moe.formats import FORMATS
+from vklab.paths import SHADERS
+
+pytestmark = pytest.mark.slow
+
+# For f16 experts, where both sides are exact but for rounding. One wrong expert in one block gives over 1e-2.
+DIVERGENCE = 1e-4
+VALIDATION = {
+    "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+    "VK_LAYER_VALIDATE_SYNC": "1",
+    "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
+    "VK_LAYER_ENABLE_MESSAGE_LIMIT": "0",
+}
+
+
+def summaries(output):
+    return re.findall(r"vklab: took .*", output)
+
+
+def assert_same_meaning(quality, summary):
+    (line,) = summaries(quality.stderr)
+    assert re.search(summary, line), line
+    assert quality.perplexity_ratio == pytest.approx(1, abs=0.005)
+    assert quality.divergence < DIVERGENCE
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["granitemoe", "qwen3moe", "qwen2moe", "gpt-oss", "glm4moe", "llama4", "gemma4", "nemotron_h_moe", "grok"],
+)
+def test_each_kind_of_block_is_taken(llama, tmp_path, architecture):
+    blocks = 4 if architecture == "llama4" else 2  # its two kinds of attention repeat after four
+    model = llama.write_model(tmp_path / "model.gguf", architecture, formats=[("f16",) * 3] * blocks)
+    assert_same_meaning(llama.quality(model), f"took {blocks} of {blocks}")
+
+
+def test_split_files_with_padded_widths_and_another_k(llama, tmp_path):
+    model = llama.write_model(tmp_path / "model.gguf", d_model=96, d_ff=40, split_max_tensors=5)
+    quality = llama.quality(model, "--override-kv", "llama.expert_used_count=int:5", "--no-mmap")
+    assert_same_meaning(quality, "took 2 of 2")
+
+
+def test_every_format_passes_its_check_in_place(llama, tmp_path):
+    names = list(FORMATS)
+    formats = [names[first : first + 3] for first in range(0, len(names), 3)]
+    model = llama.write_model(tmp_path / "model.gguf", formats=formats, d_model=256, d_ff=256)
+    result = llama.run("llama-bench", "-m", model, "-p", 0, "-n", 1, "-r", 1, "-t", 1, wrap=["--variant", "naive"])
+    assert summaries(result.stderr) == [f"vklab: took {len(formats)} of {len(formats)} MoE blocks"]
+
+
+def test_quantized_experts_are_as_close_to_the_cpu_as_llama_cpps_own(llama, tmp_path):
+    model = llama.write_model(tmp_path / "model.gguf", formats=[("q8_0",) * 3])
+    ours = llama.quality(model)
+    stock = llama.quality(model, wrap=None)
+    assert "took 1 of 1" in ours.stderr
+    assert ours.perplexity_ratio == pytest.approx(1, abs=0.005)
+    assert ours.divergence <= stock.divergence + 1e-6  # the last digit that is printed
+
+
+@pytest.mark.parametrize(
+    ("tensor", "rows", "experts"), [("blk.0.ffn_up_exps.weight", 64, [8]), ("blk.0.ffn_gate_inp.weight", 8, [])]
+)
+def test_a_block_with_a_lora_gets_its_experts_back(llama, tmp_path, tensor, rows, experts):
+    model = llama.write_model(tmp_path / "model.gguf")
+    lora = llama.write_lora(tmp_path / "lora.gguf", tensor, rows, 64, experts)
+    assert_same_meaning(llama.quality(model, "--lora", lora), "took 1 of 2.*LoRA")
+
+
+def test_experts_on_the_cpu_stay_there(llama, tmp_path):
+    model = llama.write_model(tmp_path / "model.gguf")
+    assert_same_meaning(llama.quality(model, "-ncmoe", 1), "took 1 of 2.*on the CPU")
+
+
+def test_an_unknown_format_is_left(llama, tmp_path):
+    model = llama.write_model(tmp_path / "model.gguf", formats=[("f16", "f16", "iq1_s"), ("f16",) * 3], d_ff=256)
+    result = llama.run("llama-bench", "-m", model, "-p", 0, "-n", 1, "-r", 1, "-t", 1)
+    assert re.search("took 1 of 2.*iq1_s", result.stderr)
+
+
+def test_a_program_that_watches_the_graph_keeps_every_node(llama, tmp_path):
+    if not (llama.folder / "llama-eval-callback").exists():
+        pytest.skip("this build has no llama-eval-callback")
+    model = llama.write_model(tmp_path / "model.gguf")
+    result = llama.run("llama-eval-callback", "-m", model, "-p", "a", "-t", 1, "-fa", "off")
+    assert re.search("took 0 of 2.*callback", result.stderr)
+    assert "ffn_moe_down" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("variant", ["plain", "tiled_f16"])
+def test_a_variant_by_name(llama, tmp_path, variant):
+    model = llama.write_model(tmp_path / "model.gguf", "gemma4")
+    assert_same_meaning(llama.quality(model, wrap=["--variant", variant]), "took 2 of 2")
+
+
+def test_a_shader_that_is_wrong_only_on_this_model_is_left(llama, tmp_path):
+    """It passes the check before the start, which has rows of four steps."""
+    source = (SHADERS / "matvec" / "naive.comp").read_text()
+    shader = tmp_path / "mine.comp"
+    shader.write_text(source.replace("void main() {", "void main() {\n    if (STEPS == 1) return;"))
+    model = llama.write_model(tmp_path / "model.gguf")
+    quality = llama.quality(model, wrap=["--shader", shader, "--from", "naive"])
+    assert_same_meaning(quality, "took 0 of 2.*mine.comp failed its check")
+
+
+def test_the_validation_layer_finds_nothing_of_ours(llama, tmp_path):
+    model = llama.write_model(tmp_path / "model.gguf", "gpt-oss")
+    arguments = ["-m", model, "-p", "40,9", "-n", 2, "-r", 2, "-t", 1]
+
+    def messages(wrap):
+        result = llama.run("llama-bench", *arguments, wrap=wrap, env=VALIDATION | {"VK_LOADER_DEBUG": "layer"})
+        assert re.search("Insert.* layer.*VK_LAYER_KHRONOS_validation", result.stderr)
+        assert bool(summaries(result.stderr)) == (wrap is not None)
+        return set(re.findall(r"Validation (?:Error|Warning): \[ (\S+) \]", result.stdout + result.stderr))
+
+    ours = messages(wrap=())
+    assert not ours or ours <= messages(wrap=None)

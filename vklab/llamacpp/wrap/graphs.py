@@ -1,0 +1,151 @@
+"""The MoE blocks of a whole graph, and their replacement by marked nodes.
+
+llama.cpp builds a new graph for nearly every batch. So a graph is read with numpy, and its blocks are recognized only
+when its wiring is new.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vklab.llamacpp.graph import Tensor
+from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs, Readers, recognize
+from vklab.llamacpp.wrap.tensors import GraphStruct, Node, NodeTable, RunningGgml
+
+# As in hooks.c.
+_MARK = 0x4A6B1AB5
+_INDEX_MARK = 0x4B5A0000
+
+_KEPT_WIRINGS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedBlock:
+    """A `Block`, with its nodes as positions in the graph, which hold for every graph of the same wiring."""
+
+    weights: BlockWeights
+    input_reader: int
+    logits: int
+    output: int
+    inner: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What a graph of some wiring holds.
+
+    Attributes:
+        refusals: A reason for each block that was not recognized.
+        weights_read: The model's tensors that the graph reads.
+        positions: Those of all the nodes of `blocks`.
+        details: What `_details` gave for these nodes.
+    """
+
+    blocks: list[PlacedBlock]
+    refusals: list[str]
+    weights_read: frozenset[Tensor]
+    positions: np.ndarray
+    details: bytes
+
+
+class GraphSurveyor:
+    def __init__(self, ggml: RunningGgml) -> None:
+        self._ggml = ggml
+        self._surveys: dict[bytes, Survey] = {}
+
+    def forget(self) -> None:
+        """For when a model is loaded or freed, since its tensors' addresses are part of the wiring."""
+        self._surveys.clear()
+
+    def survey(self, addresses: np.ndarray) -> Survey:
+        wiring = _wiring(addresses)
+        known = self._surveys.get(wiring)
+        if known and known.details == _details(addresses[known.positions]):
+            return known
+        if len(self._surveys) >= _KEPT_WIRINGS:
+            del self._surveys[next(iter(self._surveys))]
+        self._surveys[wiring] = self._survey_anew(addresses)
+        return self._surveys[wiring]
+
+    def _survey_anew(self, addresses: np.ndarray) -> Survey:
+        position_of = {address: position for position, address in enumerate(addresses.tolist())}
+        readers: Readers = defaultdict(list)
+        products_by_ids = defaultdict(list)
+        for address in position_of:
+            node = Node.from_address(address)
+            for source in filter(None, node.sources[:]):
+                readers[source].append(node)
+            if self._ggml.op_of(node) == "MUL_MAT_ID":
+                products_by_ids[node.sources[2]].append(node)
+
+        blocks = []
+        refusals = []
+        for products in products_by_ids.values():
+            try:
+                block = recognize(self._ggml, products, readers)
+            except NotOurs as reason:
+                refusals.append(str(reason))
+                continue
+            ends = (position_of[each] for each in (block.input_reader, block.logits, block.output))
+            blocks.append(PlacedBlock(block.weights, *ends, np.array([position_of[each] for each in block.inner])))
+
+        positions = np.array([position for block in blocks for position in (*block.inner, block.output)], int)
+        weights_read = frozenset(readers.keys() - position_of.keys())
+        return Survey(blocks, refusals, weights_read, positions, _details(addresses[positions]))
+
+
+def _wiring(addresses: np.ndarray) -> bytes:
+    """Each node's op, flags and sources. The graph's own tensors count from its first node, wherever that lies."""
+    nodes = NodeTable(addresses)
+    sources = nodes["sources"].view(np.int64)
+    first = addresses[0]
+    is_weight = np.zeros(sources.shape, bool)
+    is_given = sources != 0
+    is_weight[is_given] = NodeTable(sources[is_given])["data"] != 0
+    sources[is_given & ~is_weight] -= first + 1  # so that the first node is not taken for an absent source
+    parts = [addresses - first, nodes["op"], nodes["flags"], np.flatnonzero(is_given), sources[is_given]]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def _details(addresses: np.ndarray) -> bytes:
+    """What else must stay the same in a block's nodes. Their other sizes count the tokens."""
+    if not addresses.size:
+        return b""
+    nodes = NodeTable(addresses)
+    parts = [nodes["type"], nodes["op_params"], nodes["view_offset"], nodes["sizes"][:, 0]]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def tokens_of(addresses: np.ndarray, blocks: Sequence[PlacedBlock]) -> list[int]:
+    """The last block of a prompt gets only the tokens whose logits are wanted, which may be none."""
+    if not blocks:
+        return []
+    return NodeTable(addresses[[block.output for block in blocks]])["sizes"][:, 1].tolist()
+
+
+def replace_blocks(ggml: RunningGgml, graph: GraphStruct, blocks: Sequence[PlacedBlock]) -> list[Tensor]:
+    """Make each block's output a marked node, and drop its other nodes from the graph. Returns the marked nodes.
+
+    The node is a swiglu_oai: it has two sources of its own shape, passes two numbers on to its shader, and is never
+    computed in place.
+    """
+    addresses = graph.node_addresses()
+    marked = addresses[[block.output for block in blocks]]
+    outputs = NodeTable(marked)
+    sources = np.zeros_like(outputs["sources"])
+    sources[:, 0] = NodeTable(addresses[[block.input_reader for block in blocks]])["sources"][:, 0]
+    sources[:, 1] = NodeTable(addresses[[block.logits for block in blocks]])["sources"][:, 1]
+    params = np.zeros_like(outputs["op_params"])
+    params[:, 0] = ggml.glu_kind
+    params[:, 2] = _MARK
+    params[:, 3] = _INDEX_MARK + np.arange(len(blocks))
+    outputs["op"] = ggml.glu_op
+    outputs["sources"] = sources
+    outputs["op_params"] = params
+
+    kept = np.delete(addresses, np.concatenate([block.inner for block in blocks]))
+    addresses[: kept.size] = kept
+    graph.node_count = kept.size
+    return marked.tolist()
