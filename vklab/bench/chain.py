@@ -343,7 +343,7 @@ def describe_pipeline(pipeline: Pipeline, with_code: bool = True) -> dict[str, A
         constants.append(f"{name}={value:g}")
     return {
         "workgroup": pipeline.workgroup,
-        "subgroup_size": pipeline.subgroup_size,
+        "subgroup_size": pipeline.compiled_subgroup_size(),
         "constants": " ".join(constants),
         "spirv": pipeline.spirv,
         "machine_code": pipeline.machine_code() if with_code else "",

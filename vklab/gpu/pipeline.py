@@ -79,6 +79,12 @@ class Pipeline:
             return {}
         return statistics_of(self._device.handle, self.handle)
 
+    def compiled_subgroup_size(self) -> int | None:
+        """The size that was required, or else the driver's choice if it tells."""
+        if self.subgroup_size or not self._device.has_statistics:
+            return self.subgroup_size
+        return subgroup_size_of(self._device.handle, self.handle)
+
     def machine_code(self) -> str:
         """Empty if the driver does not show it. Keeping the text takes time, so it may need a second compilation."""
         if not self._device.has_statistics:
