@@ -1,6 +1,8 @@
 """Compiling for cards that are not here. The slow tests need Mesa's compilers: see docs/cards.md."""
 
 import os
+import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -8,21 +10,23 @@ import pytest
 import vklab
 from vklab.bench.own_engine import OwnEngine
 from vklab.bench.point import Point
-from vklab.bench.targets import TARGETS
+from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.cli import main
 from vklab.gpu.shader import read_shader
 from vklab.moe.presets import PRESETS
 
 GRANITE = vklab.preset("granite-3b")
+WITH_TRUSTED_MATRIX_UNITS = ("rx7900xtx", "780m", "rx9070xt", "b580")
 needs_mesa = pytest.mark.skipif(
     not (os.environ.get("VKLAB_MESA_DIR") or os.environ.get("CI")), reason="VKLAB_MESA_DIR is not set"
 )
 
 
-def test_without_the_drivers_the_message_names_the_packages(tmp_path, monkeypatch):
+@pytest.mark.parametrize("target", TARGETS)
+def test_without_the_drivers_the_message_names_the_packages(tmp_path, monkeypatch, target):
     monkeypatch.setenv("VKLAB_MESA_DIR", str(tmp_path))
-    with pytest.raises(vklab.Unsupported, match=r"libvulkan_radeon\.so.*mesa-vulkan-drivers and mesa-drm-shim"):
-        vklab.profile(GRANITE, target="rx7900xtx")
+    with pytest.raises(vklab.Unsupported, match=r"libvulkan_\w+\.so.*mesa-vulkan-drivers and mesa-drm-shim"):
+        vklab.profile(GRANITE, target=target)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +42,12 @@ def test_without_the_drivers_the_message_names_the_packages(tmp_path, monkeypatc
 def test_what_a_target_cannot_do_is_refused(settings, message):
     with pytest.raises((ValueError, vklab.Unsupported), match=message):
         vklab.profile(GRANITE, **settings)
+
+
+def test_the_docs_list_every_target():
+    page = (Path(__file__).parents[2] / "docs/cards.md").read_text("utf-8")
+    listing = page.partition("The targets are")[2].partition(".")[0]
+    assert re.findall("`(.+?)`", listing) == list(TARGETS)
 
 
 @pytest.mark.slow
@@ -67,25 +77,38 @@ def test_spills_and_machine_code_are_reported():
 
 @pytest.mark.slow
 @needs_mesa
-def test_ggml_chooses_as_on_the_card():
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_target_is_the_recorded_card_and_gives_the_documented_figures(target):
     try:
         vklab.Ggml().libraries()
     except vklab.Unsupported as error:
         pytest.skip(str(error))
-    for target, has_matrices in (("rx6800", False), ("rx7900xtx", True)):
-        table = vklab.profile(vklab.preset("gpt-oss-20b"), 512, target=target, engine="ggml")
-        (down,) = table[(table["stage"] == "down") & table["pipeline"].str.startswith("matmul_id")].itertuples()
-        assert ("v_wmma" in down.machine_code) == has_matrices and down.occupancy > 0
+    card = recorded_capabilities()[target]
+    table = vklab.profile(GRANITE, 512, target=target, engine=["vklab", "ggml"])
+    assert set(table["device"]) == {f"{card.name}: compiled, not run"} and table["time_us"].isna().all()
+    assert table[["registers", "spills", "instructions", "subgroup_size"]].notna().all(axis=None)
+    assert set(table["subgroup_size"]) <= set(card.native_subgroup_sizes) and table["machine_code"].all()
+    assert set(table["occupancy"].notna()) == {card.vendor == "amd"}
+
+    by_engine = table[table["stage"] == "down"].set_index("engine")
+    assert by_engine.loc["vklab", "variant"] == vklab.explain(GRANITE, 512, device=card).variant
+    assert by_engine.loc["ggml", "pipeline"].startswith("matmul_id")
+    uses_matrix_units = by_engine["machine_code"].str.contains("v_wmma|dpas")
+    assert set(uses_matrix_units) == {target in WITH_TRUSTED_MATRIX_UNITS}
 
 
 @pytest.mark.slow
 @needs_mesa
-def test_the_command_compiles_a_users_shader(tmp_path, capsys):
-    (mine := tmp_path / "mine.comp").write_text(read_shader("matvec/naive.comp"), "utf-8")
-    words = ["profile", "--target", "780m", "--shader", mine, "--from", "naive", "--code", tmp_path / "code"]
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_command_compiles_a_users_shader(tmp_path, capsys, target):
+    mine = tmp_path / "mine.comp"
+    mine.write_text(read_shader("matvec/naive.comp"), "utf-8")
+    words = ["profile", "--target", target, "--shader", mine, "--from", "naive", "--code", tmp_path / "code"]
     assert main(list(map(str, words))) == 0
-    assert "Radeon 780M (RDNA3): compiled, not run" in (shown := capsys.readouterr().out) and "µs" not in shown
-    assert ["s_endpgm" in file.read_text("utf-8") for file in tmp_path.glob("code/*your*.txt")] == [True, True]
+    shown = capsys.readouterr().out
+    assert f"{TARGETS[target].name}: compiled, not run" in shown and "µs" not in shown
+    last_instruction = {"amd": "s_endpgm", "intel": "EOT"}[TARGETS[target].vendor]
+    assert [last_instruction in file.read_text("utf-8") for file in tmp_path.glob("code/*your*.txt")] == [True, True]
 
 
 @pytest.mark.slow
