@@ -42,7 +42,7 @@ def compile_layers(
 
     def compile_in_child(capture: Capture) -> list[_CompiledLayer]:
         env = {"GGML_NO_BACKTRACE": "1"} | build.env
-        with target.child(_TargetCompiler, build.libraries(), capture.folder, env=env) as child:
+        with target.child(_GgmlOnTarget, build.libraries(), capture.folder, env=env) as child:
             return [child.call("compile", each.spec, each.tokens, timeout_s=time_limit_s) for each in points]
 
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +73,7 @@ def _check_fits_shim(spec: MoESpec, tokens: int) -> None:
         )
 
 
-class _TargetCompiler(CapturedRunner):
+class _GgmlOnTarget(CapturedRunner):
     """In the target's process."""
 
     def __init__(self, device_index: int, libraries: Sequence[Path], capture_folder: Path) -> None:
