@@ -29,6 +29,7 @@ def _notebook(path: Path) -> tuple[str, str]:
     if path.stem == PLAYGROUND:
         return "Playground", static.page(recording.load(recording.recordings()[recording.H100]))
     notebook = nbformat.read(path, 4)
+    notebook.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}  # which heeds magics_language
     title = _title(notebook.cells[0].source)
     heading = title
     for cell in notebook.cells:
