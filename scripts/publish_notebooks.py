@@ -60,6 +60,8 @@ def publish(path: Path) -> None:
     notebook = nbformat.read(path, 4)
     metadata = notebook.metadata.copy()  # running the notebook adds this machine's versions and the widgets' state
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    if not cells:  # the course and the glossary are only text
+        return
     if path.stem == "playground":
         cells[0].outputs = [picture(PLAYGROUND_PICTURE.read_bytes(), "The playground, with its sliders and charts")]
     else:

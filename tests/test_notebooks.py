@@ -24,6 +24,7 @@ from vklab.workbench.review import review
 
 LESSONS = sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
 WITHOUT_EXERCISES = [path for path in LESSONS if path.stem != "08_exercises"]  # which fail until they are solved
+WITH_CODE = [NOTEBOOKS / "playground.ipynb", *LESSONS]
 OFFLINE = """
 import sys
 
@@ -183,7 +184,7 @@ def test_each_kind_of_error_is_noticed(tmp_path):
     assert {problem.partition(":")[0] for problem in found} == {f"cell {number}" for number in range(2, 7)}
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", WITH_CODE, ids=lambda path: path.stem)
 def test_notebook_is_saved_as_the_publishing_script_leaves_it(path):
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)
@@ -219,14 +220,14 @@ def test_each_prediction_is_followed_by_an_answer_to_unfold(path):
 
 
 def test_the_course_gives_every_notebook_a_time_and_the_readme_agrees():
-    def steps(page):
-        rows = re.findall(r"^\| \[.+?\]\((?:notebooks/)?(\w+\.ipynb)\).*? \| (\d+) \|", page.read_text("utf-8"), re.M)
+    def steps(text):
+        rows = re.findall(r"^\| \[.+?\]\((?:notebooks/)?(\w+\.ipynb)\).*? \| (\d+) \|", text, re.MULTILINE)
         return [(name, int(minutes)) for name, minutes in rows]
 
-    course = steps(NOTEBOOKS / "course.md")
-    assert {name for name, _ in course} == {path.name for path in NOTEBOOKS.glob("*.ipynb")}
+    course = steps("\n".join(cell.source for cell in nbformat.read(NOTEBOOKS / "course.ipynb", 4).cells))
+    assert {name for name, _ in course} == {path.name for path in WITH_CODE}
     assert sum(minutes for _, minutes in course[:3]) == 45
-    assert steps(NOTEBOOKS.parent / "README.md") == course
+    assert steps((NOTEBOOKS.parent / "README.md").read_text("utf-8")) == course
 
 
 @pytest.mark.slow

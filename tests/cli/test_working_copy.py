@@ -33,7 +33,7 @@ def release(tmp_path, monkeypatch):
 def test_a_working_copy_has_the_notebooks_their_data_and_the_shaders(tmp_path):
     folder = tmp_path / "my class" / "lab"
     added = {path.relative_to(folder).as_posix() for path, _ in update(folder)}
-    assert added >= {"playground.ipynb", "data/routing-granite-1b.npy", "course.md", "glossary.md"}
+    assert added >= {"playground.ipynb", "data/routing-granite-1b.npy", "course.ipynb", "glossary.ipynb"}
     assert "08_exercises.ipynb" in added and not (folder / "solutions").exists()
     assert added >= {"lessons/__init__.py", "lessons/router.py", "lessons/trace_ballot.comp"}
     assert added | {LEDGER} == {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}

@@ -35,7 +35,7 @@ def originals() -> dict[Path, Path]:
     """The installed files, by their places in a working copy."""
     in_subfolders = "[!.]*/[!.]*.*"
     files = {}
-    for path in (*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("*.md"), *NOTEBOOKS.glob(in_subfolders)):
+    for path in (*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob(in_subfolders)):
         files[path.relative_to(NOTEBOOKS)] = path
     for path in SHADERS.glob(in_subfolders):
         files["shaders" / path.relative_to(SHADERS)] = path

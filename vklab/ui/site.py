@@ -8,7 +8,6 @@ from string import Template
 
 import nbformat
 from nbconvert import HTMLExporter
-from nbconvert.filters import markdown2html
 from pygments.formatters import HtmlFormatter
 
 from vklab.files import move_aside, replace_file
@@ -30,7 +29,7 @@ def _notebook(path: Path) -> tuple[str, str]:
         return "Playground", static.page(recording.load(recording.recordings()[recording.H100]))
     notebook = nbformat.read(path, 4)
     notebook.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}  # which heeds magics_language
-    title = _title(notebook.cells[0].source)
+    title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
     heading = title
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -40,21 +39,9 @@ def _notebook(path: Path) -> tuple[str, str]:
         for output in cell.get("outputs", []):
             _describe_picture(output, heading)
     body, _ = HTMLExporter(template_name="basic").from_notebook_node(notebook)
-    return title, _SAVED_COPY + body
-
-
-def _text_page(path: Path) -> tuple[str, str]:
-    """The title and the HTML of a Markdown file."""
-    text = path.read_text(encoding="utf-8")
-    return _title(text), markdown2html(text)
-
-
-def _title(markdown: str) -> str:
-    return markdown.partition("\n")[0].lstrip("# ")
-
-
-def _link_to_pages(body: str) -> str:
-    return re.sub(r'(href="\w+)\.(?:ipynb|md)\b', r"\1.html", body)
+    if any(cell.cell_type == "code" for cell in notebook.cells):
+        body = _SAVED_COPY + body
+    return title, re.sub(r'(href="\w+)\.ipynb', r"\1.html", body)
 
 
 def _describe_picture(output: nbformat.NotebookNode, heading: str) -> None:
@@ -69,17 +56,15 @@ def _describe_picture(output: nbformat.NotebookNode, heading: str) -> None:
 
 def pages() -> dict[str, str]:
     """By file name. The playground is also the front page."""
-    contents = {"course.html": _text_page(NOTEBOOKS / "course.md")}
-    for path in (NOTEBOOKS / f"{PLAYGROUND}.ipynb", *sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))):
-        contents[f"{path.stem}.html"] = _notebook(path)
-    contents["glossary.html"] = _text_page(NOTEBOOKS / "glossary.md")
-
+    numbered = sorted(path.stem for path in NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))
+    stems = ["course", PLAYGROUND, *numbered, "glossary"]
+    contents = {f"{stem}.html": _notebook(NOTEBOOKS / f"{stem}.ipynb") for stem in stems}
     links = "".join(f'<a href="{escape(name)}">{escape(title)}</a>' for name, (title, _) in contents.items())
     template = Template(Path(__file__).with_name("site.html").read_text(encoding="utf-8"))
     shared = {"mark": MARK, "links": links, "code_style": HtmlFormatter().get_style_defs(".highlight")}
     made = {}
     for name, (title, body) in contents.items():
-        made[name] = template.substitute(shared, title=escape(title), body=_link_to_pages(body))
+        made[name] = template.substitute(shared, title=escape(title), body=body)
     return made | {"index.html": made[f"{PLAYGROUND}.html"]}
 
 
