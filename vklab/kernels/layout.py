@@ -113,8 +113,9 @@ def _repack_experts(raw: np.ndarray, name: str, cols: int, strips: np.ndarray) -
         """[blocks, n] → a row for each row of weights, with zeros for the rows and columns of padding."""
         plane = plane.reshape(experts, rows, -1)
         width = plane.shape[2] * padded(cols) // cols
-        padding = [(0, 0), (0, missing_rows), (0, width - plane.shape[2])]
-        return np.ascontiguousarray(np.pad(plane, padding).reshape(-1, width))
+        if missing_rows or width > plane.shape[2]:
+            plane = np.pad(plane, [(0, 0), (0, missing_rows), (0, width - plane.shape[2])])
+        return np.ascontiguousarray(plane.reshape(-1, width))
 
     if format.has_codebook:
         signs = None if planes.signs is None else by_row(planes.signs)
@@ -141,6 +142,8 @@ def _code_planes(codes: np.ndarray, name: str) -> list[np.ndarray]:
     high_planes = []
     if bits > 8:
         words = _interleave(codes.view(f"u{2 * codes.itemsize}"), STEP // 2)
+    elif bits == 4:
+        words = _pack_nibbles(codes)
     else:
         pairs = _pairs(codes)
         if bits > low_bits:
@@ -148,7 +151,7 @@ def _code_planes(codes: np.ndarray, name: str) -> list[np.ndarray]:
             pairs &= ((1 << low_bits) - 1) * _BOTH_HALVES
         words = _pack_pairs(pairs, low_bits)
     if name == "mxfp4":
-        words = _mxfp4_spread()[words.view(np.uint16)]
+        words = _mxfp4_spread().take(words.view(np.uint16))
     if low_bits > 4:
         # A cell is several vectors of 16 bytes. They are spread out, so that each of a subgroup's loads is contiguous.
         vectors = words.reshape(-1).view("V16")
@@ -186,6 +189,15 @@ def _pack_pairs(pairs: np.ndarray, bits: int) -> np.ndarray:
     for index in range(1, runs.shape[1]):
         words |= runs[:, index] << (bits * index)
     return words
+
+
+def _pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """`_pack_pairs(_pairs(codes), 4)`, several times as fast. Most large models wait for this when they load."""
+    upper, lower = codes.view(np.uint32).reshape(len(codes) // STRIP, 2, 8, -1).transpose(1, 0, 2, 3)
+    quads = upper | lower << 4  # a byte for each of four columns
+    words = quads & 0xFF0000FF | (quads >> 8) & 0xFF00 | (quads << 8) & 0xFF0000  # columns 0, 2, 1 and 3
+    by_step = words.view(f"V{STEP}").transpose(0, 2, 1)
+    return np.ascontiguousarray(by_step).view(np.uint32).reshape(-1)
 
 
 @cache

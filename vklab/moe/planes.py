@@ -25,10 +25,12 @@ def magnitude(blocks: np.ndarray, offset: int) -> np.ndarray:
 
 def unpack(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """ggml's packing: each `run` bytes hold `run` weights in their lowest `bits`, the next `run` above, and so on."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields = data.reshape(len(data), -1, 1, run) >> shifts
+    packed = np.ascontiguousarray(data).reshape(-1)
     mask = (1 << bits) - 1
-    return (fields & mask).reshape(len(data), -1)
+    runs = np.empty((packed.size // run, 8 // bits), f"V{run}")  # numpy moves whole runs much faster than their bytes
+    for index in range(8 // bits):
+        runs[:, index] = ((packed >> bits * index) & mask).view(runs.dtype)
+    return runs.view(np.uint8).reshape(len(data), -1)
 
 
 def split_f32(blocks: np.ndarray) -> Planes:

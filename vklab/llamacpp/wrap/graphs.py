@@ -99,13 +99,13 @@ class GraphSurveyor:
 def _wiring(addresses: np.ndarray) -> bytes:
     """Each node's op, flags and sources. The graph's own tensors count from its first node, wherever that lies."""
     nodes = NodeTable(addresses)
-    sources = nodes["sources"].view(np.int64)
+    all_sources = nodes["sources"].view(np.int64).reshape(-1)
+    places = np.flatnonzero(all_sources != 0)
+    sources = all_sources[places]
+    is_allocated = NodeTable(sources)["data"] != 0  # such as weights, which stay where they are
     first = addresses[0]
-    is_weight = np.zeros(sources.shape, bool)
-    is_given = sources != 0
-    is_weight[is_given] = NodeTable(sources[is_given])["data"] != 0
-    sources[is_given & ~is_weight] -= first + 1  # so that the first node is not taken for an absent source
-    parts = [addresses - first, nodes["op"], nodes["flags"], np.flatnonzero(is_given), sources[is_given]]
+    sources = np.where(is_allocated, sources, sources - first)
+    parts = [addresses - first, nodes["op"], nodes["flags"], places, sources]
     return b"".join(part.tobytes() for part in parts)
 
 

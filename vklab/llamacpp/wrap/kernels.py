@@ -12,7 +12,8 @@ from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
 from vklab.gpu.pipeline import Pipeline
 from vklab.gpu.program import Program
-from vklab.gpu.steps import Dispatch, Fill, build_pipelines
+from vklab.gpu.shader import Shader, compile_shader
+from vklab.gpu.steps import Dispatch, Fill, pipeline_cache, recipe
 from vklab.kernels.jobs import Scratch, copy_rows
 from vklab.kernels.layer_steps import LayerSteps, check_plan_fits, layer_steps
 from vklab.kernels.layout import padded
@@ -30,6 +31,7 @@ from vklab.moe.accuracy import judge
 from vklab.moe.formats import FORMATS
 from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights
+from vklab.parallel import parallel_map
 
 ENDS = ("x", "router input", "y")  # the roles of the marked node's three buffers, in ggml's order
 
@@ -129,6 +131,8 @@ class Kind:
         self._roles = {name: Role(name) for name in (*example.buffers, *ENDS)}
         self._templates: dict[int, Template] = {}
         self._scratch_replacements = scratch.replacements
+        self._spirv: dict[Shader, bytes] = {}
+        self._pipelines: dict[tuple[Any, ...], Pipeline] = {}  # by recipe
         self._checked: set[tuple[Pipeline, ...]] = set()
         self._largest_foreseen = 0
 
@@ -146,10 +150,11 @@ class Kind:
             return
         self._largest_foreseen = most_tokens
         sizes = np.unique(np.geomspace(1, most_tokens, 96).round().astype(int))[::-1].tolist()
-        steps = [step for tokens in sizes for step in self._steps(self._plan(tokens), self._roles)]
-        build_pipelines(self._device, steps)  # side by side
-        for tokens in sizes:
-            self.template(tokens)
+        plans = [self._plan(tokens) for tokens in sizes]
+        all_steps = [self._steps(plan, self._roles) for plan in plans]
+        self._pipelines_of([step for steps in all_steps for step in steps])  # compiles them side by side
+        for plan, steps in zip(plans, all_steps, strict=True):
+            self._checked_pipelines(plan, steps)
 
     def template(self, tokens: int) -> Template:
         """Raises `Unsupported` if the batch cannot run, or if its pipelines are new and compute a wrong result."""
@@ -165,11 +170,25 @@ class Kind:
     def _new_template(self, tokens: int) -> Template:
         plan = self._plan(tokens)
         steps = self._steps(plan, self._roles)
-        pipelines = tuple(build_pipelines(self._device, steps))
+        return Template(self._device, steps, self._checked_pipelines(plan, steps))
+
+    def _checked_pipelines(self, plan: Plan, steps: Sequence[Dispatch]) -> tuple[Pipeline, ...]:
+        pipelines = self._pipelines_of(steps)
         if pipelines not in self._checked:
             self._check(plan)
             self._checked.add(pipelines)
-        return Template(self._device, steps, pipelines)
+        return pipelines
+
+    def _pipelines_of(self, steps: Sequence[Dispatch]) -> tuple[Pipeline, ...]:
+        """`build_pipelines` reads the shaders' files and starts threads, which is too slow for every batch size."""
+        shaders = list({step.shader for step in steps} - self._spirv.keys())
+        if shaders:
+            self._spirv |= zip(shaders, parallel_map(compile_shader, shaders), strict=True)
+        recipes = [recipe(step, self._spirv[step.shader]) for step in steps]
+        missing = list(set(recipes) - self._pipelines.keys())
+        if missing:
+            self._pipelines |= zip(missing, parallel_map(pipeline_cache(self._device), missing), strict=True)
+        return tuple(self._pipelines[each] for each in recipes)
 
     def _plan(self, tokens: int) -> Plan:
         plan = tuned_plan(self._spec, tokens, self._device, self._policy)
