@@ -19,13 +19,17 @@ layout(constant_id = 44) const uint K_SPLIT = 1;
 layout(constant_id = 45) const uint DEPTH = 2;
 layout(constant_id = 46) const uint STAGE = 2;        // a subgroup's steps between barriers; it divides DEPTH
 layout(constant_id = 47) const uint FILL_LEVELS = 1;  // copies of the main loop, for tiles that are partly full
-const uint GROUP_STRIPS = OWN_STRIPS * ROW_SPLIT, STAGE_STEPS = STAGE * K_SPLIT;
-const uint LEVEL_TOKENS = TILE_TOKENS / FILL_LEVELS;
+const uint GROUP_STRIPS = OWN_STRIPS * ROW_SPLIT;
+const uint STAGE_STEPS = STAGE * K_SPLIT;  // the workgroup's steps between barriers
+// Each copy of the main loop is this much narrower than the one before. Its tokens are its `width`.
+const uint LEVEL_TOKENS = TILE_TOKENS / FILL_LEVELS / (8 * TOKEN_SPLIT) * (8 * TOKEN_SPLIT);
 const uint BUFFER_VECTORS = STAGE_STEPS * TILE_TOKENS * 9, STAGING_VECTORS = 2 * BUFFER_VECTORS;
 #include "matmul/half_tile.glsl"
 
-const uint OWN_SLICES = OWN_STRIPS * MATRICES, OWN_COLUMNS = TILE_TOKENS / 8 / TOKEN_SPLIT;  // a column is 8 tokens
-const uint OWN_STEPS = STEPS / K_SPLIT, OWN_BLOCKS = CEIL_DIV(STAGE_STEPS * TILE_TOKENS * 4, WORKGROUP);
+const uint OWN_SLICES = OWN_STRIPS * MATRICES;
+const uint OWN_COLUMNS = TILE_TOKENS / 8 / TOKEN_SPLIT;  // of fragments, each for eight tokens
+const uint OWN_STEPS = STEPS / K_SPLIT;
+const uint OWN_BLOCKS = CEIL_DIV(STAGE_STEPS * TILE_TOKENS * 4, WORKGROUP);  // of activations, for one invocation
 #define position (thread % 32)
 #define row_part (thread / 32 % ROW_SPLIT)
 #define token_part (thread / 32 / ROW_SPLIT % TOKEN_SPLIT)
@@ -49,6 +53,7 @@ void load_cells(uint ring, uint own_step) {
                                    min(own_step, OWN_STEPS - 1) * K_SPLIT + k_part, position);
 }
 
+// The activations of the stage that starts at `own_step`, from memory into registers.
 void load_blocks(uint own_step, uint width) {
     FOR_OWN_BLOCKS(i) {
         uint step = own_step * K_SPLIT + (STAGE_STEPS == 1 ? 0 : block_row(i) / width);
@@ -56,6 +61,7 @@ void load_blocks(uint own_step, uint width) {
     }
 }
 
+// From those registers into one of the two buffers in shared memory.
 void stage_blocks(uint buffer_start, uint width) {
     FOR_OWN_BLOCKS(i)
         if ((i + 1) * WORKGROUP <= STAGE_STEPS * width * 4 || block_row(i) < STAGE_STEPS * width)
@@ -63,6 +69,7 @@ void stage_blocks(uint buffer_start, uint width) {
                         buffer_start + thread / 4 * ROW_VECTORS + thread % 4 * 2 + i * (WORKGROUP / 4 * ROW_VECTORS));
 }
 
+// One step: dequantize half a cell at a time, and multiply it by every column.
 void multiply_cells(uint ring, uint step_start, uint width) {
     Scales scales[OWN_SLICES];
     [[unroll]] for (uint s = 0; s < OWN_SLICES; s++) scales[s] = cell_scales(cells[ring][s], thread % 4);
@@ -81,8 +88,10 @@ void multiply_cells(uint ring, uint step_start, uint width) {
     }
 }
 
+// Start the loads for later steps, and multiply this one. A lap is one turn round the ring.
 void advance(uint lap, uint ring, uint width) {
-    uint own_step = lap * DEPTH + ring, buffer_start = (lap * (DEPTH / STAGE % 2) + ring / STAGE) % 2 * BUFFER_VECTORS;
+    uint own_step = lap * DEPTH + ring;
+    uint buffer_start = (lap * (DEPTH / STAGE % 2) + ring / STAGE) % 2 * BUFFER_VECTORS;
     if (ring % STAGE == 0) {
         barrier();
         load_blocks(own_step + STAGE, width);
@@ -120,7 +129,7 @@ void write_results() {
     barrier();
     for (uint first_token = 0; first_token < count; first_token += ROUND_TOKENS) {
         [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) {
-            if (c * TOKEN_SPLIT * 8 - first_token >= ROUND_TOKENS) continue;
+            if (c * TOKEN_SPLIT * 8 - first_token >= ROUND_TOKENS) continue;  // it is in another round
             [[unroll]] for (uint s = 0; s < OWN_SLICES; s++) {
                 uint slice = s / OWN_STRIPS * GROUP_STRIPS + row_part * OWN_STRIPS + s % OWN_STRIPS;
                 uint vector = result_vector(column_start(c) + thread % 4 * 2, k_part, slice) + position / 16;
@@ -143,9 +152,9 @@ void main() {
     }
 
     // A branch for each column would keep the compiler from overlapping them, so branch once, to a loop that has none.
-    if (FILL_LEVELS > 1 && count <= LEVEL_TOKENS) multiply(LEVEL_TOKENS);
-    else if (FILL_LEVELS > 2 && count <= 2 * LEVEL_TOKENS) multiply(2 * LEVEL_TOKENS);
-    else if (FILL_LEVELS > 3 && count <= 3 * LEVEL_TOKENS) multiply(3 * LEVEL_TOKENS);
+    if (FILL_LEVELS > 3 && count <= TILE_TOKENS - 3 * LEVEL_TOKENS) multiply(TILE_TOKENS - 3 * LEVEL_TOKENS);
+    else if (FILL_LEVELS > 2 && count <= TILE_TOKENS - 2 * LEVEL_TOKENS) multiply(TILE_TOKENS - 2 * LEVEL_TOKENS);
+    else if (FILL_LEVELS > 1 && count <= TILE_TOKENS - LEVEL_TOKENS) multiply(TILE_TOKENS - LEVEL_TOKENS);
     else multiply(TILE_TOKENS);
     write_results();
 }

@@ -34,6 +34,7 @@ PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, dep
         (13, dict(depth=4, stage=2)),
         (37, dict(tile_tokens=16, fill_levels=2, row_split=8)),
         (29, dict(tile_tokens=16, token_split=2, depth=3, stage=3)),
+        (19, dict(tile_tokens=24, fill_levels=2)),  # widths of 24 and 16
     ],
 )
 @pytest.mark.slow
@@ -61,7 +62,7 @@ def test_a_tile_width_given_alone_does_not_clash_with_the_defaults(tokens):
         assert tile(tile_tokens=width)["tile_tokens"] == width
     assert tile(tile_tokens=tile()["tile_tokens"]) == tile()
     with pytest.raises(vklab.Unsupported, match="fill_levels"):
-        tile(tile_tokens=32, fill_levels=3)
+        tile(tile_tokens=16, fill_levels=3)
 
 
 def default_tiles(format, variant):

@@ -3,7 +3,7 @@
 The thresholds in their heuristics were fitted on an H100.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vklab.errors import Unsupported
 from vklab.gpu.shader import Shader
@@ -107,9 +107,11 @@ class DirectCoopMat(ProductVariant):
         require(tile.slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")
         require(tile.depth % tile.stage == 0, "stage must divide depth")
         require(product.steps % k_split == 0, f"k_split={k_split} does not divide a row's {product.steps} steps of 64")
+        least_tokens = _FRAGMENT_TOKENS * tile.token_split
+        require(tile.tile_tokens % least_tokens == 0, "tile_tokens must be a multiple of 8 × token_split")
         require(
-            tile.tile_tokens % (_FRAGMENT_TOKENS * tile.token_split * tile.fill_levels) == 0,
-            "tile_tokens must be a multiple of 8 × token_split × fill_levels",
+            tile.tile_tokens >= least_tokens * tile.fill_levels,
+            "tile_tokens must be at least 8 × token_split × fill_levels",
         )
         require(tile.slices * tile.tile_tokens // tile.token_split <= 320, "the sums would not fit in registers")
         workgroup = _LANES * tile.row_split * tile.token_split * k_split
@@ -131,8 +133,7 @@ class DirectCoopMat(ProductVariant):
             "PINS_LOADS": has_spare_registers,
         }
         shader = Shader(self.main_file, plugs=PLUGS)
-        round_multiple = _FRAGMENT_TOKENS * tile.token_split
-        constants["ROUND_TOKENS"] = round_tokens(product, shader, constants, round_multiple, ROUND_BYTES)
+        constants["ROUND_TOKENS"] = round_tokens(product, shader, constants, least_tokens, ROUND_BYTES)
         return Launch(shader, ceil_div(product.strips, strips) * tile_count(product, tile.tile_tokens), constants)
 
     def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
@@ -157,16 +158,19 @@ def _narrow_tile(product: Product) -> DirectTile:
     else:
         tile_tokens = 24
     k_split = _narrow_k_split(product, tile_tokens)
-    if k_split > 1:
-        tile = DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split)
-    else:
-        tile = DirectTile(tile_tokens=tile_tokens, stage=2, fill_levels=3 if tile_tokens == 24 else 1)
     # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
     has_long_way = product.code_bits <= 4 and product.steps // k_split >= 32
-    has_registers = tile_tokens == 8 or (tile_tokens == 16 and k_split == 1)
-    if has_long_way and has_registers:
-        return replace(tile, depth=4, stage=2)
-    return tile
+    if has_long_way and tile_tokens <= 16:
+        row_split = 2 if tile_tokens == 8 and k_split > 1 else 4
+        return DirectTile(tile_tokens=tile_tokens, row_split=row_split, k_split=k_split, depth=4, stage=2)
+    if k_split > 1:
+        return DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split)
+    if tile_tokens <= 16:
+        return DirectTile(tile_tokens=tile_tokens, stage=2)
+    if has_long_way and product.steps % 6 == 3:
+        # Stages of three divide this odd number of steps. Eight subgroups share the staging, which saves registers.
+        return DirectTile(tile_tokens=24, row_split=8, depth=3, stage=3, fill_levels=3)
+    return DirectTile(tile_tokens=24, stage=2, fill_levels=3)
 
 
 def _narrow_k_split(product: Product, tile_tokens: int) -> int:
@@ -196,6 +200,12 @@ def _wide_tile(product: Product) -> DirectTile:
     has_full_tiles = product.tokens_per_expert >= 96
     has_plenty_of_work = product.multiply_adds >= 6e7 * product.capabilities.compute_units
     if has_plenty_of_work:
+        fits_one_tile = 56 <= product.tokens_per_expert <= 68  # half the experts would overflow a tile of 64
+        # A compute unit holds two workgroups. If tiles of 128 fill them once, each overflow starts a second wave.
+        workgroups_of_128 = product.slots / 128 * product.strips * product.matrices / 8
+        fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
+        if bits <= 6 and (fits_one_tile or fills_one_wave):
+            return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
         has_two_levels_of_scales = FORMATS[product.format].coarse_bytes > 0
         if has_two_levels_of_scales and product.steps >= 16 and product.matrices == 1:
             return DirectTile(tile_tokens=128, fill_levels=4)  # dequantizing is at its dearest, so do it least often
@@ -213,7 +223,7 @@ def _wide_tile(product: Product) -> DirectTile:
 def _tile_of_32(product: Product) -> DirectTile:
     if product.steps <= 8:  # short rows give a workgroup little to do, so it takes more of them
         return DirectTile(tile_tokens=32, row_split=8, stage=2, fill_levels=2)
-    return DirectTile(tile_tokens=32, stage=2 if product.code_bits <= 6 else 1, fill_levels=2)
+    return DirectTile(tile_tokens=32, stage=2 if product.code_bits <= 8 else 1, fill_levels=2)
 
 
 def _router_tile(product: Product) -> DirectTile:
@@ -250,7 +260,7 @@ class StreamCoopMat(ProductVariant):
     tunables = {"tile_tokens": (8, 16), "k_split": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16), "in_flight": (1, 2, 3, 4)}
     operands = "f16"
     gather = "sorted"
-    pace = Pace(bytes_per_us=26.5e3, dequantized_weights_per_us=40e3, multiply_adds_per_us=260e3, overhead_us=8.5)
+    pace = Pace(bytes_per_us=26.5e3, dequantized_weights_per_us=40e3, multiply_adds_per_us=260e3, overhead_us=7.8)
     matrix_logits_from = 3 << 24
 
     def require(self, product: Product) -> None:
