@@ -10,7 +10,7 @@ from ipywidgets import ToggleButtons, Widget
 
 import vklab
 from lessons.drawing import Part
-from lessons.verdicts import is_noisy, ok_rows
+from lessons.verdicts import noise_warning
 from vklab.ui import Panel
 
 DATA = Path(__file__).parents[1] / "data"
@@ -76,7 +76,7 @@ class Lesson:
             else:
                 table = experiment.recorded()
                 yield f"Figures: **{table['device'].iloc[0]}**."
-            yield from _noise_warning(table)
+            yield from noise_warning(table)
             yield from draw(table, **values)
 
         return Panel(draw_labelled, origin=self.switch, **controls)
@@ -107,13 +107,3 @@ def _live_label(device: vklab.Device) -> str:
     if device.capabilities.on_cpu:
         return f"{label} A CPU runs small shapes, and its times say nothing about a GPU."
     return label
-
-
-def _noise_warning(table: pd.DataFrame) -> Iterator[str]:
-    """A warning if a quarter of the points or more are too noisy to rank."""
-    if "spread" not in table:
-        return
-    rows = ok_rows(table)
-    noisy = sum(is_noisy(row) for _, row in rows.iterrows())
-    if noisy and noisy >= len(rows) / 4:
-        yield f"**These timings are noisy:** {noisy} of {len(rows)} points scatter too widely to be ranked."

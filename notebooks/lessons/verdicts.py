@@ -1,6 +1,6 @@
 """Picking rows of results, and putting their times into words. A tie or noise is never a verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -105,3 +105,13 @@ def versus(table: pd.DataFrame, by: str, one: str, other: str) -> pd.DataFrame:
         for tokens, row in ones.items()
         if tokens in others
     )
+
+
+def noise_warning(table: pd.DataFrame) -> Iterator[str]:
+    """A warning if a quarter of the points or more are too noisy to rank."""
+    if "spread" not in table:
+        return
+    rows = ok_rows(table)
+    noisy = sum(is_noisy(row) for _, row in rows.iterrows())
+    if noisy and noisy >= len(rows) / 4:
+        yield f"**These timings are noisy:** {noisy} of {len(rows)} points scatter too widely to be ranked."

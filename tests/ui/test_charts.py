@@ -122,9 +122,10 @@ def test_points_that_were_measured_again_make_an_earlier_and_a_later_curve(by, a
     assert speeds_in_a_file(points, by) == {"earlier": [10, 20], "later": later}
 
 
-def test_a_third_run_gets_a_third_curve_whichever_kernel_the_plan_took():
+@pytest.mark.parametrize("by", ["kernel", "device"])
+def test_a_third_run_gets_a_third_curve_whichever_kernel_the_plan_took(by):
     points = [(1, "matvec", "", 10), (4, "matvec", "", 20), (4, "tiled_sorted", "", 21), (4, "matvec", "", 22)]
-    assert speeds_in_a_file(points, "device") == {"no. 1": [10, 20], "no. 2": [10, 21], "no. 3": [10, 22]}
+    assert speeds_in_a_file(points, by) == {"no. 1": [10, 20], "no. 2": [10, 21], "no. 3": [10, 22]}
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,12 @@ def name_curves(rows: pd.DataFrame, x: str, y: str, given: list[str]) -> tuple[p
     needed += telling_apart(rows, [x, *given, *needed], [name for name in may_change if name != y])
     needed += telling_apart(rows, given + needed, ["shader_hash"])
 
-    places = group_numbers(rows, [x, *given, *needed])
-    if not places.duplicated().any():
+    if not group_numbers(rows, [x, *given, *needed]).duplicated().any():
         return rows, needed
-    return _in_runs(rows, places, group_numbers(rows, given + needed)), [*needed, _RUN]
+    # A kernel that the plan picked says nothing about the run, even where it gives the colour.
+    settings = [name for name in (*given, *needed, *_SETUP) if name not in (x, *_PLANNED)]
+    settings += [name for name in _chosen_columns(rows, x, settings) if name in given + needed]
+    return _in_runs(rows, group_numbers(rows, [x, *settings]), group_numbers(rows, settings)), [*needed, _RUN]
 
 
 def _further_settings(rows: pd.DataFrame) -> list[str]:

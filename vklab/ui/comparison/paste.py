@@ -137,8 +137,9 @@ def pasted_chart(rows: pd.DataFrame) -> alt.Chart | None:
 
 def _table(page: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
     """Text to show. The figures come first, and then what varies, so that a narrow window still has them."""
-    settings = sorted(settings, key=lambda name: not _varies(page[name]))
-    shown = page.reindex(columns=["line", "side", *_FIGURES, "note", *settings]).dropna(axis=1, how="all")
+    varying = [name for name in settings if _varies(page[name])]
+    constant = [name for name in settings if name not in varying]
+    shown = page.reindex(columns=["line", "side", *_FIGURES, "note", *varying, *constant]).dropna(axis=1, how="all")
     cells = shown.astype(object).fillna("").map(_as_text)
     if "stddev_tokens_per_s" in page and "tokens_per_s" in cells:
         deviations = page["stddev_tokens_per_s"].dropna()
