@@ -26,7 +26,8 @@ def name_curves(rows: pd.DataFrame, x: str, y: str, given: list[str]) -> tuple[p
     needed = []
     if x not in SPEC and "model" not in (x, *given):
         needed += telling_apart(rows, [], ["model"])
-    needed += telling_apart(rows, given + needed, [name for name in WORK + _SETUP if name not in (x, "model")])
+    fixed = [name for name in WORK + _SETUP if name not in (x, "model")]
+    needed += telling_apart(rows, given + needed, fixed)
 
     # What may change along a curve is named only where two rows would otherwise share a place on it.
     may_change = [*_chosen_columns(rows, x, given + needed), *_further_settings(rows)]
@@ -38,7 +39,7 @@ def name_curves(rows: pd.DataFrame, x: str, y: str, given: list[str]) -> tuple[p
     if not group_numbers(rows, [x, *given, *needed]).duplicated().any():
         return rows, needed
     # A kernel that the plan picked says nothing about the run, even where it gives the colour.
-    settings = [name for name in (*given, *needed, *_SETUP) if name not in (x, *_PLANNED)]
+    settings = [name for name in given + needed + fixed if name not in _PLANNED]
     settings += [name for name in _chosen_columns(rows, x, settings) if name in given + needed]
     return _in_runs(rows, group_numbers(rows, [x, *settings]), group_numbers(rows, settings)), [*needed, _RUN]
 
@@ -104,9 +105,10 @@ def _with_shader_versions(rows: pd.DataFrame) -> pd.DataFrame:
     own_shaders = rows["variant"].where(hashes.str.contains("+", regex=False), "")
     versions = pd.Series("", rows.index)
     for _, own_hashes in hashes.groupby([group_numbers(rows, ["device", "engine"]), own_shaders]):
-        numbers, distinct = pd.factorize(own_hashes, use_na_sentinel=False)
+        distinct = own_hashes.unique()
         if len(distinct) > 1:
-            versions[own_hashes.index] = [f"{_run_name(number, len(distinct))} shaders" for number in numbers]
+            names = {each: f"{_run_name(number, len(distinct))} shaders" for number, each in enumerate(distinct)}
+            versions.update(own_hashes.map(names))
     return rows.assign(shader_hash=versions)
 
 
