@@ -1,4 +1,8 @@
-"""Record each target's capabilities, and what its compiler makes of our kernels and of ggml's. See docs/cards.md."""
+"""Record each target's capabilities, and what its compiler makes of our kernels and of ggml's.
+
+ggml is the build in $VKLAB_GGML_DIR, else this environment's. The column `build` names it. The script prints the
+table for docs/cards.md.
+"""
 
 import json
 import re
@@ -116,6 +120,7 @@ def compiled_rows() -> Iterator[dict[str, Any]]:
                     **{name: getattr(row, name) for name in ("weights", "tokens", "engine", "pipeline", *FIGURES)},
                     "per_multiply_add": per_multiply_add(row),
                     "chosen": row.engine != "vklab" or row.subgroup_size == usual_size,
+                    "build": row.build.partition(" (")[0] if row.engine == "ggml" else "",  # such as "ggml 1.1.1"
                 }
 
 

@@ -1,4 +1,4 @@
-"""Lesson 02, on cards that are not here: what Mesa's compilers made of the kernels."""
+"""Lessons 02 and 11, on cards that are not here: what Mesa's compilers made of the kernels."""
 
 import json
 from collections.abc import Iterator
@@ -28,8 +28,11 @@ def targets() -> dict[str, str]:
 
 def compiled(target: str, tokens: int, weights: str) -> Iterator[Part]:
     """The recording of the gate and up kernel, at each subgroup size of a card."""
-    yield "Figures: **{name}: compiled, not run**, by {driver}.".format(**_description(target))
+    card = _description(target)
     table = pd.read_csv(DATA / "cards.csv")
+    (ggml,) = table["build"].dropna().unique()
+    yield f"Figures: **{card['name']}: compiled, not run**. Recorded with {card['driver']} and {ggml}."
     rows = table[(table["target"] == target) & (table["tokens"] == tokens) & (table["weights"] == weights)]
-    rows = rows.drop(columns=["target", "tokens", "weights", "instructions"]).dropna(axis="columns", how="all")
+    rows = rows.drop(columns=["target", "tokens", "weights", "instructions", "build"])
+    rows = rows.dropna(axis="columns", how="all")
     yield rows.assign(chosen=rows["chosen"].map({True: "✓", False: ""})).rename(columns=_HEADINGS)
