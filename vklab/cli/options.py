@@ -22,7 +22,7 @@ from vklab.workbench.options import add_shader_options, shader_from
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}  # several values, and the option may be repeated
 SIZES = ("experts", "top_k", "d_model", "d_ff")
 SHAPE = ("weights", *SIZES)
-GGML = 'ggml or a folder with a build of it, then any of ",backend=cuda", ",shaders=CHECKOUT" and ",VARIABLE=VALUE"'
+GGML = 'ggml or a folder with a build, then any of ",backend=cuda", ",shaders=CHECKOUT", ",moe=vklab", ",NAME=VALUE"'
 INTERRUPTED = 130  # the exit code after Ctrl-C
 _LONGEST_SHADER_NAME = 60
 

@@ -199,6 +199,7 @@ class Quality:
 class Llama:
     """The programs in $VKLAB_LLAMA_BIN, by default those of this environment."""
 
+    dense_on_cpu = DENSE_ON_CPU
     write_model = staticmethod(write_model)
     write_lora = staticmethod(write_lora)
 

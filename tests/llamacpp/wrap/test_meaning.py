@@ -16,6 +16,8 @@ VALIDATION = {
     "VK_LAYER_VALIDATE_SYNC": "1",
     "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
     "VK_LAYER_ENABLE_MESSAGE_LIMIT": "0",
+    "VK_LOADER_DEBUG": "layer",
+    "GGML_VK_DEBUG_MARKERS": "1",  # ggml then names its pipelines
 }
 
 
@@ -109,14 +111,16 @@ def test_a_shader_that_is_wrong_only_on_this_model_is_left(llama, tmp_path):
 
 
 def test_the_validation_layer_finds_nothing_of_ours(llama, tmp_path):
+    """It finds hazards in some of ggml's own pipelines, with or without vklab."""
     model = llama.write_model(tmp_path / "model.gguf", "gpt-oss")
     arguments = ["-m", model, "-p", "40,9", "-n", 2, "-r", 2, "-t", 1]
 
     def messages(wrap):
-        result = llama.run("llama-bench", *arguments, wrap=wrap, env=VALIDATION | {"VK_LOADER_DEBUG": "layer"})
+        result = llama.run("llama-bench", *arguments, wrap=wrap, env=VALIDATION)
         assert re.search("Insert.* layer.*VK_LAYER_KHRONOS_validation", result.stderr)
         assert bool(summaries(result.stderr)) == (wrap is not None)
-        return set(re.findall(r"Validation (?:Error|Warning): \[ (\S+) \]", result.stdout + result.stderr))
+        texts = re.split(r"Validation (?:Error|Warning): ", result.stdout + result.stderr)[1:]
+        return {(text.split()[1], *re.findall(r"VkPipeline \w+(\[\w+\]|)", text)) for text in texts}
 
     ours = messages(wrap=())
     assert not ours or ours <= messages(wrap=None)

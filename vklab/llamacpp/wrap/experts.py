@@ -34,6 +34,8 @@ _EXPERTS_NAME = re.compile(rb".*ffn_(gate|up|down|gate_up)_exps\.weight")
 _ALIGNMENT = 256  # of a repacked matrix
 _SAMPLE_BYTES = 4096
 
+_kept_descriptors: set[int] = set()  # vklab's own, for the files of the models that are loaded
+
 
 class NewBuffer(NamedTuple):
     """A VkBuffer that ggml has created."""
@@ -240,7 +242,7 @@ def _tensors_of_open_files(keeper: ExitStack) -> dict[str, StoredTensor]:
     `keeper` holds the files open, so they can be read even after they are moved or deleted.
     """
     folder = Path(f"/proc/{os.getpid()}/fd")
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for link in list(folder.iterdir()):
         if int(link.name) in _kept_descriptors or not _is_gguf(link):
             continue
@@ -250,9 +252,6 @@ def _tensors_of_open_files(keeper: ExitStack) -> dict[str, StoredTensor]:
         keeper.callback(_kept_descriptors.discard, descriptor)
         tensors |= {tensor.name: tensor for tensor in read_header(local_file(folder / str(descriptor))).tensors}
     return tensors
-
-
-_kept_descriptors: set[int] = set()  # vklab's own, of the models that are loaded
 
 
 def _is_gguf(link: Path) -> bool:

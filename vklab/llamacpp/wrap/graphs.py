@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vklab.llamacpp.graph import Tensor
-from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs, Readers, recognize
+from vklab.llamacpp.wrap.blocks import Block, BlockWeights, NotOurs, Readers, recognize
 from vklab.llamacpp.wrap.tensors import GraphStruct, Node, NodeTable, RunningGgml
 
 # As in hooks.c.
@@ -88,12 +88,21 @@ class GraphSurveyor:
             except NotOurs as reason:
                 refusals.append(str(reason))
                 continue
-            ends = (position_of[each] for each in (block.input_reader, block.logits, block.output))
-            blocks.append(PlacedBlock(block.weights, *ends, np.array([position_of[each] for each in block.inner])))
+            blocks.append(_placed(block, position_of))
 
         positions = np.array([position for block in blocks for position in (*block.inner, block.output)], int)
         weights_read = frozenset(readers.keys() - position_of.keys())
         return Survey(blocks, refusals, weights_read, positions, _details(addresses[positions]))
+
+
+def _placed(block: Block, position_of: dict[Tensor, int]) -> PlacedBlock:
+    return PlacedBlock(
+        block.weights,
+        input_reader=position_of[block.input_reader],
+        logits=position_of[block.logits],
+        output=position_of[block.output],
+        inner=np.array([position_of[address] for address in block.inner]),
+    )
 
 
 def _wiring(addresses: np.ndarray) -> bytes:

@@ -1,6 +1,7 @@
 """The Python side of hooks.c, which starts an interpreter in the wrapped program and calls `install`."""
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -50,12 +51,13 @@ def install() -> None:
     def bind(scheduler: int, index: int, buffers: Any) -> None:
         session.bind(scheduler, index, (tuple(buffers[0]), tuple(buffers[1]), tuple(buffers[2])))
 
-    adapters = {"after_allocation": after_allocation, "bind": bind}
+    adapters: dict[str, Callable[..., None]] = {"after_allocation": after_allocation, "bind": bind}
     table = (c_void_p * len(_SIGNATURES)).in_dll(ctypes.CDLL(None), "vklab_python")
     for index, (name, signature) in enumerate(_SIGNATURES.items()):
         callback = signature(_guarded(adapters.get(name) or getattr(session, name)))
         _callbacks.append(callback)
         table[index] = ctypes.cast(callback, c_void_p)
+    gc.freeze()  # or a request might wait while the collector walks through all the imported modules
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:

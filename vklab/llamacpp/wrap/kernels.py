@@ -60,8 +60,8 @@ class DeviceBlock:
             raise NotOurs("its gate and up are not merged as their names say")
 
         host = self.on_host()
-        buffers = {name: part.target for name, part in zip(self._matrix_names, self._parts, strict=True)}
-        buffers |= vars(upload_router(device, host, host.router))
+        buffers = dict(vars(upload_router(device, host, host.router)))
+        buffers |= {name: part.target for name, part in zip(self._matrix_names, self._parts, strict=True)}
         for name in self._matrix_names:
             buffers[f"{name}_bias"] = upload_optional(device, getattr(host, f"{name}_bias"))
         buffers["scale"] = upload_optional(device, host.expert_scale)
@@ -245,7 +245,9 @@ class Kind:
         rng = np.random.default_rng(0)
         candidates = rng.standard_normal((_PROBE_CANDIDATES, spec.d_model), np.float32)
         router_input = _clearest(weights, candidates, rng)
-        x = rng.standard_normal(router_input.shape, np.float32) if self.example.has_router_input else router_input
+        x = router_input
+        if self.example.has_router_input:
+            x = rng.standard_normal(router_input.shape, np.float32)
         ids, shares = reference.topk_moe(spec, reference.router_logits(weights, router_input), weights.selection_bias)
         return x, router_input, reference.layer(weights, x, ids, shares)
 
@@ -264,5 +266,4 @@ def _choices(spec: MoESpec, bias: np.ndarray | None, all_logits: Iterable[np.nda
 
 
 def _fields_of(record: type, buffers: Mapping[str, Buffer]) -> dict[str, Buffer | None]:
-    names: Sequence[str] = [each.name for each in fields(record)]
-    return {name: buffers.get(name) for name in names}
+    return {each.name: buffers.get(each.name) for each in fields(record)}

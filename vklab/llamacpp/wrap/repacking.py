@@ -1,6 +1,6 @@
 """Writing experts from their GGUF file to the device, in the kernels' layout or again in ggml's.
 
-numpy repacks 0.1 to 0.4 GB/s on a core, in calls too short for threads to share the GIL. So a large model gets a
+numpy repacks 0.2 to 0.5 GB/s on a core, in calls too short for threads to share the GIL. So a large model gets a
 process for each core.
 """
 
@@ -153,7 +153,9 @@ class Uploader:
     def _run(self, device: Device, uploads: Sequence[Upload], report: Callable[[int], None]) -> None:
         pieces = [(upload, experts) for upload in uploads for experts in _pieces_of(upload)]
         piece_bytes = max(upload.source.start_of(len(experts), upload.layout) for upload, experts in pieces)
-        workers = [_Worker(device, child, piece_bytes) for child in self._children or [None]]
+        workers = [_Worker(device, child, piece_bytes) for child in self._children]
+        if not workers:
+            workers.append(_Worker(device, None, piece_bytes))
         idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in workers:
             idle.put(worker)

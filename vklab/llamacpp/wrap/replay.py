@@ -23,6 +23,7 @@ Range = tuple[int, int, int]  # a VkDescriptorBufferInfo: handle, offset and siz
 
 _SETS_PER_POOL = 256
 _BLOCKS_PER_SET = 32  # more than any shader has
+_RANGE_BYTES = 24
 _SPARE_RANGE_BYTES = 256
 
 
@@ -145,15 +146,11 @@ class DescriptorSets:
             write.descriptorType = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
             write.pBufferInfo = self._ranges + index
 
-    def __len__(self) -> int:
-        return len(self._known)
-
     def holding(self, pipeline: Pipeline, bindings: tuple[int, ...], ranges: tuple[Range | None, ...]) -> int:
         key = (pipeline, ranges)
-        known = self._known.get(key)
-        if not known:
-            known = self._known[key] = self._write(self._allocate(pipeline), bindings, ranges)
-        return known
+        if key not in self._known:
+            self._known[key] = self._write(self._allocate(pipeline), bindings, ranges)
+        return self._known[key]
 
     def _allocate(self, pipeline: Pipeline) -> Any:
         if len(self._known) % _SETS_PER_POOL == 0:
@@ -169,7 +166,7 @@ class DescriptorSets:
 
     def _write(self, descriptor_set: Any, bindings: Sequence[int], ranges: Sequence[Range | None]) -> int:
         for index, (binding, bound) in enumerate(zip(bindings, ranges, strict=True)):
-            struct.pack_into("3Q", self._range_words, 24 * index, *(bound or self._spare_range()))
+            struct.pack_into("3Q", self._range_words, _RANGE_BYTES * index, *(bound or self._spare_range()))
             write = self._writes[index]
             write.dstSet = descriptor_set
             write.dstBinding = binding

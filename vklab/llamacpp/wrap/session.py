@@ -21,7 +21,8 @@ from vklab.llamacpp.wrap.launch import summary_line
 from vklab.llamacpp.wrap.replay import DescriptorSets, Range, Template
 from vklab.llamacpp.wrap.tensors import GraphStruct, RunningGgml
 
-_KEPT_BINDINGS = 2048  # blocks' commands, and as many descriptor sets, before a scheduler starts afresh
+_KEPT_TEMPLATES = 128  # a scheduler that has commands for more starts afresh, which bounds its memory
+_KEPT_CHOICES = 8
 _SPARE_BYTES = 64 << 10
 
 
@@ -75,7 +76,7 @@ class _Scheduler:
 
     is_watched: bool = False
     graph: _Graph | None = None
-    commands: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    commands: dict[Template, dict[tuple[Any, ...], Any]] = field(default_factory=dict)  # then by block and buffers
     sets: DescriptorSets | None = None
     destroyed_buffers: int = 0
 
@@ -134,12 +135,11 @@ class Session:
             return
         addresses = graph.node_addresses()
         survey = self._surveyor.survey(addresses)
-        while True:
+        templates = None
+        while templates is None:  # a kind that fails is left out of the next choice
             choice = self._choice(survey, state.is_watched)
             tokens = tokens_of(addresses, [candidate.placed for candidate in choice.taken])
             templates = self._templates(choice.taken, tokens, is_reservation)
-            if templates is not None:
-                break
         if choice.taken:
             marked = replace_blocks(self._ggml, graph, [candidate.placed for candidate in choice.taken])
             self._keep_on_device(scheduler, marked, choice.taken[0].block.tensors[0].buffer_type)
@@ -158,23 +158,23 @@ class Session:
             graph.arranged_at = self._store.changes
         if not graph.templates:
             return None
-        is_full = max(len(state.commands), len(state.sets or ())) > _KEPT_BINDINGS
-        if state.sets is None or is_full or destroyed_buffers != state.destroyed_buffers:
+        is_full = len(state.commands) > _KEPT_TEMPLATES
+        if not state.sets or is_full or destroyed_buffers != state.destroyed_buffers:
             self._start_afresh(state, graph, destroyed_buffers)
         return ctypes.addressof(graph.run)
 
     def bind(self, scheduler: int, index: int, ends: tuple[Range, ...]) -> None:
         """Give a block the commands for these buffers of ggml."""
         state = self._schedulers[scheduler]
-        assert state.graph and state.sets is not None
+        assert state.graph and state.sets
         block = state.graph.choice.taken[index].block
         template = state.graph.templates[index]
         assert template
-        key = (block, template, ends)
-        commands = state.commands.get(key)
-        if commands is None:
+        known = state.commands.setdefault(template, {})
+        if (block, ends) not in known:
             ranges = block.ranges | dict(zip(ENDS, ends, strict=True))
-            commands = state.commands[key] = template.fill(block.addresses, ranges, state.sets)
+            known[block, ends] = template.fill(block.addresses, ranges, state.sets)
+        commands = known[block, ends]
         state.graph.blocks[index].commands = ctypes.addressof(commands)
         state.graph.blocks[index].command_count = len(commands)
 
@@ -197,7 +197,9 @@ class Session:
                     refusals.append(str(reason))
             choice = self._with_rest(survey, taken, refusals)
             self._arrange(choice.for_kernels, [])  # the checks need them
-            self._choices = {survey: choice} | dict(list(self._choices.items())[:7])
+            if len(self._choices) >= _KEPT_CHOICES:
+                del self._choices[next(iter(self._choices))]
+            self._choices[survey] = choice
         return self._choices[survey]
 
     def _with_rest(self, survey: Survey, taken: list[_Candidate], refusals: list[str]) -> _Choice:
@@ -258,7 +260,7 @@ class Session:
             ggml.backend_sched_set_tensor_backend(scheduler, node, backend)
 
     def _start_afresh(self, state: _Scheduler, graph: _Graph, destroyed_buffers: int) -> None:
-        """Drop the commands, which bounds the memory. They may also name a VkBuffer that is gone."""
+        """Drop the commands and their descriptor sets, which may name a VkBuffer that is gone."""
         assert self._scratch
         self._wait_for_device()
         state.commands.clear()
