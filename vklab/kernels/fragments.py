@@ -200,15 +200,16 @@ def _wide_tile(product: Product) -> DirectTile:
     has_full_tiles = product.tokens_per_expert >= 96
     has_plenty_of_work = product.multiply_adds >= 6e7 * product.capabilities.compute_units
     if has_plenty_of_work:
-        fits_one_tile = 56 <= product.tokens_per_expert <= 68  # half the experts would overflow a tile of 64
+        has_two_levels_of_scales = FORMATS[product.format].coarse_bytes > 0  # these are the dearest to dequantize
+        # Half the experts would overflow a tile of 64, and be dequantized twice.
+        saves_a_tile = has_two_levels_of_scales and 56 <= product.tokens_per_expert <= 68
         # A compute unit holds two workgroups. If tiles of 128 fill them once, each overflow starts a second wave.
         workgroups_of_128 = product.slots / 128 * product.strips * product.matrices / 8
         fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
-        if bits <= 6 and (fits_one_tile or fills_one_wave):
+        if bits <= 6 and (saves_a_tile or fills_one_wave):
             return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
-        has_two_levels_of_scales = FORMATS[product.format].coarse_bytes > 0
         if has_two_levels_of_scales and product.steps >= 16 and product.matrices == 1:
-            return DirectTile(tile_tokens=128, fill_levels=4)  # dequantizing is at its dearest, so do it least often
+            return DirectTile(tile_tokens=128, fill_levels=4)  # the widest tile dequantizes least often
         if bits <= 6:
             return DirectTile(tile_tokens=64, slices=4, fill_levels=4)  # small cells leave registers for more strips
         if bits <= 16 and has_full_tiles:
