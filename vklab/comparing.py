@@ -161,8 +161,10 @@ def _find(role: str, given: Any, count: int) -> Sequence[LiveSide | SavedSide]:
     """What an argument stands for. A benchmark's output gives `count` sides, and anything else one."""
     if isinstance(given, pd.DataFrame):
         return _read_output(given, count) or [_from_table(role, "a table", given)]
-    if isinstance(given, str) and "\n" in given and (pasted := _read_output(given, count)):
-        return pasted
+    if isinstance(given, str) and "\n" in given:
+        pasted = _read_output(given, count)
+        if pasted:
+            return pasted
     names = [*ENGINES, *named()]
     if not isinstance(given, BaseVariant | Engine) and given not in names:  # a name is looked up before a path
         path = check_path(role, given)

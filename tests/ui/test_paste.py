@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from vklab.ui.comparison import PasteBox
+from vklab.ui import PasteBox
 
 TABLE = "| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |\n"
 BANNER = "ggml_vulkan: 0 = A (radv) | uma: 0 | matrix cores: {}"

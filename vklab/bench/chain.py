@@ -47,7 +47,8 @@ class _TimedChain(Prepared):
     The first layer's buffers have guards. Later layers run the same kernels, so their own buffers need none.
     """
 
-    _runs_backwards = False  # where all layers write one output, so that the one which is checked runs last
+    # The repeats of a lone op all write one output. They run in reverse, so that it ends with the first one's result.
+    _runs_backwards = False
 
     def __init__(self, device: Device, method: Method, point: Point) -> None:
         self._device = device

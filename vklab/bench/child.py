@@ -281,7 +281,8 @@ class Child:
         message = f"The child process {what_happened}."
         if self.trace.phase and not self.trace.since:
             message += " That was after the phase had ended, as a stray write can cause."
-        if output := self.output():
+        output = self.output()
+        if output:
             message += f" Its last output:\n{output}"
         return ChildError(message)
 
@@ -289,7 +290,7 @@ class Child:
 class Proxy:
     """Stands in for an object that a child has kept. Its attributes are read there, and its methods are called there.
 
-    The child's `trace` at the time when it was made goes on recording its calls.
+    Its calls are noted in the `trace` that the child had when the object was made, so each point has its own.
     """
 
     def __init__(self, child: Child, number: int, timeout_s: float | None, phase_limit_s: float | None) -> None:

@@ -171,10 +171,10 @@ def _summarize(rows: Sequence[Row]) -> Measurement:
     last = rows[-1]
     if not last.is_ok:
         return to_measurement(last)
-    telling = next((row for row in rows if row.is_below_floor), last)
+    representative = next((row for row in rows if row.is_below_floor), last)
     times_us = [row.time_us for row in rows]
     summary = replace(
-        telling,
+        representative,
         time_us=statistics.geometric_mean(times_us),
         error=max((row.error for row in rows if not math.isnan(row.error)), default=math.nan),
         variant=statistics.mode(row.variant for row in rows),  # a peer may choose anew in each round

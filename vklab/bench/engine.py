@@ -14,6 +14,7 @@ from vklab.bench.workload import Inputs, Output, Workload
 from vklab.errors import Unsupported
 from vklab.files import FilePath
 from vklab.gpu.device import Device
+from vklab.kernels.names import RESERVED_NAMES
 from vklab.moe.accuracy import Standard
 from vklab.moe.spec import MoESpec
 from vklab.results.pairing import SavedSide
@@ -134,7 +135,7 @@ class Engine:
         return False
 
     def opposite(self, other: "Engine") -> "Engine":
-        """`other`, with any changes that a fair comparison with this engine needs."""
+        """The engine to compare this one with: `other`, with any changes that make the comparison fair."""
         return other
 
     def as_stored(self, spec: MoESpec) -> MoESpec:
@@ -170,6 +171,7 @@ ENGINES: dict[str, type[Engine]] = {}  # by name; vklab/__init__.py registers th
 
 def register_engine(kind: type[Engine]) -> None:
     ENGINES[kind.name] = kind
+    RESERVED_NAMES.add(kind.name)
 
 
 def is_engine(given: Any) -> bool:

@@ -13,8 +13,6 @@ from vklab.bench.engine import find_engine
 from vklab.bench.measure import Entry
 from vklab.bench.ops import LAYER, MUL_MAT_ID, OPS, TOPK_MOE, Operation
 from vklab.bench.point import (
-    FURTHER_SETTINGS,
-    SHAPE_COLUMNS,
     SPEC_FIELDS,
     Point,
     check_routing_size,
@@ -24,11 +22,12 @@ from vklab.bench.point import (
 )
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.kernels.layer import MoELayer
-from vklab.kernels.names import VARIANTS, find
+from vklab.kernels.names import VARIANTS, find, is_user_shader
 from vklab.kernels.plan import STAGES, Policy
 from vklab.moe.routing import PATTERNS
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row, Status
+from vklab.results.table import FURTHER_SETTINGS, SHAPE_COLUMNS
 
 Grid = dict[str, list[Any]]  # each axis with its values
 StageTunables = dict[tuple[str, str], Any]  # a value for each stage and name; the stage "" stands for all
@@ -147,7 +146,7 @@ def _check_kernels_are_used(grid: Grid) -> None:
 
 
 def _find_variants(axis: str, given: list[Any], op: str | None) -> list[Any]:
-    """None, which leaves the choice to the plan, stays. Rows know a variant by its name, so no two may share one."""
+    """The variants for these values; None stays None. Rows record only a variant's name, so no two may share one."""
     variants = [find(axis, each, op) for each in given]
     by_name: dict[str, Any] = {}
     for variant in filter(None, variants):
@@ -200,8 +199,9 @@ def _group(base: Point, grid: Grid, settings: Mapping[str, Any]) -> list[Entry]:
     """The rivals that share these settings. Those that would run the same kernels count once."""
     changes = {name: value for name, value in settings.items() if name in SPEC_FIELDS}
     routing = settings.get("routing", base.routing)
-    own_settings = {name: value for name, value in settings.items() if name not in changes and name != "routing"}
-    template = replace(base, **own_settings)  # a mistake in these ends the sweep; one in the shape gives a row
+    point_settings = {name: value for name, value in settings.items() if name not in changes and name != "routing"}
+    # A bad value among these raises. An impossible shape only gives an "unsupported" row, in `_with_shape`.
+    template = replace(base, **point_settings)
     template = replace(template, labels=_labels(base.spec, grid, settings))
 
     group: dict[Any, Entry] = {}
@@ -244,10 +244,10 @@ def _changes_model(spec: MoESpec, grid: Grid) -> bool:
 
 
 def _policy(op: Operation, rival: Mapping[str, Any]) -> Policy:
-    """Without a variant or router that the op does not use, so that no row names one."""
+    """The rival's choice of kernels. One that the op does not use is left out, so that no row names it."""
     policy = Policy(subgroup_size=rival.get("subgroup_size"))
     for variant in filter(None, (rival.get("variant"), rival.get("router"))):
-        if op.uses(variant) or variant.digest:  # a user's shader stays, and its row says that it has no part
+        if op.uses(variant) or is_user_shader(variant):  # a user's shader stays, and its row says that it has no part
             policy = policy.using(variant)
     fuse_glu = check_bool("fuse_glu", rival.get("fuse_glu", True))
     if op is LAYER:
@@ -256,7 +256,7 @@ def _policy(op: Operation, rival: Mapping[str, Any]) -> Policy:
 
 
 def _tunables_by_stage(op: Operation, policy: Policy, given: StageTunables) -> dict[str, dict[str, Any]]:
-    """A variant takes those that it has. One given for no stage goes to all but the logits."""
+    """A variant gets only the tunables that it has. One that names no stage goes to every stage but the logits."""
     tunables: dict[str, dict[str, Any]] = {}
     for (given_stage, name), value in sorted(given.items()):  # "" sorts first, so a stage's own value wins
         if policy.variant and name not in policy.variant.tunables:

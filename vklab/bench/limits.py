@@ -16,6 +16,7 @@ from vklab.bench.sizes import CACHE_BYTES, share_of
 from vklab.cache import keep, recall
 from vklab.errors import Unsupported
 from vklab.gpu.buffer import Buffer
+from vklab.gpu.capabilities import MIB
 from vklab.gpu.device import Device, DeviceChoice, open_device
 from vklab.gpu.program import Program
 from vklab.gpu.shader import Shader
@@ -23,7 +24,6 @@ from vklab.gpu.steps import Barrier, Dispatch, Fill, Step, Timestamp
 from vklab.kernels.coopmat import matrix_shape
 from vklab.paths import cache_folder
 
-MIB = 1 << 20
 _WORKGROUP = 256
 _READ_BYTES_PER_INVOCATION = 64  # in probes/read.comp
 _MULTIPLY_ADDS_PER_ROUND = 128  # by each invocation of probes/float_rate.comp
@@ -191,6 +191,7 @@ class _Pacer:
         self._usual_s = float(recall(*self._cache_entry) or 0)  # another process may have found it already
 
     def wake(self) -> None:
+        """Run until a time is within 10% of the usual one. If none is, the latest times become the usual one."""
         times_s = [self._program.run()]
         end = time.perf_counter() + _WAKING_S
         while not 0.9 * self._usual_s < times_s[-1] < 1.1 * self._usual_s:

@@ -61,7 +61,7 @@ class _Attempt:
             self.end(Status.FAILED, error)
 
     def moved_bytes(self) -> float:
-        """By one layer."""
+        """What one layer must read and write."""
         point = self.point
         spec = self.engine.as_stored(point.spec)
         return OPS[point.op].moved_bytes(spec, point.tokens, self.row.active_experts, point.shared_input)
@@ -103,7 +103,7 @@ class Bench:
             points,
             self._measure_together,
             is_faulty=lambda row: row.is_faulty,
-            shared_a_process=lambda row: bool(row.phase_times),  # as users' shaders do
+            shared_a_process=lambda row: bool(row.phase_times),  # only users' shaders in their child have these
         )
 
     def workload(self, point: Point) -> Workload:
@@ -140,10 +140,11 @@ class Bench:
                 self._prepare(attempt)
                 self._check_first_run(attempt)
 
-        right = _unfinished(attempts)
-        sampler = Sampler(self.device, self.method, {each.program: each.layers * each.moved_bytes() for each in right})
+        to_time = _unfinished(attempts)
+        read_bytes = {attempt.program: attempt.layers * attempt.moved_bytes() for attempt in to_time}
+        sampler = Sampler(self.device, self.method, read_bytes)
         sampler.run()
-        for attempt in right:
+        for attempt in to_time:
             with attempt.ending_on_error():
                 if attempt.program in sampler.failures:
                     raise sampler.failures[attempt.program]
@@ -155,7 +156,7 @@ class Bench:
         return [self._with_report(attempt) for attempt in attempts]
 
     def _open_runners(self, attempts: Sequence[_Attempt]) -> None:
-        """Our kernels share a runner. A peer's holds one point, so each of a peer's points gets another."""
+        """Our kernels share one runner. A peer's runner holds a single point, so each of its points gets its own."""
         peer_runners: Counter[Engine] = Counter()
         for attempt in attempts:
             engine = attempt.engine

@@ -39,7 +39,12 @@ _COMPILE_LIMIT_S = 300
 
 @dataclass(frozen=True)
 class OwnEngine(Engine):
-    """`Bench` sets `in_child` for users' shaders. `time_limit_s` is then for each phase, in place of theirs."""
+    """vklab's kernels, and users' shaders in their place.
+
+    Attributes:
+        in_child: Run them in a child process. `Bench` sets this for users' shaders.
+        time_limit_s: For each compilation and submission there. By default it is the shaders' own limit.
+    """
 
     in_child: bool = False
     time_limit_s: float | None = None

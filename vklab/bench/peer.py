@@ -33,7 +33,7 @@ def seconds_of(submit: Callable[[], None]) -> float:
 
 
 class Peer(Engine):
-    """`ops` names those that it can run."""
+    """Another project's engine. `ops` names the ops that it can run."""
 
     is_peer = True
     ops: tuple[str, ...] = (LAYER.name,)
@@ -48,7 +48,9 @@ class Peer(Engine):
 
 
 class PeerRunner(Runner, Prepared):
-    """It holds one point at a time, and so is its own prepared point. `copies(bytes)` counts those of the weights.
+    """A peer at work. It holds one point at a time, and so is its own `Prepared`.
+
+    `copies(size)` says how many copies to make of weights of that many bytes.
 
     A subclass may put entries in `columns` that hold for every row, such as a device that is not vklab's. Where the
     steps of a submission would share an input, the odd ones take `varied` of it, so that none finds its own result.

@@ -18,10 +18,9 @@ from vklab.moe.routing import Routing, check_routing
 from vklab.moe.spec import MAX_TOKENS, MoESpec
 from vklab.moe.weights import LayerWeights
 from vklab.results.row import Row
-from vklab.results.table import FURTHER_SETTINGS
+from vklab.results.table import FURTHER_SETTINGS, SHAPE_COLUMNS
 
 SPEC_FIELDS = tuple(each.name for each in fields(MoESpec))
-SHAPE_COLUMNS = ("experts", "top_k", "d_model", "d_ff")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,9 @@ from vklab.arguments import check_choice
 from vklab.gpu.capabilities import GIB, Capabilities
 from vklab.moe.presets import preset
 from vklab.moe.spec import MoESpec
+from vklab.results.table import SHAPE_COLUMNS
 
-CACHE_BYTES = {"gpu": 256 << 20, "cpu": 64 << 20}  # Vulkan does not tell; these are well above today's last levels
+CACHE_BYTES = {"gpu": 256 << 20, "cpu": 64 << 20}  # Vulkan does not tell; these exceed today's largest caches
 
 
 def share_of(free_bytes: int) -> int:
@@ -150,7 +151,8 @@ _DEFAULTS = {
         discrete=([_GRANITE_1B], [4, 512]),
     ),
 }
-_COPIES_FOR_TWO_SIDES = 16  # each side gets an eighth of the memory, at the least
+# A side may take an eighth of the memory (see `share_of`), in which two copies of a model's weights should fit.
+_LEAST_COPIES_IN_MEMORY = 16
 
 
 def default_cases(
@@ -164,8 +166,8 @@ def default_cases(
     defaults = _DEFAULTS[purpose]
     by_kind = {"cpu": defaults.cpu, "discrete": defaults.discrete}
     (first, *others), batches = by_kind.get(capabilities.kind, defaults.integrated)
-    room_bytes = capabilities.memory_bytes // _COPIES_FOR_TWO_SIDES
+    room_bytes = capabilities.memory_bytes // _LEAST_COPIES_IN_MEMORY
     others = [spec for spec in others if spec.experts * spec.expert_bytes <= room_bytes]
-    if not others and {"experts", "top_k", "d_model", "d_ff"} & set(changed):
+    if not others and any(name in changed for name in SHAPE_COLUMNS):
         first = replace(first, name=MoESpec.name)
     return [first, *others], list(batches)

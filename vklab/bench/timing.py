@@ -19,7 +19,7 @@ HOST_BOUND = "bound by the host: its wall time is well above gpu_us, the GPU's o
 _HOST_MARGIN = 1.25
 _SAMPLES_PER_TURN = 3
 _MOST_PASSES = 3
-_SELF_FLUSHING_BYTES = 1.5 * CACHE_BYTES["gpu"]  # a submission that reads this much leaves no weights for the next
+_SELF_FLUSHING_BYTES = 1.5 * CACHE_BYTES["gpu"]  # a submission that reads this much empties the cache itself
 
 
 class Sampler:

@@ -24,7 +24,9 @@ from vklab.moe.spec import MoESpec
 from vklab.moe.weights import LayerWeights, random_weights
 
 Inputs = tuple[np.ndarray, ...]  # a layer: x. topk_moe: logits. mul_mat_id: x, and ids [layers, tokens, top_k]
-_USUAL_SHARE_NORM = 1.05  # stands for any length of routing weights from a quarter of this, as with a top_k of 1 to 16
+# Random matrices are scaled for the norm of a token's routing weights. That norm is rounded up to this times a power of
+# four, so that normalized weights with a top_k from 1 to about 16 all get the same matrices.
+_USUAL_SHARE_NORM = 1.05
 _SAMPLE_TOKENS = 64
 
 
@@ -34,7 +36,7 @@ class Output:
 
     values: np.ndarray  # for topk_moe, the routing weights
     ids: np.ndarray | None = None
-    finite: bool = True  # is the last layer's output?
+    finite: bool = True  # whether the last layer's output is finite
     active_experts: float | None = None  # the mean over the layers, if the engine knows it
     stray_access: str = ""  # how a kernel went out of bounds, if the engine looks for that
 
@@ -114,7 +116,8 @@ class Workload:
     def _recipe(self) -> tuple[MoESpec, int, float]:
         """The arguments of `random_weights`, without what it does not depend on."""
         plain = replace(self.spec, top_k=1, groups=1, groups_kept=1, name="")
-        return plain, self.seed, self._share_norm if self.chained else 1.0
+        share_norm = self._share_norm if self.chained else 1.0
+        return plain, self.seed, share_norm
 
     @cached_property
     def routers(self) -> list[np.ndarray]:

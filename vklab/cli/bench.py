@@ -11,11 +11,12 @@ import pandas as pd
 from vklab.bench.grid import expand
 from vklab.bench.limits import device_limits
 from vklab.bench.sweep import collect, engines_in, open_bench
-from vklab.cli.options import INTERRUPTED, SHAPE, SIZES, add_cases, add_command, add_work, axes_of, cases, own_shader
+from vklab.cli.options import INTERRUPTED, SHAPE, add_cases, add_command, add_work, axes_of, cases, own_shader
 from vklab.cli.outputs import add_output, keep_earlier
 from vklab.gpu.device import Device, open_device
 from vklab.results.journal import Journal
-from vklab.results.row import Row
+from vklab.results.row import FAULTY, Row
+from vklab.results.table import SHAPE_COLUMNS
 
 _FIGURES = {
     "time_us": "{:,.1f}",
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     has_run = not right.empty
     if own:
         has_run = own.name in {*right["variant"], *right["router"]}
-    if log.error or not has_run or table["status"].isin(["wrong", "failed"]).any():
+    if log.error or not has_run or table["status"].isin(FAULTY).any():
         return 1
     return 0
 
@@ -113,7 +114,7 @@ def format_results(table: pd.DataFrame, asked: Collection[str]) -> str:
     is_own = table["engine"] == "vklab"
     engines, builds = _engines_and_builds(table)
     shown = table[["model", "weights", "tokens"]].assign(engine=engines, variant=table["variant"].where(is_own, ""))
-    settings = list(SIZES) if any(name in asked for name in SIZES) else []
+    settings = list(SHAPE_COLUMNS) if any(name in asked for name in SHAPE_COLUMNS) else []
     settings += [name for name in ("routing", "op", "router", "tunables") if name in asked]
     shown[settings] = table[settings]
     subgroups = (table["subgroup_size"].astype("string") + " " + table["subgroup_mode"]).fillna("")

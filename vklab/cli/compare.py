@@ -6,7 +6,7 @@ from typing import Any
 from vklab.cli.options import GGML, MANY, SHAPE, add_command, add_llama_bench, add_shape, add_work, given, model_of
 from vklab.cli.outputs import add_chart, add_output, save_chart, save_text
 from vklab.comparing import FEW_ROUNDS, ROUNDS, compare
-from vklab.results.row import Status
+from vklab.results.row import FAULTY
 
 
 def add_parser(subparsers: Any) -> None:
@@ -54,6 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.chart:
         save_chart(outcome.chart(), arguments.chart)
 
-    has_a_fault = outcome.table["verdict"].isin([Status.WRONG, Status.FAILED]).any()
+    has_a_fault = outcome.table["verdict"].isin(FAULTY).any()
     has_no_speedup = outcome.table["speedup"].isna().all()
     return 1 if has_a_fault or has_no_speedup else 0

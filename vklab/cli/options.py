@@ -16,12 +16,12 @@ from vklab.models import find_spec
 from vklab.moe.presets import PRESETS
 from vklab.moe.routing import PATTERNS
 from vklab.moe.spec import MoESpec
+from vklab.results.table import SHAPE_COLUMNS
 from vklab.workbench.edits import spec_for
 from vklab.workbench.options import add_shader_options, shader_from
 
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}  # several values, and the option may be repeated
-SIZES = ("experts", "top_k", "d_model", "d_ff")
-SHAPE = ("weights", *SIZES)
+SHAPE = ("weights", *SHAPE_COLUMNS)
 GGML = 'ggml or a folder with a build, then any of ",backend=cuda", ",shaders=CHECKOUT", ",moe=vklab", ",NAME=VALUE"'
 INTERRUPTED = 130  # the exit code after Ctrl-C
 _LONGEST_SHADER_NAME = 60
@@ -51,7 +51,7 @@ def _flag(name: str) -> str:
 
 def add_shape(parser: Any, **options: Any) -> None:
     parser.add_argument("--weights", metavar="FORMAT", help="in place of the preset's", **options)
-    for name in SIZES:
+    for name in SHAPE_COLUMNS:
         parser.add_argument(_flag(name), metavar="N", type=int, help="likewise", **options)
 
 
@@ -70,7 +70,7 @@ def cases(
     arguments: argparse.Namespace, own: BaseVariant | None, capabilities: Capabilities
 ) -> tuple[list[MoESpec], list[int]]:
     """The models and the batches. The user's shader chooses a model's format, unless NAME:FORMAT does."""
-    usual_specs, usual_tokens = default_cases(capabilities, "bench", changed=given(arguments, SIZES))
+    usual_specs, usual_tokens = default_cases(capabilities, "bench", changed=given(arguments, SHAPE_COLUMNS))
     tokens = arguments.tokens or usual_tokens
     if not arguments.preset:
         return [spec_for(own, spec) for spec in usual_specs], tokens

@@ -12,10 +12,10 @@ from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.cli.options import add_cases, add_command, add_work, axes_of, cases, own_shader
 from vklab.cli.outputs import add_chart, add_output, path, save_chart, save_text
 from vklab.gpu.device import open_device
+from vklab.results.row import FAULTY
 
 _LAUNCH = ["stage", "pipeline", "grid", "workgroup", "subgroup_size", "barrier", "start_us", "time_us"]
 _RESOURCES = ["registers", "spills", "shared_bytes", "occupancy", "instructions"]
-_FAULTY = ("wrong", "failed")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         _write_code(table, arguments.code)
     if arguments.perfetto or arguments.chart:
         _write_timelines(table, arguments.perfetto, arguments.chart)
-    return 1 if table["status"].isin(_FAULTY).any() else 0
+    return 1 if table["status"].isin(FAULTY).any() else 0
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -74,14 +74,14 @@ def _print_point(dispatches: pd.DataFrame, target: str | None) -> None:
     print(f"\n{point['label']}: {point['model']} {point['weights']}, batch {point['tokens']}, {point['variant']}")
     if point["build"]:
         print(point["build"])
-    if point["status"] in _FAULTY:
+    if point["status"] in FAULTY:
         print(f"{point['status'].upper()}: {point['reason']}")
         total = "not timed"
     elif target:
         total = "compiled, not run"
     else:
         total = f"{dispatches['time_us'].sum():,.1f} µs"
-    if point["reason"] and point["status"] not in _FAULTY:
+    if point["reason"] and point["status"] not in FAULTY:
         print(f"Note: {point['reason']}")
     if not point["pipeline"]:  # it failed before any dispatch was seen
         return

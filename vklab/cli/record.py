@@ -19,8 +19,9 @@ from vklab.files import check_writable
 from vklab.gpu.device import Device, open_device
 from vklab.paths import DATA, NOTEBOOKS, short_name
 from vklab.results.recordings import save_recording
+from vklab.results.row import FAULTY
 
-Measurement = Callable[[Device], pd.DataFrame]
+Experiment = Callable[[Device], pd.DataFrame]
 _EXPERIMENT_MARK = "@lesson.experiment"
 
 
@@ -53,9 +54,9 @@ def definitions_in(notebook: Path) -> dict[str, Any]:
     return names
 
 
-def experiments() -> dict[str, Measurement]:
+def experiments() -> dict[str, Experiment]:
     """Those of all notebooks, by name."""
-    found: dict[str, Measurement] = {}
+    found: dict[str, Experiment] = {}
     for notebook in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb")):
         lesson = definitions_in(notebook).get("lesson")
         if lesson:
@@ -83,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if all(successes) else 1
 
 
-def _record(name: str, measure: Measurement, device: Device, file: Path) -> bool:
+def _record(name: str, measure: Experiment, device: Device, file: Path) -> bool:
     """Run one experiment, save its table and print a line about it. Returns whether all went well."""
     start = time.perf_counter()
     try:
@@ -117,8 +118,9 @@ def _record_playground(arguments: argparse.Namespace) -> int:
 
 
 def _summary(status_counts: Mapping[Any, int], file: Path) -> str:
-    return f"{', '.join(f'{count} {status}' for status, count in status_counts.items())} → {file}"
+    counts = ", ".join(f"{count} {status}" for status, count in status_counts.items())
+    return f"{counts} → {file}"
 
 
 def _has_faults(status_counts: Mapping[Any, int]) -> bool:
-    return "wrong" in status_counts or "failed" in status_counts
+    return any(status in status_counts for status in FAULTY)

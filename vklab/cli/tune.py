@@ -11,6 +11,7 @@ from vklab.cli.options import INTERRUPTED, add_cases, add_command, cases, one_sh
 from vklab.errors import Unsupported
 from vklab.gpu.device import open_device
 from vklab.kernels.tuning_file import tuning_path
+from vklab.results.row import FAULTY
 
 
 def add_parser(subparsers: Any) -> None:
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not any(trials["winner"].any() for trials in searches):
         return 1
     print(f"\nStored in {tuning_path(device.capabilities)}")
-    return 1 if any(trials["status"].isin(["wrong", "failed"]).any() for trials in searches) else 0
+    return 1 if any(trials["status"].isin(FAULTY).any() for trials in searches) else 0
 
 
 def _print_trials(trials: pd.DataFrame) -> None:

@@ -72,15 +72,17 @@ def convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(dtype)
-    changed = np.isinf(converted) & np.isfinite(array) if dtype.kind == "f" else _outside_integers(array, dtype)
+    changed = _changed_values(array, converted)
     if changed.any():
         raise ValueError(f"{name} holds numbers that do not fit {dtype}, such as {array[changed][0]}")
     return converted
 
 
-def _outside_integers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Flags the values that are fractions, NaN or beyond the range of an integer type."""
-    limits = np.iinfo(dtype)
+def _changed_values(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
+    """Flags the values that are beyond the new type's range and, if that is an integer type, fractions and NaN."""
+    if converted.dtype.kind == "f":
+        return np.isinf(converted) & np.isfinite(array)
+    limits = np.iinfo(converted.dtype)
     if array.dtype.kind == "b":
         return np.zeros(array.shape, bool)
     if array.dtype.kind in "iu":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+MIB = 1 << 20
 GIB = 1 << 30
 
 

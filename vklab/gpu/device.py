@@ -24,7 +24,7 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import probe_order
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
-from vklab.gpu.reflection import Block, Interface, reflect
+from vklab.gpu.reflection import Interface, StorageBlock, reflect
 from vklab.gpu.shader import Shader, compile_shader, read_source
 from vklab.gpu.steps import Dispatch, Fill, check_one_value, pipeline_cache
 
@@ -37,7 +37,8 @@ class Device(LogicalDevice):
     def __init__(self, index: int, validate: bool) -> None:
         super().__init__(adapters(validate)[index], validate)
         self.index = index
-        pipeline_cache(self)  # made now, or it would keep alive the first view that runs a shader, and its buffers
+        # The cache holds on to the device that first asks for it. Were that a guarded view, its buffers would leak.
+        pipeline_cache(self)
         self.capabilities = replace(self.capabilities, fragment_order=probe_order(self))
 
     def __repr__(self) -> str:
@@ -103,7 +104,7 @@ class Device(LogicalDevice):
             buffers |= dict.fromkeys(given, array.buffer)
         return buffers
 
-    def _array_for(self, blocks: list[Block], name: str, value: Any) -> DeviceArray:
+    def _array_for(self, blocks: list[StorageBlock], name: str, value: Any) -> DeviceArray:
         """`value` on the device, in the element type of the blocks on one binding."""
         codes = {code for block in blocks for code in block.codes}
         if isinstance(value, DeviceArray):

@@ -82,7 +82,7 @@ class LogicalDevice:
         return self.capabilities.name
 
     def instrument(self, step: Any) -> Any:
-        """The step that a program runs in place of this one. A view of the device may add checks to it."""
+        """The step that a program runs in place of this one. `IndexCheckingDevice` adds its checks here."""
         return step
 
     def free_bytes(self) -> int:

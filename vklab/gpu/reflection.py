@@ -24,7 +24,7 @@ class PushConstant(NamedTuple):
     code: str
 
 
-class Block(NamedTuple):
+class StorageBlock(NamedTuple):
     """A storage block. `codes` has the type of every scalar in it, however deep in arrays, vectors and structs."""
 
     binding: int
@@ -43,7 +43,7 @@ class Interface:
 
     constants: dict[str, SpecConstant]
     pushed: dict[str, PushConstant]
-    buffers: dict[str, Block]
+    buffers: dict[str, StorageBlock]
     workgroup: list[WorkgroupAxis]
 
     @property
@@ -115,7 +115,7 @@ def _push_constants(module: Declarations) -> dict[str, PushConstant]:
     return found
 
 
-def _blocks(module: Declarations) -> dict[str, Block]:
+def _blocks(module: Declarations) -> dict[str, StorageBlock]:
     found = {}
     for variable, (storage_class, struct) in module.variables.items():
         decorations = module.decorations[variable]
@@ -128,7 +128,7 @@ def _blocks(module: Declarations) -> dict[str, Block]:
         (binding,) = decorations[Decoration.BINDING]
         members = range(len(module.types[struct].operands))
         is_writable = any(Decoration.NON_WRITABLE not in module.decorations[struct, index] for index in members)
-        found[module.names[struct]] = Block(binding, is_writable, _scalar_codes(module, struct))
+        found[module.names[struct]] = StorageBlock(binding, is_writable, _scalar_codes(module, struct))
     return found
 
 

@@ -134,6 +134,7 @@ def _paths(shader: Shader) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _read(shader: Shader, modified_ns: tuple[int, ...]) -> SharedMemory:
+    """`modified_ns` serves only as part of the cache's key, so that an edited file is read again."""
     try:
         spirv = compile_shader(shader) if _uses_disk_cache.get() else run_glslc(shader)
     except Unsupported:

@@ -141,10 +141,19 @@ class Declarations:
             case Op.VARIABLE, [pointer_type, variable, storage_class, *_]:
                 self.variables[variable] = storage_class, self.pointee(pointer_type)
             case opcode, [type_id, constant, *value] if opcode in _CONSTANT_OPS:
-                self.constants[constant] = type_id, value[0] if value else int(opcode == Op.SPEC_CONSTANT_TRUE)
+                self.constants[constant] = type_id, _constant_value(opcode, value)
             case opcode, [type_id, *details] if Op.TYPE_VOID <= opcode <= Op.TYPE_POINTER:
                 self.types[type_id] = Instruction(opcode, details)
 
     def pointee(self, pointer_type: int) -> int:
         _storage_class, type_id = self.types[pointer_type].operands
         return type_id
+
+
+def _constant_value(opcode: int, words: list[int]) -> int:
+    """A boolean's value is in its opcode. Of a number, this is the lowest word."""
+    if opcode == Op.SPEC_CONSTANT_TRUE:
+        return 1
+    if opcode == Op.SPEC_CONSTANT_FALSE:
+        return 0
+    return words[0]

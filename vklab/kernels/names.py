@@ -27,7 +27,8 @@ _VARIANTS: list[ProductVariant] = [
 _ROUTERS: list[Router] = [router.FusedRouter(), router.ChainRouter(), router.PlainRouter()]
 VARIANTS = MappingProxyType({each.name: each for each in _VARIANTS})
 ROUTERS = MappingProxyType({each.name: each for each in _ROUTERS})
-RESERVED = (*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor")  # charts and stored results use the last four
+# No user's shader may have one of these names, which charts and results use. Registering an engine adds its name.
+RESERVED_NAMES = {*VARIANTS, *ROUTERS, "floor"}
 USER_SHADERS: dict[str, BaseVariant] = {}  # those that `add_shader` or a `%%shader` cell gave a name
 
 
@@ -55,8 +56,13 @@ def find(argument: str, given: Any, op: str | None = None, in_process: bool = Fa
     return known[given]
 
 
+def is_user_shader(variant: BaseVariant) -> bool:
+    """Whether it runs a user's GLSL, edited from ours or written from scratch. Only those have a digest."""
+    return bool(variant.digest)
+
+
 def check_own_name(variant: BaseVariant) -> BaseVariant:
     """A user's shader may not pass for one of vklab's."""
-    if variant.name in RESERVED and variant.digest:
+    if variant.name in RESERVED_NAMES and is_user_shader(variant):
         raise ValueError(f"the name {variant.name!r} is one of vklab's own; choose another")
     return variant

@@ -75,7 +75,7 @@ def _plan_with(
         reason = f"tuned on this device at {winner['tokens']} tokens; see {path}"
         if not is_checked:
             reason += ". That was with other shaders, so it is checked before it first runs"
-        with suppress(Unsupported):  # such as for a batch of the same key that it cannot hold
+        with suppress(Unsupported):  # a winner may not fit every batch size that shares its key
             tuned = replace(policy_of(winner, spec, policy), reason=reason)
             return make_plan(spec, tokens, capabilities, tuned, given_repeats)
     return plan
@@ -109,7 +109,9 @@ def find_winner(spec: MoESpec, tokens: int, device: Device, asked: ProductVarian
     faults = device.cache.setdefault("faults of earlier winners", {})  # for when the outcome cannot be stored
     identity = (key, repr(winner), tuning_path(capabilities))
     if identity not in faults:
-        faults[identity] = _planning_fault(spec, capabilities, asked, winner) or _fault(spec, device, asked, winner)
+        faults[identity] = _planning_fault(spec, capabilities, asked, winner) or _running_fault(
+            spec, device, asked, winner
+        )
         if faults[identity]:
             warnings.warn(f"The winner in {path} for {key} is no longer used: {faults[identity]}", stacklevel=5)
     entry = {"trials": []} if faults[identity] else {"trials": [], "winner": winner}
@@ -150,7 +152,7 @@ def _planning_fault(spec: MoESpec, capabilities: Capabilities, asked: ProductVar
     return ""
 
 
-def _fault(spec: MoESpec, device: Device, asked: ProductVariant | None, winner: dict[str, Any]) -> str:
+def _running_fault(spec: MoESpec, device: Device, asked: ProductVariant | None, winner: dict[str, Any]) -> str:
     """Check the tuned plan against float64. Three experts suffice, as the count is not compiled in."""
     small = replace(spec, experts=min(spec.experts, 3), top_k=min(spec.top_k, 2), groups=1, groups_kept=1)
     try:

@@ -15,7 +15,7 @@ from vklab.arguments import check_choice, check_int
 from vklab.files import check_writable, replace_file
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.shader import shader_hash
-from vklab.kernels.names import VARIANTS
+from vklab.kernels.names import VARIANTS, is_user_shader
 from vklab.kernels.plan import STAGES
 from vklab.kernels.product import next_power_of_two
 from vklab.kernels.variant import ProductVariant
@@ -52,7 +52,7 @@ def shape_key(spec: MoESpec, tokens: int, variant: ProductVariant | None) -> str
     """A winner serves the batches that round up to the same power of two. `variant` is the one asked for, if any."""
     if variant is None:
         asked = "any"
-    elif variant.digest:
+    elif is_user_shader(variant):
         asked = f"{variant.name}+{variant.digest}"
     else:
         asked = variant.name

@@ -8,8 +8,9 @@ import pandas as pd
 from vklab.results.intervals import WITHIN_NOISE, Speedup
 from vklab.results.pairing import MISSING, ROLES, UNCHECKED, Measurement, Pair, describe_settings, pair_up, speedup_of
 from vklab.results.row import Status
+from vklab.results.table import SHAPE_COLUMNS
 
-CASE_COLUMNS = ("model", "weights", "experts", "top_k", "d_model", "d_ff", "tokens", "routing", "op")
+CASE_COLUMNS = ("model", "weights", *SHAPE_COLUMNS, "tokens", "routing", "op")
 NOT_COMPARABLE, INCONCLUSIVE = "not comparable", "inconclusive"
 LARGE_CHANGE = 0.1  # "within noise" is shown as "inconclusive" if the interval leaves room for more than this
 
@@ -102,7 +103,7 @@ def _notes(before: Measurement, after: Measurement) -> list[str]:
 def _note(side: Measurement, other: Measurement) -> str:
     if side.status != Status.OK:
         return side.reason or str(side.status)
-    if other.status == MISSING and not side.is_below_floor:  # remarks on an interval that there will not be
+    if other.status == MISSING and not side.is_below_floor:  # without a partner, its remarks do not matter
         return ""
     if side.is_below_floor:
         return side.reason or "its time is below the floor"

@@ -12,7 +12,7 @@ CONFIDENCE = 0.99  # that all of a table's intervals hold at once
 MARGIN = 0.02  # a smaller difference can come from where a process happens to lie in memory
 FASTER, SLOWER, WITHIN_NOISE = "faster", "slower", "within noise"
 
-_WIDEST_LOG_RADIUS = 100  # keeps an interval that says nothing finite
+_WIDEST_LOG_RADIUS = 100  # so that exp() cannot overflow, however noisy the times are
 
 
 class Speedup(NamedTuple):

@@ -10,7 +10,8 @@ import pandas as pd
 
 from vklab.results.comparison import INCONCLUSIVE, LARGE_CHANGE, shown_verdict
 from vklab.results.intervals import CONFIDENCE, MARGIN, WITHIN_NOISE
-from vklab.results.pairing import ROLES
+from vklab.results.pairing import MISSING, ROLES
+from vklab.results.table import SHAPE_COLUMNS
 
 _LEFT, _RIGHT, _CENTRE = "---", "--:", ":-:"
 
@@ -55,7 +56,7 @@ def _has_errors(table: pd.DataFrame) -> bool:
 
 def _model_labels(table: pd.DataFrame) -> list[str]:
     """Each row's model, with whatever else it takes to tell the row from the others."""
-    sizes = ["experts", "top_k", "d_model", "d_ff"]
+    sizes = list(SHAPE_COLUMNS)
     size_counts = table.groupby("model")[sizes].transform("nunique").to_dict("records")
     usual = {"routing": "uniform", "op": "model" if _is_of_models(table) else "layer", "setting": ""}
     repeats: Counter[tuple[Any, ...]] = Counter()
@@ -106,7 +107,7 @@ def _describe_side(table: pd.DataFrame, role: str, name: str, own_columns: list[
 
 def _settings_differ_alike(table: pd.DataFrame) -> bool:
     """Whether the sides' settings differ in the same way in every row, so that the banner can say how."""
-    paired = table[table["verdict"] != "missing"]
+    paired = table[table["verdict"] != MISSING]
     return len(paired.drop_duplicates(["before_settings", "after_settings"])) <= 1
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from vklab.files import FilePath, check_path, replace_file
 from vklab.gpu.shader import shader_hash
-from vklab.results.files import load_results, save_results
+from vklab.results.files import VERSION_COLUMN, load_results, save_results
 from vklab.results.table import ESSENTIAL, recorded_label
 
 
@@ -32,7 +32,7 @@ def load_recording(path: FilePath) -> pd.DataFrame:
     table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     if table.empty or not {"device", "shader_hash"} <= set(table.columns):
         raise ValueError(f"{path} is not a recording: it needs rows with a device and a shader_hash")
-    if "format_version" in table:
+    if VERSION_COLUMN in table:
         table = load_results(path)
     first = table.iloc[0]
     return table.assign(device=recorded_label(first["device"], first["shader_hash"]))

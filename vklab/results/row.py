@@ -18,6 +18,9 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"  # the device or the engine cannot run it
 
 
+FAULTY = (Status.WRONG, Status.FAILED)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
     """The fields are the columns of a table of results, which docs/measuring.md explains.
@@ -128,7 +131,7 @@ class Row:
 
     @property
     def is_faulty(self) -> bool:
-        return self.status in (Status.WRONG, Status.FAILED)
+        return self.status in FAULTY
 
     @property
     def is_below_floor(self) -> bool:

@@ -10,6 +10,7 @@ from vklab.gpu.shader import shader_hash
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row
 
+SHAPE_COLUMNS = ("experts", "top_k", "d_model", "d_ff")
 STAGE_COLUMNS = tuple(
     f"{stage}_us" for stage in ("logits", "to_f16", "top_k", "gather", "gate_up", "glu", "down", "sum", "mul_mat_id")
 )
@@ -43,7 +44,8 @@ FURTHER_SETTINGS: dict[str, Any] = {
     "shared_input": True,
     "trace": "",
 }
-# Some stored files lack these columns, and say the same in words: column, value, the column with the words, the words.
+# Some stored files lack these columns, and have the same facts as text in others. Each entry is a column, its value,
+# the column that has the text, and the words to look for there.
 _IN_WORDS = (
     ("device_kind", "cpu", "device", "on the CPU"),
     ("timed_clock", "device", "method", "device timestamps"),

@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
 
         return Panel
     if name == "PasteBox":
-        from vklab.ui.comparison import PasteBox
+        from vklab.ui.comparison.paste import PasteBox
 
         return PasteBox
     if name == "Playground":

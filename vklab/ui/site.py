@@ -33,7 +33,9 @@ def _notebook(path: Path) -> tuple[str, str]:
     heading = title
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            heading = [heading, *re.findall(r"^#+ (.+)", cell.source, re.MULTILINE)][-1]
+            headings = re.findall(r"^#+ (.+)", cell.source, re.MULTILINE)
+            if headings:
+                heading = headings[-1]
         elif cell.source.startswith("%%shader"):
             cell.metadata["magics_language"] = "glsl"
         for output in cell.get("outputs", []):

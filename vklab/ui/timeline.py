@@ -9,7 +9,7 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from vklab.results.row import Status
+from vklab.results.row import FAULTY
 from vklab.ui import charts
 from vklab.ui.palette import FAIL, INK, colour_scale
 from vklab.ui.stills import printable
@@ -21,7 +21,7 @@ _LANE_HEIGHT_PX = 40
 def _split(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The dispatches to draw, and each faulty point's `label` and `fault`."""
     table = table.reindex(columns=list(dict.fromkeys([*table.columns, "status", "reason"])))
-    is_faulty = table["status"].isin([Status.WRONG, Status.FAILED])
+    is_faulty = table["status"].isin(FAULTY)
     faulty = table[is_faulty].drop_duplicates("label")
     faults = [f"{status}: {reason}" for status, reason in zip(faulty["status"], faulty["reason"], strict=True)]
     return table[~is_faulty], faulty[["label"]].assign(fault=faults)

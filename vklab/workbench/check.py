@@ -11,7 +11,7 @@ from vklab.bench.child import Child, ChildError, Trace
 from vklab.bench.report import Report, save_script, watched_device
 from vklab.gpu.adapters import has_validation_layer
 from vklab.gpu.device import Device, DeviceChoice, open_device
-from vklab.kernels.names import find
+from vklab.kernels.names import find, is_user_shader
 from vklab.kernels.variant import BaseVariant
 from vklab.workbench.battery import COLUMNS, ORDINARY, CaseResult, cases_for, run_case
 from vklab.workbench.battery.trial import SMALL, Trial
@@ -64,12 +64,12 @@ class Battery:
 
     def run(self, case: str, variant: BaseVariant) -> CaseResult:
         check_choice("case", case, cases_for(variant))
-        if variant.digest:
+        if is_user_shader(variant):
             result = self._run_in(self.child, case, variant)
         else:
             result = _CaseRunner(self._device, self._subgroup_size, self._weights).run(case, variant)
         # Our shaders emulate other sizes where they can. A user's may depend on the size of the real subgroup.
-        needs_real_sizes = result.status == "unavailable" or (result.status == "pass" and variant.digest)
+        needs_real_sizes = result.status == "unavailable" or (result.status == "pass" and is_user_shader(variant))
         if case in _CASES_ON_SUBGROUP_SIZES and needs_real_sizes:
             result = self._at_other_sizes(result, variant)
         if result.status == "fail" and result.report:
@@ -87,7 +87,7 @@ class Battery:
         return Child(_CaseRunner.in_child, self._device.index, self.validates, subgroup_size, self._weights, env=width)
 
     def _at_other_sizes(self, result: CaseResult, variant: BaseVariant) -> CaseResult:
-        """`result`, brought up to date by running the ordinary input on lavapipes of the other subgroup sizes."""
+        """Run the ordinary input on lavapipes of the other subgroup sizes. If none can run it, `result` stands."""
         passed = []
         for size, child in self._children_by_size.items():
             other = self._run_in(child, ORDINARY, variant)
@@ -142,7 +142,7 @@ def run_battery(
 
 def _all_cases(battery: Battery, variant: BaseVariant) -> Iterator[CaseResult]:
     """A user's shader starts with the ordinary input. If it does not compile, hangs or crashes, it gets no more."""
-    cases = [case for case in cases_for(variant) if variant.digest or case != ORDINARY]
+    cases = [case for case in cases_for(variant) if is_user_shader(variant) or case != ORDINARY]
     fatal_case = ""
     for case in cases:
         if fatal_case:

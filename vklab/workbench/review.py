@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from vklab.arguments import check_choice
 from vklab.bench.measure import Bench
+from vklab.bench.ops import LAYER, OPS, TOPK_MOE
 from vklab.bench.point import Point
 from vklab.bench.sizes import default_cases, method_for
 from vklab.gpu.device import Device, DeviceChoice, open_device
@@ -66,9 +67,10 @@ def review(
         names=(rival.name, variant.name),
         warning=_endless_loop(_glsl_of(variant)),
     )
+    cases_to_run = cases_for(variant) if "all" in cases else dict.fromkeys([ORDINARY, *cases])
     with Battery(device, subgroup_size, weights) as battery:
         outcome.validated = battery.validates
-        for case in cases_for(variant) if "all" in cases else dict.fromkeys([ORDINARY, *cases]):
+        for case in cases_to_run:
             result = battery.run(case, variant)
             outcome.checks[case] = result
             if result.status == "fail" or (case == ORDINARY and result.status != "pass"):
@@ -92,7 +94,8 @@ def _point_to_time(
         has_tiles = isinstance(rival, ProductVariant) and rival.gather
         tokens = many if is_router or has_tiles else few
     edits_top_k = is_router and variant.edit and variant.edit.file != "router/logits.comp"
-    return Point(spec_for(variant, spec or usual_spec, weights), tokens, op="topk_moe" if edits_top_k else "layer")
+    op = TOPK_MOE if edits_top_k else LAYER
+    return Point(spec_for(variant, spec or usual_spec, weights), tokens, op=op.name)
 
 
 def _time_both(
@@ -101,7 +104,7 @@ def _time_both(
     policy = Policy(VARIANTS["matvec"], subgroup_size=subgroup_size)
     if not isinstance(rival, Router):
         policy = policy.using(rival)
-    if variant.edit and point.op == "layer":  # both get the original's tiles, so that only the shader differs
+    if variant.edit and OPS[point.op].is_layer:  # both get the original's tiles, so that only the shader differs
         kernels = tuned_plan(point.spec, point.tokens, device, policy).kernels
         policy = replace(policy, tunables={stage: kernel.tunables for stage, kernel in kernels.items()})
     with Bench(device, method_for(device.capabilities, "review")) as bench:

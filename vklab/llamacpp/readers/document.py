@@ -97,7 +97,7 @@ class Document:
                 self._above.append(_GAP)
         elif row := read_operation(line):
             self._add([row])
-        elif self._awaits_a_timing() and (timing := RUNS.match(line)):
+        elif timing := self._awaited_timing(line):
             self.rows[-1] |= read_runs(timing)
         elif frame := _LOGGER_FRAME.fullmatch(line):
             total_us = read_number("Total time", frame["total_us"]) if frame["total_us"] else None
@@ -115,8 +115,11 @@ class Document:
         elif not self._read_row(raw):
             self._read_other(raw, line)
 
-    def _awaits_a_timing(self) -> bool:
-        return bool(self.rows) and self.rows[-1].get("note") == "no result"
+    def _awaited_timing(self, line: str) -> re.Match[str] | None:
+        """The timing on this line, if the last case has none yet. A backend's log can come between the two."""
+        if self.rows and self.rows[-1].get("note") == "no result":
+            return RUNS.match(line)
+        return None
 
     def _next_line(self) -> str:
         """The next that is neither blank nor a rule."""

@@ -79,7 +79,8 @@ def _find_figure_columns(row: Fields, titles: dict[str, str]) -> dict[str, Figur
     candidates = {name: title for name, title in titles.items() if name in row and not _DERIVED.search(title)}
     found = {}
     for name, title in candidates.items():
-        if with_unit := _by_unit(title, row["tool"]):
+        with_unit = _by_unit(title, row["tool"])
+        if with_unit:
             found[name] = with_unit
 
     if row["tool"] == "llama-bench":
@@ -114,12 +115,15 @@ def _side_name(words: str) -> str:
 
 def _looks_like_a_speed(title: str, value: object, beside_a_unit: bool) -> bool:
     """Without a unit, a speed needs a side in its title or ± in its cell. Beside a column of t/s it needs both."""
-    signs = [SIDE.search(title), _HAS_DEVIATION.search(_text_of(value))]
-    return all(signs) if beside_a_unit else any(signs)
+    names_a_side = bool(SIDE.search(title))
+    has_deviation = bool(_HAS_DEVIATION.search(_text_of(value)))
+    if beside_a_unit:
+        return names_a_side and has_deviation
+    return names_a_side or has_deviation
 
 
 def _other_sides(side: str, row: Fields, titles: dict[str, str], unitless: dict[str, str]) -> list[str]:
-    """A side does not stand alone. The others are the plain figures to its right, or else the one just to its left."""
+    """The columns that a lone side is compared with: the plain figures to its right, or else the one to its left."""
 
     def is_plain_figure(name: str) -> bool:
         return name in unitless and name not in _SETTINGS and bool(_PLAIN_FIGURE.fullmatch(_text_of(row[name])))
@@ -127,7 +131,11 @@ def _other_sides(side: str, row: Fields, titles: dict[str, str], unitless: dict[
     names = list(titles)
     position = names.index(side)
     to_the_right = [name for name in names[position + 1 :] if is_plain_figure(name)]
-    return to_the_right or [name for name in names[:position][-1:] if is_plain_figure(name)]
+    if to_the_right:
+        return to_the_right
+    if position > 0 and is_plain_figure(names[position - 1]):
+        return [names[position - 1]]
+    return []
 
 
 def _read_cell(cell: str, found: FigureColumn) -> Fields:

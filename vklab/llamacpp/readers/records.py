@@ -12,7 +12,7 @@ from vklab.llamacpp.readers.words import LONG_NAMES, TEST, TokenCounts
 _OUR_NAMES = {"model_type": "model", "backends": "backend", "gpu_info": "device", "gpu": "device", "pl": "b"}
 _RESERVED = set(FIXED_COLUMNS) - {"model", "backend", "test", "device", "side"}  # these the input may fill itself
 _BATCH_COLUMNS = {"pp": "prompt_tokens", "tg": "generated_tokens", "b": "sequences", "n_kv": "kv_tokens"}
-# field: its column, and for each unit that it may have, how many of those make one of the column's
+# For each field of llama-bench's: our column, and what to divide by for each unit that the field may have.
 _SIZES: dict[str, tuple[str, dict[str, float]]] = {
     "size": ("size_gib", {"GiB": 1, "MiB": 1024}),
     "params": ("params_billions", {"B": 1, "M": 1e3}),

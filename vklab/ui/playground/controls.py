@@ -9,6 +9,7 @@ import traitlets
 
 from vklab.gpu.adapters import adapters
 from vklab.gpu.device import Device, open_device
+from vklab.kernels.names import is_user_shader
 from vklab.moe.presets import PRESETS
 from vklab.ui.palette import colour, colours_of
 from vklab.ui.playground import recording
@@ -157,7 +158,7 @@ class Controls:
         first_ticked = (*self._origin.peers, *FIRST_TICKED)
         for name, variant in self._kernels.items():
             if name not in self.ticks:
-                is_ticked = name in first_ticked or bool(variant and variant.digest)
+                is_ticked = name in first_ticked or (variant is not None and is_user_shader(variant))
                 hint = technique(name, variant)
                 self.ticks[name] = widgets.Checkbox(is_ticked, tooltip=hint, indent=False, description_allow_html=True)
                 self._listen_to(self.ticks[name])
@@ -166,8 +167,9 @@ class Controls:
         self.tick_box.children = [*self.ticks.values(), self.all]
         if moved is self.all:
             were_all_ticked = all(self.ticks[name].value for name in self._kernels)
+            to_tick = first_ticked if were_all_ticked else self._kernels
             for name in self._kernels:
-                self.ticks[name].value = name in first_ticked if were_all_ticked else True
+                self.ticks[name].value = name in to_tick
         if moved is self.chart and self.chart.value == SPEED_UP:
             self.ticks[self._origin.peers[0]].value = True
 

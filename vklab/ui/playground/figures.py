@@ -229,7 +229,8 @@ def _sole_winner(survey: Survey, cell: Cell, name: str, row: Row, rates: str) ->
         return _Square(name, "alone", rates)
     if min(bounds_us) < row.time_us or tie_or_noise(row, Row(time_us=min(bounds_us))):
         return _Square(None, "?", rates)
-    return _Square(name, f">{math.floor(10 * min(bounds_us) / row.time_us) / 10}×", rates)
+    least_lead = math.floor(10 * min(bounds_us) / row.time_us) / 10  # rounded down, as it is a lower bound
+    return _Square(name, f">{least_lead}×", rates)
 
 
 def speed_up_map(survey: Survey) -> alt.LayerChart:

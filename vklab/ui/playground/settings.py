@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from vklab.bench.limits import Limits
+from vklab.gpu.capabilities import MIB
 from vklab.gpu.device import Device
 from vklab.kernels.lanes import usual_size
 from vklab.kernels.variant import BaseVariant
@@ -21,7 +22,6 @@ PLAN = "vklab"
 SLIDERS = {"experts": "experts", "top_k": "top k", "tokens": "batch", "subgroup_size": "subgroup"}
 FIRST_BATCH = 8
 FIRST_TICKED = ("matvec", "tiled_sorted")  # beside the peers
-MIB = 1 << 20
 
 
 class Cell(NamedTuple):

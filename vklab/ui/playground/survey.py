@@ -32,7 +32,7 @@ class CurvePoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """It never changes, so that one thread can draw it while another makes the next.
+    """The rounds measured so far. It never changes, so that one thread can draw it while another makes the next.
 
     A new round replaces all that was known of its cell, so any two times of one cell were taken in turns.
     """

@@ -123,7 +123,8 @@ class Worker:
             return
         if not self._quick_meter:
             self._quick_meter = Meter(*self._meter_arguments(), most_layers=4)
-        with self._child.paused(_LONGEST_LOOK_S) if self._child else nullcontext():
+        child_paused = self._child.paused(_LONGEST_LOOK_S) if self._child else nullcontext()
+        with child_paused:
             look = self._quick_meter.measure(view.cell, {PLAN: None}, survey.limits)
         self._survey = survey.with_round(view.cell, replace(look, is_quick_look=look.rows[PLAN].is_ok))
         self._report(self._survey, "")

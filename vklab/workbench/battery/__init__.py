@@ -9,7 +9,7 @@ import numpy as np
 from vklab.bench.report import Report
 from vklab.errors import DeviceError, Unsupported
 from vklab.gpu.guards import IndexCheckingDevice
-from vklab.kernels.variant import BaseVariant, UnusedEdit
+from vklab.kernels.variant import BaseVariant, Router, UnusedEdit
 from vklab.workbench.battery import products, routers
 from vklab.workbench.battery.hints import TILE_OVERRUN
 from vklab.workbench.battery.mismatch import Mismatch
@@ -49,8 +49,8 @@ class CaseResult:
 def _ordinary(trial: Trial) -> None:
     """First the op alone, where wrong values are easiest to read. A variant then runs in a layer with biases."""
     tokens = 21
-    with suppress(UnusedEdit):  # the layer below runs the file that the op alone does not
-        if trial.variant.op == "topk_moe":
+    with suppress(UnusedEdit):  # an edited file that the op alone does not use is checked in the layer below
+        if isinstance(trial.variant, Router):
             routers.check_router(trial, trial.normal(tokens, 32), 4)
             return
         ids = np.argsort(trial.normal(tokens, 6))[:, :2]

@@ -9,6 +9,7 @@ from vklab.errors import Unsupported
 from vklab.kernels.lanes import choose_lanes, possible_sizes
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.layout import ceil_div
+from vklab.kernels.names import is_user_shader
 from vklab.kernels.resident import matrix_bytes
 from vklab.moe import reference
 from vklab.moe.accuracy import judge
@@ -38,7 +39,7 @@ def check_product(trial: Trial, w: Quantized, x: np.ndarray, ids: Any) -> np.nda
     try:
         _expect_close(trial, y, reference.mul_mat_id(w, x, ids))
     except WrongResult as error:
-        if error.mismatch and trial.variant and trial.variant.digest:  # a user's shader
+        if error.mismatch and trial.variant and is_user_shader(trial.variant):
             error.hint = _hint(trial, w, x, ids, y, error.mismatch.wrong)
         raise
     return y
@@ -81,7 +82,7 @@ def ragged_rows_and_columns(trial: Trial) -> None:
 
 @product_case
 def tiles_one_short_full_and_one_over(trial: Trial) -> None:
-    """An expert for each load: none, and about each size of tile."""
+    """One expert gets no token. The others get one less than, exactly, or one more than a tile of each size."""
     counts = [0] + [tile + offset for tile in (8, 16, 32, 64, 128) for offset in (-1, 0, 1)]
     ids = trial.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(-1, 2)
     check_product(trial, _small_weights(trial, len(counts)), trial.inputs(len(ids), 2), ids)

@@ -10,6 +10,7 @@ from vklab.gpu.device import Device
 from vklab.kernels.layer import MoELayer
 from vklab.kernels.names import find
 from vklab.kernels.ops import mul_mat_id, topk_moe
+from vklab.kernels.variant import Router
 from vklab.moe.accuracy import TOLERANCES, Standard
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import Quantized, quantize, random_quantized
@@ -54,7 +55,7 @@ class Trial:
 
     @property
     def standard(self) -> Standard:
-        operands = "f32" if self.variant.op == "topk_moe" else self.variant.operands
+        operands = "f32" if isinstance(self.variant, Router) else self.variant.operands
         return Standard(TOLERANCES[operands])
 
     def claiming(self, **capabilities: Any) -> Self:
@@ -69,7 +70,7 @@ class Trial:
 
     def layer(self, weights: LayerWeights, x: np.ndarray) -> np.ndarray:
         layer = MoELayer(weights, self.device)
-        if self.variant.op == "topk_moe":
+        if isinstance(self.variant, Router):
             return layer(x, variant="matvec", router=self.variant, subgroup_size=self.subgroup_size)
         return layer(x, **self.choice)
 
