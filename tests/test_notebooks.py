@@ -133,7 +133,7 @@ def test_the_helpers_shader_includes_none_of_vklabs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", LESSONS[1:7], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", LESSONS[1:8], ids=lambda path: path.stem)
 def test_lesson_runs_without_a_vulkan_driver(path, tmp_path):
     folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
     cells = [*nbformat.read(path, 4).cells, new_code_cell("assert lesson.device is None")]

@@ -20,7 +20,7 @@ from lessons.switch import DATA
 from lessons.verdicts import against, layer_of, right_rows, rows_by
 from vklab.ui import charts
 
-TRACE = DATA / "routing-granite-1b.npy"  # vklab's scripts/record_routing.py says how it was made
+TRACE = DATA / "routing-granite-1b.npy"  # lesson 06 says how it was made
 MAX_IDS = 1 << 26
 
 _MOST_DRIFT = 0.1  # between times for the same work; with more, the machine was too busy
@@ -170,6 +170,22 @@ def experts_read(trace: np.ndarray, spec: vklab.MoESpec) -> Iterator[Part]:
     points = read.reset_index().melt("tokens", var_name="routing", value_name="experts")
     curves = _curves(points, "tokens", alt.Y("experts:Q", title="experts read").scale(zero=False))
     yield charts.frame(curves, pd.DataFrame(), f"Experts whose weights a batch reads, of {spec.experts}", height=240)
+
+
+def hit_rates(rates: pd.DataFrame, spec: vklab.MoESpec) -> Iterator[Part]:
+    """`rates` has a row for each size of the cache, and a column for each policy."""
+    half = rates.iloc[np.abs(rates.index - spec.experts / 2).argmin()]
+    shares = ", ".join(f"{policy} **{rate:.0%}**" for policy, rate in half.items())
+    yield f"The hits with {half.name} of {spec.experts} experts in each layer's cache: {shares}."
+    points = rates.rename_axis("size").reset_index().melt("size", var_name="policy", value_name="hit rate")
+    lines = charts.plot(points).mark_line(point=True)
+    lines = lines.encode(
+        alt.X("size:Q", title="experts in each layer's cache").scale(zero=False).axis(gridColor=GRID, tickMinStep=1),
+        alt.Y("hit rate:Q").axis(format=".0%", gridColor=GRID),
+        colours("policy", dict(zip(rates.columns, _ROUTING_COLOURS, strict=False))),
+        tooltip=tooltips(points, points.columns),
+    )
+    yield charts.frame(lines, pd.DataFrame(), "Slots whose expert is in the cache", spec.name, height=240)
 
 
 def replayed(table: pd.DataFrame) -> Iterator[Part]:

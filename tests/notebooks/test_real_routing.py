@@ -75,3 +75,15 @@ def test_replay_takes_the_most_and_the_least_even_layer_and_does_not_repeat_a_sh
     assert list(read.index) == ["uniform", "zipf", "real layer 2", "real layer 1"]
     assert (read["real layer 2"], read["real layer 1"]) == (4, 2)
     assert set(table["tokens"]) == {1, 3} and "up to 3 tokens" in words(routing.replayed(table))
+
+
+def test_the_caches_hits_on_ids_worked_by_hand_and_on_the_trace(defined_in, cell_with, words):
+    names = defined_in("06_real_routing")
+    exec(cell_with("06_real_routing", "def least_recently_used"), names)
+    ids = np.array([[0, 1], [2, 0], [3, 1], [0, 2]])
+    assert names["least_recently_used"](ids, 3).tolist() == [[0, 0], [0, 1], [0, 1], [0, 1]]
+    assert names["most_popular"](ids, 2).tolist() == [[1, 1], [0, 1], [0, 1], [1, 0]]
+    assert "uniform routing **50%**, least recently used **72%**, most popular **75%**" in words(
+        routing.hit_rates(names["rates"], names["spec"])
+    )
+    assert "75% against 72%" in cell_with("06_real_routing", "## Offloading")
