@@ -144,5 +144,9 @@ class MoESpec:
         return replace(self, weights=gate, up_weights=up_weights, down_weights=down_weights)
 
     def flops(self, tokens: int) -> int:
-        """The multiplications and additions of the router and the chosen experts."""
+        """The multiplications and additions of the router and the chosen experts.
+
+        Args:
+            tokens: The size of the batch.
+        """
         return 2 * tokens * self.d_model * (self.experts + len(self.matrix_formats) * self.top_k * self.d_ff)
