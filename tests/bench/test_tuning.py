@@ -73,7 +73,7 @@ def test_an_interrupted_search_resumes(device, raced, monkeypatch):
         assert vklab.tune(SPEC, 2, variant="naive", device=device).equals(first)
     tried, rounds = [sizes for race in raced for sizes in race], len(raced)
     vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
-    assert raced[rounds][1:] and not any(sizes in tried for sizes in raced[rounds][1:])
+    assert raced[rounds][2:] and not any(sizes in tried for sizes in raced[rounds][2:])  # after the two incumbents
 
 
 def test_a_version_1_file_serves_its_device_and_batches_alone(device, path):
@@ -122,7 +122,56 @@ def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
     monkeypatch.setattr(Bench, "measure", measure)
     table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
     assert (table.winner[0], table.time_us[0], table.reason[0]) == (True, 100, "")
-    assert table.time_us[1] < 100 and "by 2% twice" in table.reason[1]
+    assert table.time_us[1] < 100 and "a tie and noise" in table.reason[1]
+
+
+def timed(time_us, spread=0.0):
+    return Row(status=Status.OK, time_us=time_us, median_us=time_us, spread=spread)
+
+
+@pytest.fixture
+def tune_with(device, monkeypatch):
+    """Tunes for one round, with made-up rows by variant, and returns the variant that the plan then takes."""
+
+    def tune_with(row_of):
+        def measure(bench, points):
+            return [row_of(point.policy.variant.name, place) for place, point in enumerate(points)]
+
+        monkeypatch.setattr(Bench, "measure", measure)
+        vklab.tune(SPEC, 1, quick=True, device=device)
+        return vklab.explain(SPEC, 1, device=device).variant
+
+    return tune_with
+
+
+@pytest.mark.parametrize(
+    ("of_the_pick", "of_the_rival", "rival_wins"),
+    [
+        (timed(100), timed(80), True),
+        (timed(100), timed(95), False),
+        (timed(100, spread=0.3), timed(80, spread=0.3), False),
+        (timed(4000, spread=1.5), timed(1400), False),
+        (timed(4000), timed(1400, spread=1.5), False),
+        (Row(status=Status.UNSUPPORTED), timed(1400), False),
+        (Row(status=Status.WRONG), timed(1400), True),
+    ],
+    ids=["clear", "tie", "uncertain", "noisy pick", "noisy rival", "pick not timed", "pick wrong"],
+)
+def test_only_a_clear_win_replaces_the_plans_pick(device, tune_with, of_the_pick, of_the_rival, rival_wins):
+    pick = vklab.explain(SPEC, 1, device=device).variant
+    rows = {pick: of_the_pick, "tiled_sorted": of_the_rival}
+    assert tune_with(lambda name, place: rows.get(name, timed(1e6))) == ("tiled_sorted" if rival_wins else pick)
+
+
+def test_a_stall_of_whoever_runs_first_makes_no_winner(device, tune_with):
+    pick = vklab.explain(SPEC, 1, device=device).variant
+    assert tune_with(lambda name, place: timed(100 if place else 4000)) == pick
+
+
+def test_the_plans_pick_takes_its_place_back_from_a_slower_winner(device, tune_with):
+    pick = vklab.explain(SPEC, 1, device=device).variant
+    assert tune_with(lambda name, place: timed(100 if name == "tiled_sorted" else 200)) == "tiled_sorted"
+    assert tune_with(lambda name, place: timed(50 if name == pick else 1400)) == pick
 
 
 def test_a_time_below_the_floor_never_wins(device, monkeypatch):

@@ -1,6 +1,5 @@
 """Search the variants' tunables for one shape on this device, and store the winner for the plan."""
 
-import math
 import random
 import time
 import warnings
@@ -27,6 +26,7 @@ from vklab.kernels.tuning_file import read_tuning, shape_key, writable_tuning_pa
 from vklab.kernels.variant import ProductVariant
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row, Status
+from vklab.results.ties import tie_or_noise
 
 # These two are as in the tuning file.
 Candidate = dict[str, Any]  # "variant", and "tunables" by stage
@@ -34,10 +34,7 @@ TrialRecord = dict[str, Any]  # "candidate", "tokens", "status", "time_us", "reg
 
 STAGES = ("gate_up", "down")
 COLUMNS = ["tokens", "variant", *STAGES, "status", "time_us", "registers", "winner", "reason", "device"]
-MARGIN = 0.02  # a challenger must win by this much, twice
-_NOT_CLEARLY_FASTER = (
-    f"its last time is lower, but it has not beaten the winner by {MARGIN:.0%} twice when timed beside it"
-)
+_NOT_CLEARLY_FASTER = "its last time is lower, but it has not beaten the winner twice, beyond a tie and noise"
 _DRAWS = 200  # of neighbours at one distance, before the search looks further
 
 
@@ -52,6 +49,7 @@ def tune(
 ) -> pd.DataFrame:
     """Look for faster variants and tunables, and store the winners. From then on the plan uses them, and says so.
 
+    The plan's own pick stays, unless a candidate beats it twice, timed in turns and judged by `tie_or_noise`.
     Calling again, also after an interrupt, goes on from where the search stood.
 
     Args:
@@ -99,7 +97,7 @@ def _take_turns(searches: Sequence["Search"], end: float) -> None:
 
 
 class Search:
-    """Hill climbing from the plan's choice. Each round times the best so far against new candidates, and is saved."""
+    """Hill climbing from the plan's pick. Each round times that, the best so far and new candidates, and is saved."""
 
     def __init__(self, bench: Bench, point: Point, quick: bool = False) -> None:
         self._bench = bench
@@ -111,7 +109,8 @@ class Search:
         default = make_plan(point.spec, point.tokens, self._capabilities, point.policy)
         check_plan_fits(default, bench.device)
         stored = find_winner(point.spec, point.tokens, bench.device, point.policy.variant).winner
-        start = stored or _candidate_of(default)
+        self._default = _candidate_of(default)
+        start = stored or self._default
         self._best: Candidate = {"variant": start["variant"], "tunables": start["tunables"]}
         self._trials: list[TrialRecord] = read_tuning(self._capabilities).get(self._key, {}).get("trials", [])
 
@@ -119,8 +118,9 @@ class Search:
         """False once nothing is left to try, or if nothing is right, as with a shader that does not compile."""
         count = 2 if self._capabilities.on_cpu and not self._quick else 8
         challengers = self._challengers(count)
-        leader = self._race(challengers)
-        if leader and self._race([leader]):
+        leader = self._race([*self._incumbents(), *challengers])
+        # The second race has the other order, in case a place in the turns is favoured.
+        if leader and self._race([leader, *self._incumbents()]) == leader:
             self._best = leader
 
         entry: dict[str, Any] = {"trials": self._trials}
@@ -169,7 +169,7 @@ class Search:
 
     def _challengers(self, count: int) -> list[Candidate]:
         """Untried candidates that the device can run. An impossible tile never reaches the driver."""
-        known = [self._best, *(trial["candidate"] for trial in self._trials)]
+        known = [*self._incumbents(), *(trial["candidate"] for trial in self._trials)]
         found: list[Candidate] = []
         for candidate in self._proposals():
             if candidate in known:
@@ -182,17 +182,24 @@ class Search:
                 break
         return found
 
-    def _race(self, challengers: list[Candidate]) -> Candidate | None:
-        """Check and time them beside the best so far. Returns the fastest that is right, if it is clearly faster."""
-        candidates = [self._best, *challengers]
+    def _incumbents(self) -> list[Candidate]:
+        """Those to beat. The plan's pick runs in every race, so that it can take its place back."""
+        return _distinct([self._best, self._default])
+
+    def _race(self, entrants: list[Candidate]) -> Candidate | None:
+        """Check them, and time them in turns. Returns the fastest that beats the incumbents, if any does."""
+        candidates = _distinct(entrants)
         rows = self._bench.measure([replace(self._point, policy=self._policy(each)) for each in candidates])
         earlier = [trial for trial in self._trials if trial["candidate"] not in candidates]
         self._trials = earlier + [self._trial(*pair) for pair in zip(candidates, rows, strict=True)]
 
-        times_us = [row.time_us if row.is_ok and not row.is_below_floor else math.inf for row in rows]
-        fastest_us = min(times_us)
-        if fastest_us < (1 - MARGIN) * times_us[0]:
-            return candidates[times_us.index(fastest_us)]
+        if not _can_be_ranked(rows[candidates.index(self._best)]):
+            self._best = self._default
+        incumbent_rows = [rows[candidates.index(each)] for each in self._incumbents()]
+        ranked = [pair for pair in zip(candidates, rows, strict=True) if _can_be_ranked(pair[1])]
+        for candidate, row in sorted(ranked, key=lambda pair: pair[1].time_us):
+            if candidate != self._best and all(_beats(row, other) for other in incumbent_rows if other is not row):
+                return candidate
         return None
 
     def _trial(self, candidate: Candidate, row: Row) -> TrialRecord:
@@ -204,6 +211,21 @@ class Search:
             "registers": row.registers,
             "reason": row.reason,
         }
+
+
+def _can_be_ranked(row: Row) -> bool:
+    return row.is_ok and not row.is_below_floor
+
+
+def _beats(row: Row, other: Row) -> bool:
+    """A right result beats a wrong one or a crash. It does not beat one that was merely not timed."""
+    if not other.is_ok:
+        return other.is_faulty
+    return row.time_us < other.time_us and not tie_or_noise(row, other)
+
+
+def _distinct(candidates: list[Candidate]) -> list[Candidate]:
+    return [each for index, each in enumerate(candidates) if each not in candidates[:index]]
 
 
 def _candidate_of(plan: Plan) -> Candidate:
