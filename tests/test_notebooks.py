@@ -231,17 +231,21 @@ def test_the_course_gives_every_notebook_a_time_and_the_readme_agrees():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["00_first_kernel", "08_exercises"])
+@pytest.mark.parametrize(
+    "name", ["00_first_kernel", "08_exercises", "09_bring_your_own", "10_workbench", "11_inside_llama_cpp"]
+)
 def test_a_cell_that_needs_a_device_says_so_in_one_line(name, tmp_path):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
-    client = nbclient.NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": NOTEBOOKS}})
+    folder = shutil.copytree(NOTEBOOKS, tmp_path / "notebooks")
+    client = nbclient.NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": folder}})
     no_driver = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "no driver.json"))
     client.execute(env=os.environ | no_driver)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     complaints = ["\n".join(output.traceback) for output in outputs if output.output_type == "error"]
     complaints += [output.text.strip() for output in outputs if output.get("name") == "stderr"]
     assert len(complaints) >= 3
-    assert [text for text in complaints if "\n" in text or "No Vulkan driver" not in text] == []
+    causes = "No Vulkan driver|FileNotFoundError.*results.csv"  # the second: a chart of what a sweep could not write
+    assert [text for text in complaints if "\n" in text.strip() or not re.search(causes, text)] == []
 
 
 @pytest.mark.slow
