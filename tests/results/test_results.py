@@ -123,6 +123,24 @@ def test_every_cut_within_a_line_is_noticed():
                 parse_table(data[:length], Path("x"))
 
 
+@pytest.mark.parametrize("padding", [b"", b"\0" * 100], ids=["kill", "power loss"])
+def test_the_rows_before_a_cut_open_with_a_warning(path, padding):
+    *whole, last = VERSION_1.read_bytes().splitlines(keepends=True)
+    for length in (1, len(last) // 2, len(last) - 3):
+        data = b"".join(whole) + last[:length] + padding
+        path.write_bytes(data)
+        with pytest.warns(UserWarning, match=f"{path.name}: line {len(whole) + 1} "):
+            assert_same(vklab.load_results(path), parse_table(b"".join(whole), path))
+        assert path.read_bytes() == data
+
+
+def test_a_cut_row_that_others_follow_is_refused(path):
+    header, first, *_ = VERSION_1.read_bytes().splitlines(keepends=True)
+    path.write_bytes(header + first[:10] + b"\n" + first + first[:10])
+    with pytest.raises(ValueError, match="line 2 "):
+        vklab.load_results(path)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -50,13 +51,23 @@ def load_results(*paths: FilePath) -> pd.DataFrame:
         *paths: One or more files from `save_results`, `sweep(path=…)` or `vklab bench --output`. Their rows follow
             one another, and the `device` column tells machines apart.
 
+    Warns:
+        UserWarning: A file ends within a row, as after a power loss. That row is left out, and the file is not changed.
+
     Raises:
-        ValueError: A file is damaged, cut short within a row, or of a newer format. The message names the line.
+        ValueError: A file is damaged in any other way, or is of a newer format. The message names the line.
     """
     if not paths:
         raise TypeError("load_results needs at least one path")
     files = [check_path("each of paths", path) for path in paths]
-    tables = [parse_table(file.read_bytes(), file) for file in files]
+    tables = []
+    for file in files:
+        data = file.read_bytes()
+        table, cut = parse_whole_rows(data, file)
+        if cut:
+            message = f"{file}: line {len(data.splitlines())} is truncated, and is left out: {cut[:80]!r}"
+            warnings.warn(message, stacklevel=2)
+        tables.append(table)
     return to_table(pd.concat(tables, ignore_index=True))
 
 
@@ -78,7 +89,7 @@ def format_rows(table: pd.DataFrame, columns: Sequence[str]) -> str:
     values = {}
     further_types = {}
     for name in table.columns:
-        if name in COLUMNS:  # empty text does not apply there, and needs no guard
+        if name in COLUMNS:  # there, "" means "does not apply", and is written as an empty cell
             values[name] = [None if value == "" else value for value in table[name].astype(object).fillna("")]
         else:
             column = _storable(table[name])
@@ -121,10 +132,23 @@ def _format_value(value: Any) -> str:
 
 
 def is_results_file(path: Path) -> bool:
-    """Whether it is meant as a file of results, however damaged. Its start has the last or the first of the titles."""
+    """Whether it is meant as a file of results, however damaged: its header's first or last titles are there."""
     with path.open("rb") as file:
         start = file.read(1 << 16)
     return VERSION_COLUMN.encode() in start or b"model,weights,experts" in start
+
+
+def parse_whole_rows(data: bytes, path: Path) -> tuple[pd.DataFrame, bytes]:
+    """The table, and what is left of a last row that was cut short. A short row with a line's end is refused."""
+    try:
+        return parse_table(data, path), b""
+    except CutShort:
+        end = end_of_whole_lines(data)
+        return parse_table(data[:end], path), data[end:]
+
+
+def end_of_whole_lines(data: bytes) -> int:
+    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
 
 
 def parse_table(data: bytes, path: Path) -> pd.DataFrame:
@@ -206,7 +230,7 @@ def _check_row(line: int, cells: list[str], header: list[str]) -> Cells:
 
 
 def _further_types(rows: Sequence[Cells]) -> dict[str, Any]:
-    """Each row declares types, since rows may be added with new columns. A row with a value knows that one best."""
+    """The further columns' types. Every row declares its own; a row that has a value in a column decides its type."""
     declared = {cell: _parse_types(cell) for cell in {row.get(_TYPES_COLUMN, "") for row in rows}}
     types: dict[str, Any] = {}
     for row in rows:
