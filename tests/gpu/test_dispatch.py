@@ -1,6 +1,7 @@
 """Device arrays and `device.dispatch`, as a user meets them."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -187,6 +188,11 @@ def test_two_blocks_on_one_binding_take_only_one_array(device):
         device.dispatch(glsl, 1, Input=x, Output=device.empty(2), n=2)
     device.dispatch(glsl, 1, Input=x, Output=x, n=2)
     assert np.asarray(x).tolist() == [2, 4]
+
+
+def test_pickling_a_device_array_is_refused_with_the_way_out(device):
+    with pytest.raises(TypeError, match=r"device array.*np\.asarray"):
+        pickle.dumps(device.array([1.0]))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

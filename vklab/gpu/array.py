@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -43,6 +43,9 @@ class DeviceArray:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a device array cannot be pickled, since its memory is this process's: use np.asarray(array)")
 
     def __len__(self) -> int:
         if not self.shape:
