@@ -9,7 +9,15 @@ import pandas as pd
 from filelock import SoftFileLock
 
 from vklab.files import check_writable, replace_file
-from vklab.results.files import VERSION_COLUMN, CutShort, format_header, format_rows, format_table, parse_table
+from vklab.results.files import (
+    VERSION_COLUMN,
+    end_of_whole_lines,
+    format_header,
+    format_rows,
+    format_table,
+    parse_table,
+    parse_whole_rows,
+)
 from vklab.results.row import Row
 from vklab.results.table import COLUMNS, to_table
 
@@ -81,20 +89,13 @@ class Journal:
         new_file = format_header([*COLUMNS, "point_id"]).encode()
         if new_file.startswith(found.strip()):  # it is empty, or has at most the header
             return new_file, parse_table(new_file, self.path)
-        try:
-            return found, parse_table(found, self.path)
-        except CutShort:
-            end = _end_of_whole_lines(found)
-            table = parse_table(found[:end], self.path)
-            warnings.warn(f"Dropped the unfinished last line of {self.path}: {found[end:]!r}", stacklevel=5)
-            return found[:end], table
+        table, cut = parse_whole_rows(found, self.path)
+        if cut:
+            warnings.warn(f"Dropped the unfinished last line of {self.path}: {cut!r}", stacklevel=5)
+        return found.removesuffix(cut), table
 
 
 def _above_the_header(data: bytes) -> bytes:
     """The lines that a user has put there."""
     before_its_last_title = data[: data.index(VERSION_COLUMN.encode())]
-    return before_its_last_title[: _end_of_whole_lines(before_its_last_title)]
-
-
-def _end_of_whole_lines(data: bytes) -> int:
-    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    return before_its_last_title[: end_of_whole_lines(before_its_last_title)]
