@@ -42,6 +42,13 @@ def test_each_kind_of_block_is_taken(llama, tmp_path, architecture):
     assert_same_meaning(llama.quality(model), f"took {blocks} of {blocks}")
 
 
+def test_a_block_without_tokens_is_not_given_back(llama, tmp_path):
+    """The last block gets none in all but a prompt's last batch. With groups, it then has other nodes too."""
+    model = llama.write_model(tmp_path / "model.gguf", "glm4moe")
+    result = llama.run("llama-bench", "-m", model, "-p", 6, "-ub", 2, "-n", 0, "-r", 1, "-t", 1)
+    assert summaries(result.stderr) == ["vklab: took 2 of 2 MoE blocks"]
+
+
 def test_split_files_with_padded_widths_and_another_k(llama, tmp_path):
     model = llama.write_model(tmp_path / "model.gguf", d_model=96, d_ff=40, split_max_tensors=5)
     quality = llama.quality(model, "--override-kv", "llama.expert_used_count=int:5", "--no-mmap")
@@ -94,10 +101,17 @@ def test_a_program_that_watches_the_graph_keeps_every_node(llama, tmp_path):
     assert "ffn_moe_down" in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("variant", ["plain", "tiled_f16"])
-def test_a_variant_by_name(llama, tmp_path, variant):
+def test_a_variant_by_name(llama, tmp_path):
     model = llama.write_model(tmp_path / "model.gguf", "gemma4")
-    assert_same_meaning(llama.quality(model, wrap=["--variant", variant]), "took 2 of 2")
+    assert_same_meaning(llama.quality(model, wrap=["--variant", "tiled_f16"]), "took 2 of 2")
+
+
+def test_a_users_own_kernel_runs_in_the_whole_model(llama, tmp_path):
+    shader = tmp_path / "mine.comp"
+    shader.write_text((SHADERS / "matvec" / "plain.comp").read_text())
+    options = ["--shader", shader, "--layout", "f32", "--grid", "rows / 64, tokens * top_k"]
+    model = llama.write_model(tmp_path / "model.gguf")
+    assert_same_meaning(llama.quality(model, wrap=options), "took 2 of 2")
 
 
 def test_a_shader_that_is_wrong_only_on_this_model_is_left(llama, tmp_path):

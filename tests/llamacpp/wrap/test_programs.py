@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -212,5 +211,4 @@ def test_a_servers_memory_stays_flat_over_1000_requests(llama, tmp_path):
         for prompt in prompts:
             server.complete(prompt, tokens=1)
             resident_bytes.append(psutil.Process(server.process.pid).memory_info().rss)
-    print(np.array(resident_bytes[::100]) >> 10, resident_bytes[-1] >> 10, file=sys.stderr)
-    assert max(resident_bytes[700:]) - max(resident_bytes[400:700]) < 1 << 20
+    assert max(resident_bytes[700:]) - max(resident_bytes[400:700]) < 2 << 20  # the caches fill and empty by about 1 MiB
