@@ -211,4 +211,4 @@ def test_a_servers_memory_stays_flat_over_1000_requests(llama, tmp_path):
         for prompt in prompts:
             server.complete(prompt, tokens=1)
             resident_bytes.append(psutil.Process(server.process.pid).memory_info().rss)
-    assert max(resident_bytes[700:]) - max(resident_bytes[400:700]) < 2 << 20  # the caches fill and empty by about 1 MiB
+    assert max(resident_bytes[700:]) - max(resident_bytes[400:700]) < 2 << 20  # the caches swing by about 1 MiB

@@ -63,17 +63,17 @@ def recognize(ggml: RunningGgml, products: Sequence[Node], readers: Readers) -> 
     _check_shapes(ggml, weights, x, router_input)
 
     spec = weights.spec
-    comparison = _Comparison(ggml)
+    matcher = _NodeMatcher(ggml)
     with ggml.sketch(max_tensors(spec)) as sketch:
         gate_up = list(weights.gate_up)
         expected, _ = add_layer(
             sketch, spec, weights.router, gate_up, weights.down, x.address, False, router_input.address
         )
-        comparison.require_equal(guess.output, Node.from_address(expected))
+        matcher.require_equal(guess.output, Node.from_address(expected))
 
-    inner = frozenset(comparison.nodes - {guess.output.address})
+    inner = frozenset(matcher.nodes - {guess.output.address})
     for address in (*inner, *weights.matrices):
-        is_read_outside = any(reader.address not in comparison.nodes for reader in readers[address])
+        is_read_outside = any(reader.address not in matcher.nodes for reader in readers[address])
         if is_read_outside or Node.from_address(address).flags & OUTPUT_FLAG:
             raise NotOurs("something else reads one of its intermediate results")
     return Block(weights, guess.input_reader.address, guess.logits.address, guess.output.address, inner)
@@ -282,7 +282,7 @@ def _is_rescaled(ggml: RunningGgml, hidden: Node) -> bool:
 
 
 @dataclass
-class _Comparison:
+class _NodeMatcher:
     """Walks llama.cpp's nodes and the expected ones side by side. `nodes` collects those of llama.cpp."""
 
     ggml: RunningGgml

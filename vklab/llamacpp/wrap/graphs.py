@@ -33,7 +33,7 @@ class PlacedBlock:
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class GraphSurvey:
     """What a graph of some wiring holds.
 
     Attributes:
@@ -53,13 +53,13 @@ class Survey:
 class GraphSurveyor:
     def __init__(self, ggml: RunningGgml) -> None:
         self._ggml = ggml
-        self._surveys: dict[bytes, Survey] = {}
+        self._surveys: dict[bytes, GraphSurvey] = {}
 
     def forget(self) -> None:
         """For when a model is loaded or freed, since its tensors' addresses are part of the wiring."""
         self._surveys.clear()
 
-    def survey(self, addresses: np.ndarray) -> Survey:
+    def survey(self, addresses: np.ndarray) -> GraphSurvey:
         wiring = _wiring(addresses)
         known = self._surveys.get(wiring)
         if known and known.details == _details(addresses[known.positions]):
@@ -69,7 +69,7 @@ class GraphSurveyor:
         self._surveys[wiring] = self._survey_anew(addresses)
         return self._surveys[wiring]
 
-    def _survey_anew(self, addresses: np.ndarray) -> Survey:
+    def _survey_anew(self, addresses: np.ndarray) -> GraphSurvey:
         position_of = {address: position for position, address in enumerate(addresses.tolist())}
         readers: Readers = defaultdict(list)
         products_by_ids = defaultdict(list)
@@ -92,7 +92,7 @@ class GraphSurveyor:
 
         positions = np.array([position for block in blocks for position in (*block.inner, block.output)], int)
         weights_read = frozenset(readers.keys() - position_of.keys())
-        return Survey(blocks, refusals, weights_read, positions, _details(addresses[positions]))
+        return GraphSurvey(blocks, refusals, weights_read, positions, _details(addresses[positions]))
 
 
 def _placed(block: Block, position_of: dict[Tensor, int]) -> PlacedBlock:

@@ -92,13 +92,13 @@ def _encode(weights: Quantized, layout: str) -> np.ndarray:
     return weights.dequantize() if layout == "f32" else weights.raw
 
 
-class _Encoder:
+class _ChildEncoder:
     """What a child process holds."""
 
     encode = staticmethod(encode_experts)
 
 
-class _Worker:
+class _Repacker:
     """Takes one piece at a time from the file to the device, through a child process if it has one."""
 
     def __init__(self, device: Device, child: Child | None, piece_bytes: int) -> None:
@@ -133,7 +133,7 @@ class Uploader:
         """Start the processes for so much work. They then import their modules while llama.cpp loads the model."""
         wanted = min(size_bytes // _BYTES_PER_PROCESS, len(os.sched_getaffinity(0)), _MOST_PROCESSES)
         while wanted > 1 and len(self._children) < wanted:
-            child = Child(_Encoder, env=_CHILD_VARIABLES)
+            child = Child(_ChildEncoder, env=_CHILD_VARIABLES)
             child.start()
             self._children.append(child)
 
@@ -153,10 +153,10 @@ class Uploader:
     def _run(self, device: Device, uploads: Sequence[Upload], report: Callable[[int], None]) -> None:
         pieces = [(upload, experts) for upload in uploads for experts in _pieces_of(upload)]
         piece_bytes = max(upload.source.start_of(len(experts), upload.layout) for upload, experts in pieces)
-        workers = [_Worker(device, child, piece_bytes) for child in self._children]
+        workers = [_Repacker(device, child, piece_bytes) for child in self._children]
         if not workers:
-            workers.append(_Worker(device, None, piece_bytes))
-        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+            workers.append(_Repacker(device, None, piece_bytes))
+        idle: queue.SimpleQueue[_Repacker] = queue.SimpleQueue()
         for worker in workers:
             idle.put(worker)
 

@@ -15,7 +15,7 @@ from vklab.kernels.plan import Policy
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs
 from vklab.llamacpp.wrap.experts import ExpertStore, ExpertTensor, NewBuffer
-from vklab.llamacpp.wrap.graphs import GraphSurveyor, PlacedBlock, Survey, replace_blocks, tokens_of
+from vklab.llamacpp.wrap.graphs import GraphSurvey, GraphSurveyor, PlacedBlock, replace_blocks, tokens_of
 from vklab.llamacpp.wrap.kernels import ENDS, DeviceBlock, Kind, SharedScratch
 from vklab.llamacpp.wrap.launch import summary_line
 from vklab.llamacpp.wrap.replay import DescriptorSets, Range, Template
@@ -59,7 +59,7 @@ class _Choice:
         return [tensor for candidate in self.taken for tensor in candidate.block.tensors]
 
 
-class _Graph:
+class _RewrittenGraph:
     """A rewritten graph. `templates` has one for each block that is taken, or None where it has no tokens."""
 
     def __init__(self, choice: _Choice, templates: list[Template | None]) -> None:
@@ -75,7 +75,7 @@ class _Scheduler:
     """The state of one of llama.cpp's contexts. `commands` and `sets` may be in use on the device."""
 
     is_watched: bool = False
-    graph: _Graph | None = None
+    graph: _RewrittenGraph | None = None
     commands: dict[Template, dict[tuple[Any, ...], Any]] = field(default_factory=dict)  # then by block and buffers
     sets: DescriptorSets | None = None
     destroyed_buffers: int = 0
@@ -92,7 +92,7 @@ class Session:
         self._schedulers: dict[int, _Scheduler] = {}
         self._blocks: dict[BlockWeights, DeviceBlock] = {}
         self._kinds: dict[tuple[Any, ...], Kind] = {}
-        self._choices: dict[Survey, _Choice] = {}
+        self._choices: dict[GraphSurvey, _Choice] = {}
         self._scratch: SharedScratch | None = None
         self._said: set[str] = set()
 
@@ -144,7 +144,7 @@ class Session:
             marked = replace_blocks(self._ggml, graph, [candidate.placed for candidate in choice.taken])
             self._keep_on_device(scheduler, marked, choice.taken[0].block.tensors[0].buffer_type)
         if not is_reservation:
-            state.graph = _Graph(choice, templates)
+            state.graph = _RewrittenGraph(choice, templates)
             self._say(choice)
 
     def begin(self, scheduler: int, destroyed_buffers: int) -> int | None:
@@ -183,7 +183,7 @@ class Session:
             self._schedulers[address] = _Scheduler()
         return self._schedulers[address]
 
-    def _choice(self, survey: Survey, is_watched: bool) -> _Choice:
+    def _choice(self, survey: GraphSurvey, is_watched: bool) -> _Choice:
         if is_watched:
             reason = "the program reads its intermediate results through a callback"
             return self._with_rest(survey, [], [reason for _ in survey.blocks])
@@ -202,7 +202,7 @@ class Session:
             self._choices[survey] = choice
         return self._choices[survey]
 
-    def _with_rest(self, survey: Survey, taken: list[_Candidate], refusals: list[str]) -> _Choice:
+    def _with_rest(self, survey: GraphSurvey, taken: list[_Candidate], refusals: list[str]) -> _Choice:
         ours = {address for candidate in taken for address in candidate.placed.weights.matrices}
         read_by_ggml = (survey.weights_read & self._store.tensors.keys()) - ours
         return _Choice(taken, [*survey.refusals, *refusals], [self._store.tensors[each] for each in read_by_ggml])
@@ -259,7 +259,7 @@ class Session:
         for node in nodes:
             ggml.backend_sched_set_tensor_backend(scheduler, node, backend)
 
-    def _start_afresh(self, state: _Scheduler, graph: _Graph, destroyed_buffers: int) -> None:
+    def _start_afresh(self, state: _Scheduler, graph: _RewrittenGraph, destroyed_buffers: int) -> None:
         """Drop the commands and their descriptor sets, which may name a VkBuffer that is gone."""
         assert self._scratch
         self._wait_for_device()
