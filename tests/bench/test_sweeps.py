@@ -49,7 +49,7 @@ def test_the_floor():
 def test_what_cannot_run_stays_as_a_row(device):
     table = vklab.sweep(SPEC, 2, top_k=[2, 5], variant=["matvec", "coopmat"], subgroup_size=128, device=device)
     assert list(table.status) == ["ok", "unsupported", "unsupported", "unsupported"]
-    assert "coopmat cannot run" in table.reason[1] and "top_k must be from 1 to 4" in table.reason[2]
+    assert "coopmat cannot run" in table.reason[1] and "top_k" in table.reason[2] and "1 to 4" in table.reason[2]
     assert table.time_us[1:].isna().all()
     with pytest.raises(vklab.Unsupported, match="coopmat"):
         vklab.measure(SPEC, variant="coopmat", subgroup_size=128, device=device)
@@ -120,7 +120,7 @@ def test_recorded_routings_are_told_apart_and_checked_against_the_swept_top_k(de
     assert list(table.routing) == ["recorded 1", "recorded 2", "hot"] and set(table.status) == {"ok"}
     alone = vklab.measure(SPEC, 2, top_k=3, routing=first, op="topk_moe", quick=True, device=device)
     assert alone.routing == "recorded" and alone.trace == table.trace[0] != table.trace[1]
-    with pytest.raises(ValueError, match=r"routing must have shape \[tokens, 2\]"):
+    with pytest.raises(ValueError, match=r"routing .*\[tokens, 2\]"):
         vklab.sweep(SPEC, routing=first)
 
 

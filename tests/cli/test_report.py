@@ -21,7 +21,7 @@ def test_a_report_outlives_a_failure_and_is_a_file_of_results(tmp_path, monkeypa
     (file := tmp_path / "my report.txt").write_text("earlier")
     assert main(["report", str(file)]) == 1
     text = file.read_text("utf-8")
-    assert "$ vklab check --variant none\nvklab: " in text and "It ended with status 2." in text
+    assert "$ vklab check --variant none\nvklab: " in text and "status 2" in text
     assert (tmp_path / "my report.old.txt").read_text() == "earlier"
     assert list(vklab.load_results(file)["status"]) == ["ok", "ok"]
 

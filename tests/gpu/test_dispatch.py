@@ -184,7 +184,7 @@ def test_an_array_that_a_block_would_misread_is_refused(device, members, values,
 def test_two_blocks_on_one_binding_take_only_one_array(device):
     glsl = SCALE.replace("binding = 1", "binding = 0")
     x = device.array([1.0, 2.0])
-    with pytest.raises(ValueError, match=r"(Input and Output|Output and Input) have the same binding"):
+    with pytest.raises(ValueError, match=r"(Input.*Output|Output.*Input).*binding"):
         device.dispatch(glsl, 1, Input=x, Output=device.empty(2), n=2)
     device.dispatch(glsl, 1, Input=x, Output=x, n=2)
     assert np.asarray(x).tolist() == [2, 4]

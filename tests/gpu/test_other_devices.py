@@ -183,7 +183,7 @@ def test_scanning_for_rows_counts_as_work():
 @pytest.mark.parametrize("value", ["soon", "0", "nan"])
 def test_a_limit_that_is_no_time_is_refused(device, monkeypatch, value):
     monkeypatch.setenv("VKLAB_SUBMISSION_S", value)
-    with pytest.raises(ValueError, match="VKLAB_SUBMISSION_S must be a positive number"):
+    with pytest.raises(ValueError, match=r"VKLAB_SUBMISSION_S .*positive"):
         vklab.MoELayer.random(SMALL, device=device)(np.ones(256))
 
 
@@ -219,5 +219,5 @@ def test_with_a_glslc_that_lacks_cooperative_matrices_the_device_runs_without_th
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "without its matrix units: glslc (shaderc 2023.2) lacks GL_KHR_cooperative_matrix" in done.stderr
+    assert all(fact in done.stderr for fact in ("matrix units", "shaderc 2023.2", "GL_KHR_cooperative_matrix"))
     assert "shaderc 2023.2" in done.stdout

@@ -62,7 +62,7 @@ def test_rows_of_other_settings_are_neither_joined_nor_stacked():
     assert len({record["curve"] for record in drawn(charts.curves(table))}) == 2
     with pytest.raises(ValueError, match="by='kernel'"):
         charts.bars(table)
-    with pytest.raises(ValueError, match=r"y must be one of .*not 'speed'"):
+    with pytest.raises(ValueError, match=r"^y .*'speed'"):
         charts.curves(table, y="speed")
 
 

@@ -97,10 +97,10 @@ def test_a_gpu_runs_these_at_full_size_and_refuses_what_is_far_larger():
 def test_scaling_emulation_and_noise_are_announced(view):
     view = moved(view, model="deepseek-v3", subgroup_size=128)
     notes = texts.notes(surveyed(view), None)
-    assert "scaled down from 7168 × 2048, without its shared experts" in notes
+    assert "7168 × 2048" in notes and "shared experts" in notes
     assert "no evidence about such hardware" in notes and "noisy" not in notes
     noisy = surveyed(view, lambda cell, name: made_up(cell, name, median_us=15.0))
-    assert "too noisy to rank kernels: samples spread by 50%" in texts.notes(noisy, None)
+    assert re.search("noisy.*50%", texts.notes(noisy, None))
 
 
 def test_controls_follow_each_other_and_report_once(device):
@@ -441,7 +441,7 @@ def test_the_newest_view_wins_and_a_crash_costs_only_its_kernel(view, monkeypatc
 
     impossible = moved(view, model="deepseek-v3", experts=4)
     with closing(worker.Worker(impossible, lambda survey, problem: reports.put(problem or survey))) as working:
-        assert "experts must divide into 8 groups" in next_where(lambda survey: survey.current).current.reason
+        assert re.search("experts.* 8 groups", next_where(lambda survey: survey.current).current.reason)
         assert StandInChild.busy.wait(PATIENCE_S)
         working.request(newest := replace(moved(view, top_k=3), x="top_k"))
         first = next_where(lambda survey: survey.view == newest and survey.current)

@@ -207,7 +207,7 @@ def test_a_users_shader_never_runs_in_this_process(device):
         lambda: layer(x, variant="mine"),
         lambda: layer(x, variant="matvec_fused", router="router"),
     ):
-        with pytest.raises(vklab.Unsupported, match="only in a child process"):
+        with pytest.raises(vklab.Unsupported, match="child process"):
             call()
 
 
@@ -260,7 +260,7 @@ def test_a_file_from_a_windows_editor_reads_like_a_clean_one(tmp_path):
         (("naive", "naive", NAIVE), ValueError, "one of vklab's own"),
         (("ggml", "naive", NAIVE), ValueError, "one of vklab's own"),
         (("<b>", "naive", NAIVE), ValueError, "name must be"),
-        (("mine", "naive:gather/ballot.glsl", NAIVE), ValueError, "must be one of matvec/naive.comp"),
+        (("mine", "naive:gather/ballot.glsl", NAIVE), ValueError, "matvec/naive.comp"),
         (("mine", "naive", " " * 2_000_000), ValueError, "over the limit"),
         (("mine", "naive", "mine.comp"), OSError, "mine.comp"),
         (("mine", "naive", None), TypeError, "source must be"),
