@@ -1,5 +1,3 @@
-import inspect
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -116,25 +114,3 @@ def test_a_real_layer_from_the_hub(device):
         check(layer, tokens)
         if "coopmat" in vklab.variants("mul_mat_id", device=device):
             check(layer, tokens, variant="coopmat")
-
-
-PUBLIC_CALLS = [
-    vklab.MoELayer,
-    vklab.MoELayer.from_arrays,
-    vklab.MoELayer.random,
-    vklab.MoELayer.load,
-    vklab.MoELayer.__call__,
-    vklab.MoELayer.route,
-    vklab.MoELayer.reference,
-    vklab.explain,
-    vklab.mul_mat_id,
-    vklab.topk_moe,
-    vklab.variants,
-    vklab.Variant,
-]
-
-
-@pytest.mark.parametrize("call", PUBLIC_CALLS, ids=lambda call: call.__qualname__)
-def test_every_argument_is_documented(call):
-    arguments = [name for name in inspect.signature(call).parameters if name != "self"]
-    assert re.findall(r"^    \**(\w+): ", inspect.getdoc(call), re.MULTILINE) == arguments

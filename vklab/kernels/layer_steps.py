@@ -19,7 +19,7 @@ from vklab.kernels.variant import BaseVariant, Kernel, ProductVariant
 _SUM_WORKGROUP = 128
 
 
-class _Projection(NamedTuple):
+class _ExpertMatrices(NamedTuple):
     """Gate, up or down of every expert."""
 
     name: str
@@ -73,9 +73,9 @@ class LayerSteps:
 
     def gate_up(self, experts: DeviceExperts, x: Activations) -> Activations:
         """Returns the hidden activations, in the type that down multiplies."""
-        projections = [_Projection("Up", experts.up, experts.up_bias)]
+        projections = [_ExpertMatrices("Up", experts.up, experts.up_bias)]
         if self._spec.has_gate:
-            projections.insert(0, _Projection("Gate", experts.gate, experts.gate_bias))
+            projections.insert(0, _ExpertMatrices("Gate", experts.gate, experts.gate_bias))
         multiply = self._fused_gate_up if self._plan.fuses_glu else self._separate_gate_up
         hidden = multiply(projections, x)
         if hidden.in_blocks:
@@ -85,7 +85,7 @@ class LayerSteps:
     def down(self, experts: DeviceExperts, hidden: Activations, x: Any, y: Any, residual: bool) -> None:
         """Down, and the weighted sum of each token's slots into y."""
         kernel = self._plan.down
-        projections = [_Projection("Down", experts.down, experts.down_bias)]
+        projections = [_ExpertMatrices("Down", experts.down, experts.down_bias)]
         summing = {"RESIDUAL": residual, "Residual": x}
         if self._spec.expert_scale:
             summing |= {"EXPERT_SCALE": True, "ExpertScale": experts.scale}
@@ -101,7 +101,7 @@ class LayerSteps:
             self._multiply(kernel, "down", projections, hidden, outputs)
             self._weighted_sum(outputs, y, summing)
 
-    def _fused_gate_up(self, projections: Sequence[_Projection], x: Activations) -> Activations:
+    def _fused_gate_up(self, projections: Sequence[_ExpertMatrices], x: Activations) -> Activations:
         plan = self._plan
         hidden = self._results("hidden activations", self._spec.d_ff, with_peaks=True)
         self._gather(plan.gate_up[0], hidden.peaks)
@@ -118,7 +118,7 @@ class LayerSteps:
         )
         return hidden
 
-    def _separate_gate_up(self, projections: Sequence[_Projection], x: Activations) -> Activations:
+    def _separate_gate_up(self, projections: Sequence[_ExpertMatrices], x: Activations) -> Activations:
         """Each product goes into an f32 buffer, and a further dispatch applies the GLU."""
         count = self._slots * padded(self._spec.d_ff)
         products = {}
@@ -160,7 +160,7 @@ class LayerSteps:
         self,
         kernel: Kernel,
         stage: str,
-        projections: Sequence[_Projection],
+        projections: Sequence[_ExpertMatrices],
         x: Activations,
         y: Activations,
         **options: Any,

@@ -59,7 +59,7 @@ def banner_columns(banner: str) -> dict[str, str]:
 
 
 @dataclass
-class Context:
+class RowContext:
     """What holds for the rows to come: `common` for those of every tool, and `by_tool` for one tool's."""
 
     common: Fields = field(default_factory=dict)

@@ -5,7 +5,7 @@ import json
 import re
 
 from vklab.llamacpp.readers.columns import Fields, Unrecognized, read_number
-from vklab.llamacpp.readers.context import Context, is_banner_or_command
+from vklab.llamacpp.readers.context import RowContext, is_banner_or_command
 from vklab.llamacpp.readers.operations import RUNS, read_operation, read_runs
 from vklab.llamacpp.readers.records import read_record
 from vklab.llamacpp.readers.tables import TableHeader, find_header
@@ -51,7 +51,7 @@ class Document:
         self._table_count = 0
         self._open_tables: dict[str, list[Fields]] = {}  # by tool, since the logger writes between llama-bench's rows
         self._above: list[str] = []  # the lines since the last row or header, with _GAP for what interrupts a table
-        self._context = Context()
+        self._context = RowContext()
         self._read_all()
 
     def _read_all(self) -> None:
