@@ -148,7 +148,9 @@ def tune_with(device, monkeypatch):
     ("of_the_pick", "of_the_rival", "rival_wins"),
     [
         (timed(100), timed(80), True),
-        (timed(100), timed(95), False),
+        (timed(100), timed(99), False),
+        (timed(100), timed(95), True),
+        (timed(100, spread=0.1), timed(95, spread=0.1), False),
         (timed(100, spread=0.3), timed(80, spread=0.3), False),
         (timed(4000, spread=1.5), timed(1400), False),
         (timed(4000), timed(1400, spread=1.5), False),

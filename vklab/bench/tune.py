@@ -26,7 +26,7 @@ from vklab.kernels.tuning_file import read_tuning, shape_key, writable_tuning_pa
 from vklab.kernels.variant import ProductVariant
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row, Status
-from vklab.results.ties import tie_or_noise
+from vklab.results.ties import NOISY, uncertainty
 
 # These two are as in the tuning file.
 Candidate = dict[str, Any]  # "variant", and "tunables" by stage
@@ -35,6 +35,7 @@ TrialRecord = dict[str, Any]  # "candidate", "tokens", "status", "time_us", "reg
 STAGES = ("gate_up", "down")
 COLUMNS = ["tokens", "variant", *STAGES, "status", "time_us", "registers", "winner", "reason", "device"]
 _NOT_CLEARLY_FASTER = "its last time is lower, but it has not beaten the winner twice, beyond a tie and noise"
+_LEAST_GAIN = 0.02  # less than a tie elsewhere, since a winner must show it in two races
 _DRAWS = 200  # of neighbours at one distance, before the search looks further
 
 
@@ -49,7 +50,7 @@ def tune(
 ) -> pd.DataFrame:
     """Look for faster variants and tunables, and store the winners. From then on the plan uses them, and says so.
 
-    The plan's own pick stays, unless a candidate beats it twice, timed in turns and judged by `tie_or_noise`.
+    The plan's own pick stays, unless a candidate beats it twice in turns, by 2% and by more than the noise.
     Calling again, also after an interrupt, goes on from where the search stood.
 
     Args:
@@ -221,7 +222,9 @@ def _beats(row: Row, other: Row) -> bool:
     """A right result beats a wrong one or a crash. It does not beat one that was merely not timed."""
     if not other.is_ok:
         return other.is_faulty
-    return row.time_us < other.time_us and not tie_or_noise(row, other)
+    uncertainties = [uncertainty(row), uncertainty(other)]
+    gain = other.time_us / row.time_us - 1
+    return max(uncertainties) <= NOISY and gain > max(_LEAST_GAIN, sum(uncertainties))
 
 
 def _distinct(candidates: list[Candidate]) -> list[Candidate]:
