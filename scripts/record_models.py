@@ -2,7 +2,7 @@
 
     python scripts/record_models.py ~/llama.cpp/build/bin /dev/shm models.csv
 
-The second argument is a folder with room for the stand-ins, 42 GB for all three. Rows are saved as they come.
+The second argument is a folder with room for the stand-ins, about 42 GB for all three. Rows are saved as they come.
 The committed file also has rows for the CUDA backend, from an earlier run of the same llama-bench tests.
 """
 
