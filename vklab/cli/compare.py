@@ -18,7 +18,7 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(subparsers, "compare", run, summary, description)
     parser.add_argument("before", help=f"vklab, a variant's name, a file of results or of llama-bench, or {GGML}")
     parser.add_argument("after", nargs="?", help="the same, after the change; none if one file has both sides")
-    parser.add_argument("--presets", "--preset", metavar="NAME", help="models (default: to suit the device)", **MANY)
+    parser.add_argument("--presets", metavar="NAME", help="models (default: to suit the device)", **MANY)
     parser.add_argument("--tokens", metavar="N", type=int, help="batches (default: to suit the device)", **MANY)
     add_shape(parser, **MANY)
     add_work(parser, with_rivals=False)
