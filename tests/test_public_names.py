@@ -1,7 +1,10 @@
-"""The package's names: each public call documents its arguments."""
+"""The package's names: each public call documents its arguments, and no two classes can be taken for each other."""
 
+import ast
 import inspect
 import re
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +55,13 @@ def documented_arguments(call):
 def test_every_argument_is_documented(call):
     arguments = [name for name in inspect.signature(call).parameters if name != "self"]
     assert documented_arguments(call) == arguments
+
+
+def test_no_two_classes_share_a_name():
+    files_by_name = defaultdict(list)
+    for file in Path(vklab.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                files_by_name[node.name.lstrip("_")].append(file.name)
+    assert "Device" in files_by_name
+    assert {name: files for name, files in files_by_name.items() if len(files) > 1} == {}

@@ -40,7 +40,7 @@ _FIRST_COLUMNS = [
 _INPUT_TYPE = re.compile(r"\btype_b=(\w+)|\bsources=\S*?,(\w+)\[")
 
 
-class _Product(NamedTuple):
+class _PastedProduct(NamedTuple):
     """What a pasted row says of a mul_mat_id. What it does not say is None."""
 
     experts: int | None
@@ -135,7 +135,7 @@ def _infer_shared_input(products: list[_PastedRow]) -> None:
 
 def _measure(bench: Bench, template: Point, pasted: list[_PastedRow]) -> Iterator[Row]:
     """A product that is there several times, as in a before and an after, is measured once."""
-    measured: dict[_Product, Row] = {}
+    measured: dict[_PastedProduct, Row] = {}
     for row in pasted:
         product = _read_product(row)
         try:
@@ -150,9 +150,9 @@ def _measure(bench: Bench, template: Point, pasted: list[_PastedRow]) -> Iterato
         yield result.with_columns(product._asdict() | {"model": "pasted"})
 
 
-def _read_product(row: _PastedRow) -> _Product:
+def _read_product(row: _PastedRow) -> _PastedProduct:
     sizes = {name: _whole_number(row, column) for name, column in _SIZE_COLUMNS.items()}
-    return _Product(**sizes, weights=row.get("weights"), shared_input=bool(row["shared_input"]))
+    return _PastedProduct(**sizes, weights=row.get("weights"), shared_input=bool(row["shared_input"]))
 
 
 def _whole_number(row: _PastedRow, column: str) -> int | None:
@@ -171,7 +171,7 @@ def _check_input_type(row: _PastedRow) -> None:
         raise ValueError(f"its input is {input_type}, and vklab times f32 inputs only")
 
 
-def _make_point(template: Point, product: _Product) -> Point:
+def _make_point(template: Point, product: _PastedProduct) -> Point:
     fields = product._asdict()
     missing = [_SIZE_COLUMNS.get(name, name) for name, value in fields.items() if value is None]
     if missing:
