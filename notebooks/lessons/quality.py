@@ -68,7 +68,7 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
 def _origin(table: pd.DataFrame) -> str:
     first = table.iloc[0]
     tokens = table.drop_duplicates("window")["tokens"].sum()
-    return f"`{first['model']}` on {tokens:,} tokens, computed by **{first['computed_by']}**."
+    return f"`{first['model']}` on {tokens:,} predicted tokens, computed by **{first['computed_by']}**."
 
 
 def _kl_text(kl: float) -> str:

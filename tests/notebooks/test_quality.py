@@ -36,14 +36,16 @@ def test_a_setting_is_beaten_only_by_one_that_is_clearly_better_in_both(changes,
     assert verdicts["beaten by"].tolist()[0] == verdict
 
 
-def test_the_recordings_cover_the_lessons_grid(cell_with, words):
-    names = {}
-    exec(cell_with("07_quality", "Lesson()"), names)
+def test_the_recordings_cover_the_lessons_grid(defined_in, recorded, words):
+    names = defined_in("07_quality")
     grid = [(weights, top_k) for weights in names["FORMATS"] for top_k in names["TOP_KS"]]
     table = quality.recorded()
     assert quality.summary(table).set_index(["weights", "top_k"]).index.tolist() == grid
-    assert "2,044 tokens, computed by **torch" in words(quality.losses(table))
+    assert "2,044 predicted tokens, computed by **torch" in words(quality.losses(table))
     words(quality.per_byte(table, vklab.preset("granite-1b")))
+    for batch in (0, 1):
+        parts = list(quality.trade(recorded("k_and_format"), table, batch))
+        assert len(parts[-1]) == len(grid) and "random weights" in words(parts)
 
 
 def test_the_answers_quote_the_recording(cell_with):
