@@ -51,7 +51,7 @@ def test_a_block_without_tokens_is_not_given_back(llama, tmp_path):
 
 def test_split_files_with_padded_widths_and_another_k(llama, tmp_path):
     model = llama.write_model(tmp_path / "model.gguf", d_model=96, d_ff=40, split_max_tensors=5)
-    quality = llama.quality(model, "--override-kv", "llama.expert_used_count=int:5", "--no-mmap")
+    quality = llama.quality(model, "--override-kv", "llama.expert_used_count=int:5", env={"LLAMA_ARG_MMAP": "0"})
     assert_same_meaning(quality, "took 2 of 2")
 
 
