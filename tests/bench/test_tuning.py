@@ -157,7 +157,7 @@ def tune_with(device, monkeypatch):
         (Row(status=Status.UNSUPPORTED), timed(1400), False),
         (Row(status=Status.WRONG), timed(1400), True),
     ],
-    ids=["clear", "tie", "steady", "unsteady", "uncertain", "noisy pick", "noisy rival", "pick not timed", "pick wrong"],
+    ids=["clear", "tie", "steady", "shaky", "uncertain", "noisy pick", "noisy rival", "pick not timed", "pick wrong"],
 )
 def test_only_a_clear_win_replaces_the_plans_pick(device, tune_with, of_the_pick, of_the_rival, rival_wins):
     pick = vklab.explain(SPEC, 1, device=device).variant
