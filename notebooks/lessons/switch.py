@@ -16,6 +16,7 @@ from vklab.ui import Panel
 DATA = Path(__file__).parents[1] / "data"
 LIVE = "this device"
 RECORDED = "recorded on an H100"
+_RECORDED_ON_LAVAPIPE = {"ballot_traces"}  # it has no times, so any device gives the same trace
 
 Draw = Callable[..., Iterable[Part]]
 
@@ -35,8 +36,9 @@ class Experiment:
         return self._measured.copy()
 
     def recorded(self) -> pd.DataFrame:
-        """The table that `vklab record` got from it on an H100."""
-        path = DATA / f"h100-{self.name}.csv"
+        """The table that `vklab record` got from it. Its `device` column says where."""
+        device = "llvmpipe" if self.name in _RECORDED_ON_LAVAPIPE else "h100"
+        path = DATA / f"{device}-{self.name}.csv"
         if not path.is_file():
             raise vklab.Unsupported(f"**There is no recording of this experiment:** data/{path.name} is missing.")
         return vklab.load_recording(path)

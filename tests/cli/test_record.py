@@ -47,7 +47,7 @@ def test_an_unknown_name_is_refused_before_anything_runs(output, capsys):
 def test_each_experiment_of_the_lessons_has_a_recording_and_each_recording_an_experiment(capsys):
     assert main(["record", "--list"]) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    recorded = {path.stem.removeprefix("h100-") for path in DATA.glob("h100-*.csv")}
+    recorded = {path.stem.partition("-")[2] for each in ("h100", "llvmpipe") for path in DATA.glob(f"{each}-*.csv")}
     assert sorted(listed) == sorted(recorded - {"models"})  # scripts/record_models.py takes that one
 
 

@@ -146,6 +146,11 @@ def shown_by(cell, names):
     return eval(ast.unparse(last), names)
 
 
+def test_the_recorded_ballots_have_every_size_of_the_slider(defined_in):
+    traces = defined_in("02_subgroups_and_gathering")["ballot_traces"].recorded()
+    assert set(traces["subgroup_size"]) == {4, 8, 16, 32, 64, 128} and set(traces["status"]) == {"ok"}
+
+
 def test_the_ballot_can_be_seen_on_64_lanes(defined_in, cell_with):
     notebook = "02_subgroups_and_gathering"
     panel = shown_by(cell_with(notebook, "gathering.ballot_picture"), defined_in(notebook))
