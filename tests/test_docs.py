@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from vklab.cli import make_parser
@@ -80,6 +81,13 @@ def test_the_published_figures_are_those_of_the_recorded_run():
     cells, page = script["cells"](script["read_results"]()), (ROOT / "docs/performance.md").read_text("utf-8")
     lines, summary = script["cell_lines"](cells), script["summary_lines"](cells)
     assert len(lines) == 44 and "\n".join(lines) in page and "\n".join(summary) in page
-    readme, least = " ".join((ROOT / "README.md").read_text("utf-8").split()), cells.min()
-    assert " ".join(summary[:2]) in readme
-    assert all(f"{least[f'speed-up {over}']:.2f}× {over}" in readme for over in ("over Vulkan", "over CUDA"))
+
+
+@pytest.mark.parametrize("model", ["granite-3b", "gpt-oss-20b", "qwen3.6-35b"])
+def test_the_headline_is_that_of_the_recorded_models(model):
+    values = pd.read_csv(ROOT / "notebooks/data/h100-models.csv").set_index(["model", "test", "engine"])["value"]
+    cells = []
+    for test in ("pp512", "pp16", "tg64"):
+        ours, vulkan, cuda = (values[model, test, engine] for engine in ("vklab", "vulkan", "cuda"))
+        cells.append(f"{ours:,.0f} ({ours / vulkan:.2f}×, {ours / cuda:.2f}×)")
+    assert f"| {model} | {' | '.join(cells)} |" in (ROOT / "README.md").read_text("utf-8")
