@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import read_shader, relative_error
 from vklab import MoESpec
 from vklab.bench import workload
 from vklab.bench.grid import expand
@@ -14,9 +15,7 @@ from vklab.bench.measure import Bench
 from vklab.bench.ops import OPS
 from vklab.bench.sizes import Method
 from vklab.bench.timing import with_floor
-from vklab.gpu.shader import read_shader
 from vklab.moe import reference
-from vklab.moe.accuracy import relative_error
 from vklab.results.row import Row
 from vklab.ui.workbench import add_shader
 

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import vklab
+from tests.helpers import read_shader
 from vklab.bench.own_engine import OwnEngine
 from vklab.bench.point import Point
 from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.cli import main
-from vklab.gpu.shader import read_shader
 from vklab.moe.presets import PRESETS
 
 GRANITE = vklab.preset("granite-3b")

@@ -1,9 +1,9 @@
 import pytest
 
 import vklab
+from tests.helpers import read_shader
 from vklab.bench.measure import Bench
 from vklab.cli import main
-from vklab.gpu.shader import read_shader
 from vklab.kernels.names import VARIANTS
 from vklab.results.journal import Journal
 from vklab.results.row import Row, Status

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import SHADERS
 from vklab.cli import main, make_parser
 from vklab.cli.outputs import check_outputs
-from vklab.paths import SHADERS
 
 CONFIG = dict(
     model_type="mixtral",

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.helpers import read_shader
 from vklab.cli import main
-from vklab.gpu.shader import read_shader
 
 SMALL = ["--experts", "4", "--top-k", "2", "--d-model", "64", "--d-ff", "64"]
 

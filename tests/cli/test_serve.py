@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import vklab
+from tests.helpers import ROOT
 from vklab.cli import main
-from vklab.paths import NOTEBOOKS
 
 
 def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, capsys):
@@ -70,12 +70,12 @@ def test_lab_serves_the_working_copy_behind_a_token(tmp_path):
 def test_run_prints_the_playgrounds_address_and_shows_the_whole_checkout(tmp_path):
     root = tmp_path / "checkout"
     for name in ("notebooks", "shaders"):
-        shutil.copytree(NOTEBOOKS.parent / name, root / name)
-    described = [shutil.copy(NOTEBOOKS.parent / name, root) for name in ("environment.yml", "pyproject.toml")]
+        shutil.copytree(ROOT / name, root / name)
+    described = [shutil.copy(ROOT / name, root) for name in ("environment.yml", "pyproject.toml")]
     (root / ".env").mkdir()  # an environment that counts as built, so that the script takes Python from the PATH
     stamped = f"{root}\n".encode() + b"".join(Path(each).read_bytes() for each in described)
     (root / ".env/vklab-stamp").write_bytes(subprocess.check_output("cksum", input=stamped))
-    with served(tmp_path, program=[shutil.copy(NOTEBOOKS.parent / "run", root)]) as (url, token, printed, _):
+    with served(tmp_path, program=[shutil.copy(ROOT / "run", root)]) as (url, token, printed, _):
         assert printed.startswith(f"{url}lab/tree/notebooks/playground.ipynb?")
         assert "naive.comp" in get(f"{url}api/contents/shaders/matvec?token={token}")
 

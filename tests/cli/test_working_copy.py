@@ -5,9 +5,9 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+from tests.helpers import NOTEBOOKS, SHADERS
 from vklab.cli import working_copy
 from vklab.cli.working_copy import LEDGER, update
-from vklab.paths import NOTEBOOKS, SHADERS
 
 
 def write(path, *sources, count=None):

@@ -14,17 +14,20 @@ import pytest
 import vklab
 from vklab.bench import limits
 from vklab.bench.measure import Bench
-from vklab.bench.sizes import SMALL, Method, method_for
+from vklab.bench.sizes import Method, method_for
 from vklab.gpu import watchdog
 from vklab.gpu.adapters import adapters
 from vklab.gpu.binding import vk
-from vklab.gpu.capabilities import GIB, Capabilities
+from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.logical import LogicalDevice
 from vklab.gpu.program import Program
 from vklab.gpu.shader import glslc
 from vklab.gpu.steps import Dispatch, Timestamp
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.resident import expert_sizes
+
+GIB = 2**30
+SMALL = vklab.MoESpec(8, 2, 256, 256, "q8_0")
 
 
 def test_a_workgroup_has_no_more_subgroups_than_the_device_allows(device):

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import read_shader, relative_error
 from vklab import MoESpec
 from vklab.gpu.program import Program
-from vklab.gpu.shader import Edit, compile_shader, read_shader, read_source, shader_files
+from vklab.gpu.shader import Edit, compile_shader, read_source, shader_files
 from vklab.kernels import resident
 from vklab.kernels.jobs import Scratch
 from vklab.kernels.layer_steps import dry_steps, layer_steps
-from vklab.moe import reference
-from vklab.moe.accuracy import relative_error
-from vklab.moe.weights import random_weights
 
 TOWARDS_ZERO = "#define packHalf2x16(v) packHalf2x16(uintBitsToFloat(floatBitsToUint(v) & 0xFFFFE000))\n"
 # Runs the shader, then notes whether all invocations of the workgroup have made equally many calls.
@@ -38,14 +36,15 @@ void main() {
 
 def run_layer(device, spec, tokens, variant, change):
     """The layer's error, with each step put through `change`."""
-    weights, scratch = random_weights(spec, 0), Scratch(device)
+    layer = vklab.MoELayer.random(spec, device=device)
+    scratch = Scratch(device)
     x = np.random.default_rng(0).standard_normal((tokens, spec.d_model), np.float32)
-    router = resident.upload_router(device, weights, weights.router)
-    experts = resident.upload_experts(device, weights, "planes")
+    router = resident.upload_router(device, layer.weights, layer.weights.router)
+    experts = resident.upload_experts(device, layer.weights, "planes")
     plan = vklab.explain(spec, tokens, variant=variant, device=device.capabilities)
     steps = layer_steps(plan, router, experts, scratch, device.upload(x), scratch.words("y", x.size), False)
     Program(device, [change(step) for step in steps]).run()
-    return relative_error(scratch.read("y", tokens), reference.layer(weights, x))
+    return relative_error(scratch.read("y", tokens), layer.reference(x))
 
 
 def appending(file, text, step, **offered):

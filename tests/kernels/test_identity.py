@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import vklab
-from vklab.gpu.shader import read_shader
+from tests.helpers import read_shader
 
 GLSL = read_shader("matvec/plain.comp")
 SPEC = vklab.MoESpec(4, 2, 64, 96, "f32")  # 96 rows, which are no multiple of 64

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import exact_product, relative_error
 from vklab.bench.targets import recorded_capabilities
-from vklab.moe import reference
-from vklab.moe.accuracy import relative_error
 
 SPEC = vklab.MoESpec(8, 2, 256, 256, "q8_0")
 KERNELS = ["tiled_int8", "coopmat_int8"]
@@ -35,7 +34,7 @@ def test_the_only_error_is_that_of_the_rounded_activations(device, format, varia
     w, ids = vklab.quantize(rng.standard_normal((3, 40, 512)), format), rng.integers(3, size=(21, 2))
     x = rng.standard_t(3, (21, 512)).astype(np.float32)
     y = vklab.mul_mat_id(w, x, ids, variant, device=device)
-    exact, rounded = (reference.mul_mat_id(w, each, ids) for each in (x, rounded_as_in_ggml(x)))
+    exact, rounded = (exact_product(w, each, ids) for each in (x, rounded_as_in_ggml(x)))
     assert relative_error(y, rounded) < 1e-5 < 1e-3 < relative_error(y, exact)
 
 

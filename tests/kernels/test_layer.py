@@ -1,12 +1,9 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import vklab
 from vklab import MoESpec
 from vklab.moe.accuracy import judge
-from vklab.moe.presets import PRESETS
 
 PATHS = ["matvec_fused", "tiled_sorted", "coopmat", "coopmat_direct", "coopmat_stream"]
 
@@ -28,7 +25,7 @@ def variant(request, device):
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v3", "deepseek-v4-flash", "llama-4-scout"])
 def test_each_kind_of_model(device, variant, name):
-    spec = replace(PRESETS[name], experts=32, d_model=96, d_ff=32, weights="q8_0", glu_limit=1.5)
+    spec = vklab.preset(name, experts=32, d_model=96, d_ff=32, weights="q8_0", glu_limit=1.5)
     check(vklab.MoELayer.random(spec, device=device), 6, variant=variant)
 
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import relative_error
 from vklab import MoESpec
 from vklab.bench.targets import TARGETS, recorded_capabilities
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import VARIANTS
-from vklab.moe.accuracy import relative_error
-from vklab.moe.presets import PRESETS
 from vklab.policies import PROFILES
 
 CARDS = recorded_capabilities()
@@ -40,7 +39,7 @@ def test_each_kernel_gets_its_own_subgroup_size(card):
 
 
 def test_a_size_that_is_asked_for_is_kept():
-    plan = vklab.explain(PRESETS["deepseek-v3"], 512, subgroup_size=32, device=CARDS["a770"])
+    plan = vklab.explain(vklab.preset("deepseek-v3"), 512, subgroup_size=32, device=CARDS["a770"])
     assert {step.values.get("LANES", 32) for step in dry_steps(plan)} == {32}
 
 
@@ -68,7 +67,7 @@ def test_no_workgroup_has_too_many_subgroups(card):
         for tokens, size in ((1, 8), (1, None), (30, 8), (4096, 8), (4096, None)):
             for variant in (None, *VARIANTS):
                 try:
-                    plan = vklab.explain(PRESETS[name], tokens, variant=variant, subgroup_size=size, device=limits)
+                    plan = vklab.explain(vklab.preset(name), tokens, variant=variant, subgroup_size=size, device=limits)
                 except vklab.Unsupported:
                     assert variant, "the plan's own choice must run"
                 else:

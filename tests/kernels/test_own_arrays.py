@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import relative_error
 from vklab.gpu.binding import live_objects
 from vklab.kernels.names import VARIANTS
-from vklab.moe.accuracy import relative_error
 
 RNG = np.random.default_rng(0)
 ROUTER, GATE, UP, DOWN = (RNG.standard_normal(shape) / 8 for shape in [(4, 96), (4, 32, 96), (4, 32, 96), (4, 96, 32)])

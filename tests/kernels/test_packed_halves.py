@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import exact_product, relative_error
 from vklab.bench.targets import recorded_capabilities
-from vklab.moe import reference
-from vklab.moe.accuracy import relative_error
 
 CARDS, GRANITE = recorded_capabilities(), vklab.preset("granite-3b")
 
@@ -29,7 +28,7 @@ def test_the_largest_operands_of_one_sign_do_not_overflow(halves, format):
     w, x = vklab.quantize(np.full((1, 16, 256), 2**14 * weight), format), np.full((3, 256), 1.9999, np.float32)
     ids = np.zeros((3, 1), int)
     y = vklab.mul_mat_id(w, x, ids, "tiled_f16", device=halves)
-    assert relative_error(y, reference.mul_mat_id(w, x, ids)) < 2e-3
+    assert relative_error(y, exact_product(w, x, ids)) < 2e-3
 
 
 @pytest.mark.slow

@@ -4,12 +4,9 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import exact_product, relative_error
 
 F16_VARIANTS = ["tiled_f16", "coopmat", "coopmat_stream", "coopmat_direct"]
-
-
-def error(result, expected):
-    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(params=F16_VARIANTS)
@@ -36,8 +33,8 @@ def test_a_product_near_the_ends_of_f32(device, variant, format, weight_size, in
     weights = vklab.quantize(weight_size * rng.standard_normal((2, 64, 64)), format)
     x = (input_size * rng.standard_normal((4, 64))).astype(np.float32)
     ids = np.array([[0, 1]] * 4)
-    expected = np.einsum("tkrc,tc->tkr", weights.dequantize().astype(np.float64)[ids], x)
-    assert error(vklab.mul_mat_id(weights, x, ids, variant=variant, device=device), expected) < 2e-3
+    expected = exact_product(weights, x, ids)
+    assert relative_error(vklab.mul_mat_id(weights, x, ids, variant=variant, device=device), expected) < 2e-3
 
 
 def test_a_layer_whose_output_is_near_1e_minus_30(device, variant):
@@ -45,4 +42,4 @@ def test_a_layer_whose_output_is_near_1e_minus_30(device, variant):
     x = (1e-14 * np.random.default_rng(0).standard_normal((4, 64))).astype(np.float32)
     expected = layer.reference(x)
     assert 1e-31 < np.abs(expected).mean() < 1e-29
-    assert error(layer(x, variant=variant), expected) < 2e-3
+    assert relative_error(layer(x, variant=variant), expected) < 2e-3

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import relative_error
 from vklab.kernels import plan
 from vklab.kernels.names import VARIANTS
-from vklab.moe.accuracy import relative_error
 
 PAGE = Path(__file__).parents[2] / "docs/architecture.md"
 SPEC = vklab.MoESpec(4, 2, 96, 64, "q8_0")

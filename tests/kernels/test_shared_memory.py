@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 import vklab
-from vklab.gpu.shader import Shader, read_shader, shader_files
+from tests.helpers import read_shader
+from vklab.gpu.shader import Shader, shader_files
 from vklab.gpu.shared_memory import shared_memory_of
 from vklab.kernels.layer_steps import dry_steps
 from vklab.policies import PROFILES

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import relative_error
 from vklab import MoESpec
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import Policy, make_plan
-from vklab.moe.accuracy import relative_error
 from vklab.moe.formats import FORMATS
 
 SPEC = MoESpec(3, 2, 320, 192, "mxfp4", expert_bias=True, router_bias=True, activation="swiglu_oai")

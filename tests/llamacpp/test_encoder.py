@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vklab
-from vklab.moe.accuracy import relative_error
+from tests.helpers import relative_error
 from vklab.moe.formats import FORMATS
 
 WEIGHTS = np.random.default_rng(0).standard_normal((2, 7, 256), np.float32)

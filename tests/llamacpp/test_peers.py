@@ -15,15 +15,14 @@ import numpy as np
 import pytest
 
 import vklab
+from vklab import Ggml, MoESpec, Unsupported
 from vklab.bench.child import Child
 from vklab.bench.sizes import Method
-from vklab.errors import Unsupported
 from vklab.gpu.capabilities import Capabilities
-from vklab.llamacpp import Ggml, runner
+from vklab.llamacpp import runner
 from vklab.moe import accuracy, reference
 from vklab.moe.formats import FORMATS
 from vklab.moe.routing import make_inputs, make_routers
-from vklab.moe.spec import MoESpec
 from vklab.moe.weights import random_weights
 
 # ggml may round activations to 8 bits and sum in f16.

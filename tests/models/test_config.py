@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from vklab import MoESpec, load_spec, preset
+from vklab import MoELayer, MoESpec, load_spec, preset
 from vklab.cli import main
-from vklab.models import find_spec, load_layer
+from vklab.models import find_spec
 from vklab.models.families import BY_ARCHITECTURE, BY_MODEL_TYPE
 
 
@@ -273,9 +273,9 @@ def test_the_manual_lists_every_family():
 
 def test_dense_model_is_told_from_an_unknown_one(write):
     with pytest.raises(ValueError, match=r"dense model \(gpt2\)"):
-        load_layer(write({"model_type": "gpt2", "n_layer": 12}).parent)
+        MoELayer.load(write({"model_type": "gpt2", "n_layer": 12}).parent)
     with pytest.raises(ValueError, match="unknown architecture 'dbrx'"):
-        load_layer(write({"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}).parent)
+        MoELayer.load(write({"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}).parent)
 
 
 @pytest.mark.parametrize(
@@ -297,15 +297,15 @@ def test_not_a_config(tmp_path, text, message):
 @pytest.mark.parametrize("source", ["", "granite", "models/absent.gguf", "./models/absent", "a/b/c", "a\0b"])
 def test_source_that_names_nothing(source):
     with pytest.raises(ValueError, match=r"source .* is not an existing file or folder"):
-        load_layer(source)
+        MoELayer.load(source)
 
 
 @pytest.mark.parametrize("layer", ["3", 3.0, True, None])
 def test_wrong_types(write, layer):
     with pytest.raises(TypeError, match="layer must be an integer"):
-        load_layer(write("granite-3b"), layer)
+        MoELayer.load(write("granite-3b"), layer)
     with pytest.raises(TypeError, match="source must be"):
-        load_layer(3)
+        MoELayer.load(3)
 
 
 def test_a_file_stands_wherever_a_presets_name_does(write):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as GGMLType
 
-from vklab import MoESpec, Quantized, load_spec, preset
+from vklab import MoELayer, MoESpec, Quantized, load_spec, preset
 from vklab.models import load_layer
 from vklab.moe.formats import FORMATS, GGML_FORMATS
 from vklab.moe.weights import random_weights
@@ -51,9 +51,9 @@ def write(folder, tensors, spec=SPEC, architecture="qwen3moe", split=0, alignmen
     return min(folder.glob("*.gguf"))
 
 
-def assert_same(loaded, weights):
+def assert_same(layer, weights):
     for field in fields(weights):
-        values = (getattr(side, field.name) for side in (loaded, weights))
+        values = (getattr(side, field.name) for side in (layer.weights, weights))
         np.testing.assert_array_equal(*(getattr(value, "raw", value) for value in values), field.name, strict=True)
 
 
@@ -82,7 +82,7 @@ def test_architectures_route_as_their_presets(tmp_path, name, architecture, sett
     weights = random_weights(replace(preset(name, d_model=64, d_ff=32, weights="q8_0"), name="model"))
     shared = {"ffn_gate_inp_shexp.weight": np.ones(64, np.float32), "ffn_up_shexp.weight": weights.router}
     path = write(tmp_path, block(weights) | shared, weights.spec, architecture, **settings)
-    assert_same(load_layer(str(path), 1), weights)
+    assert_same(MoELayer.load(str(path), 1), weights)
     assert load_spec(path) == weights.spec
 
 
@@ -124,7 +124,7 @@ BIASED = dict(gating="sigmoid", selection_bias=True)
 )
 def test_architectures_without_a_preset(tmp_path, architecture, settings, fields):
     weights = random_weights(replace(SPEC, **fields))
-    assert_same(load_layer(write(tmp_path, block(weights), weights.spec, architecture, **settings), 1), weights)
+    assert_same(MoELayer.load(write(tmp_path, block(weights), weights.spec, architecture, **settings), 1), weights)
 
 
 def test_gemma_4_routes_from_the_experts_input(tmp_path):
@@ -132,10 +132,10 @@ def test_gemma_4_routes_from_the_experts_input(tmp_path):
     gains = {"ffn_gate_inp.scale": np.full(64, 4, np.float32), "pre_ffw_norm_2.weight": np.full(64, -2, np.float32)}
     tensors = block(weights) | gains | {"ffn_down_exps.scale": weights.expert_scale}
     expected = replace(weights, router=weights.router * (4 / -2 / 64**0.5))
-    assert_same(load_layer(write(tmp_path, tensors, architecture="gemma4"), 1), expected)
+    assert_same(MoELayer.load(write(tmp_path, tensors, architecture="gemma4"), 1), expected)
     tensors["pre_ffw_norm_2.weight"][7] = 0
     with pytest.raises(ValueError, match="gain of zero"):
-        load_layer(write(tmp_path, tensors, architecture="gemma4"), 1)
+        MoELayer.load(write(tmp_path, tensors, architecture="gemma4"), 1)
 
 
 def test_a_format_without_kernels_has_a_spec_and_names_a_layer_that_loads(tmp_path):
@@ -144,22 +144,22 @@ def test_a_format_without_kernels_has_a_spec_and_names_a_layer_that_loads(tmp_pa
     path = write(tmp_path, block(first), spec)
     assert load_spec(path) == first.spec
     with pytest.raises(ValueError, match=r"layer 1 .*iq1_m.*The nearest that would load is layer=2"):
-        load_layer(path, 1)
-    assert load_layer(path, 2).spec == spec
+        MoELayer.load(path, 1)
+    assert MoELayer.load(path, 2).spec == spec
 
 
 @pytest.mark.parametrize("first", range(0, len(FORMATS), 3))
 def test_another_format_for_each_tensor(tmp_path, first):
     gate, up, down = (2 * list(FORMATS))[first : first + 3]
     weights = random_weights(MoESpec(2, 1, 256, 512, gate, up_weights=up, down_weights=down, name="model"))
-    assert_same(load_layer(write(tmp_path, block(weights), weights.spec, alignment=256), 1), weights)
+    assert_same(MoELayer.load(write(tmp_path, block(weights), weights.spec, alignment=256), 1), weights)
 
 
 def test_merged_gate_and_up(tmp_path, weights):
     tensors = block(weights)
     halves = [tensors.pop(f"ffn_{part}_exps.weight").raw for part in ("gate", "up")]
     tensors["ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1), GGMLType.Q8_0
-    assert_same(load_layer(write(tmp_path, tensors), 1), weights)
+    assert_same(MoELayer.load(write(tmp_path, tensors), 1), weights)
 
 
 def test_early_mixtral_has_a_tensor_for_each_expert_and_an_f16_router(tmp_path, weights):
@@ -167,7 +167,7 @@ def test_early_mixtral_has_a_tensor_for_each_expert_and_an_f16_router(tmp_path, 
     for part in ("gate", "up", "down"):
         tensors |= {f"ffn_{part}.{i}.weight": (raw, GGMLType.Q8_0) for i, raw in enumerate(getattr(weights, part).raw)}
     expected = replace(weights, router=tensors["ffn_gate_inp.weight"].astype(np.float32))
-    assert_same(load_layer(write(tmp_path, tensors, architecture="llama"), 1), expected)
+    assert_same(MoELayer.load(write(tmp_path, tensors, architecture="llama"), 1), expected)
 
 
 def test_split_file(tmp_path, weights):
@@ -175,22 +175,22 @@ def test_split_file(tmp_path, weights):
     parts = sorted(tmp_path.iterdir())
     assert len(parts) == 6
     for part in parts:
-        assert_same(load_layer(part, 1), weights)
+        assert_same(MoELayer.load(part, 1), weights)
 
     with pytest.raises(ValueError, match="one of 6 parts, whose names must end like -00001-of-00006"):
-        load_layer(parts[2].rename(tmp_path / "renamed.gguf"), 1)
+        MoELayer.load(parts[2].rename(tmp_path / "renamed.gguf"), 1)
     with pytest.raises(ValueError, match=f"missing {parts[2].name}"):
-        load_layer(parts[0], 1)
+        MoELayer.load(parts[0], 1)
     parts[2].write_bytes(parts[3].read_bytes())
     with pytest.raises(ValueError, match="is not part 3 of 6"):
-        load_layer(parts[0], 1)
+        MoELayer.load(parts[0], 1)
 
 
 def test_a_file_is_known_by_its_contents(tmp_path, weights):
     path = write(tmp_path, block(weights))
     with pytest.raises(ValueError, match=r"give the file itself, such as .*model.gguf"):
-        load_layer(tmp_path)
-    assert_same(load_layer(path.rename(tmp_path / "model"), 1), weights)
+        MoELayer.load(tmp_path)
+    assert_same(MoELayer.load(path.rename(tmp_path / "model"), 1), weights)
 
 
 def test_truncated_anywhere(tmp_path, weights):
@@ -199,7 +199,7 @@ def test_truncated_anywhere(tmp_path, weights):
     for size in [*range(0, 1000, 7), len(data) // 2, len(data) - 1]:
         path.write_bytes(data[:size])
         with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
-            load_layer(path, 1)
+            MoELayer.load(path, 1)
 
 
 def test_damage_to_the_header_never_escapes_as_another_error(tmp_path, weights):
@@ -208,7 +208,7 @@ def test_damage_to_the_header_never_escapes_as_another_error(tmp_path, weights):
     for offset in range(0, 900, 3):
         path.write_bytes(data[:offset] + b"\xfe" + data[offset + 1 :])
         try:
-            load_layer(path, 1)
+            load_layer(path, 1)  # MoELayer.load would also upload each layer that survives
         except ValueError:
             refused += 1
     assert refused > 100
@@ -226,16 +226,16 @@ def test_damage_to_the_header_never_escapes_as_another_error(tmp_path, weights):
 def test_foreign_file(tmp_path, data, message):
     (path := tmp_path / "model.gguf").write_bytes(data)
     with pytest.raises(ValueError, match=message):
-        load_layer(path)
+        MoELayer.load(path)
 
 
 def test_a_type_newer_than_the_gguf_package_spoils_only_its_own_layer(tmp_path, weights):
     path = write(tmp_path, block(weights))
     entry = b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
     path.write_bytes(path.read_bytes().replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([200])))
-    assert_same(load_layer(path, 1), weights)
+    assert_same(MoELayer.load(path, 1), weights)
     with pytest.raises(ValueError, match=r"unknown format ggml type 200.*would load is layer=1"):
-        load_layer(path, 2)
+        MoELayer.load(path, 2)
 
 
 def test_tensors_that_share_a_name_or_bytes(tmp_path, weights):
@@ -243,10 +243,10 @@ def test_tensors_that_share_a_name_or_bytes(tmp_path, weights):
     data, entry = path.read_bytes(), b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
     path.write_bytes(data.replace(b"blk.2.ffn_up", b"blk.1.ffn_up"))
     with pytest.raises(ValueError, match=r"two tensors named blk\.1\.ffn_up"):
-        load_layer(path, 1)
+        MoELayer.load(path, 1)
     path.write_bytes(data.replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([GGMLType.F16])))
     with pytest.raises(ValueError, match=r"blk\.2\.ffn_up_exps\.weight and .* overlap"):
-        load_layer(path, 1)
+        MoELayer.load(path, 1)
 
 
 ONES = np.ones(4, np.float32)
@@ -272,13 +272,13 @@ ONES = np.ones(4, np.float32)
 def test_refusals(tmp_path, weights, tensors, settings, layer, message):
     tensors = {name: tensor for name, tensor in (block(weights) | tensors).items() if tensor is not None}
     with pytest.raises(ValueError, match=message):
-        load_layer(write(tmp_path, tensors, **settings), layer)
+        MoELayer.load(write(tmp_path, tensors, **settings), layer)
 
 
 def test_weights_that_need_a_transform_are_refused(tmp_path, weights):
     path = write(tmp_path, block(weights), strings={"prism.hadamard.axis": "input-last-dimension"})
     with pytest.raises(ValueError, match=r"model\.gguf.*prism\.hadamard\.axis"):
-        load_layer(path, 1)
+        MoELayer.load(path, 1)
     assert load_spec(path) == SPEC
 
 
@@ -287,9 +287,9 @@ def test_a_scale_that_is_out_of_range(tmp_path, format, named):
     weights = random_weights(replace(SPEC, weights=format))
     weights.down.raw[2, 5, :2] = 0xFF
     with pytest.raises(ValueError, match=f"down holds .*{named}.*expert 2"):
-        load_layer(write(tmp_path, block(weights)), 1)
+        MoELayer.load(write(tmp_path, block(weights)), 1)
 
 
 def test_dense_model(tmp_path):
     with pytest.raises(ValueError, match=r"dense model \(llama\)"):
-        load_layer(write(tmp_path, {}, architecture="llama", expert_count=None))
+        MoELayer.load(write(tmp_path, {}, architecture="llama", expert_count=None))

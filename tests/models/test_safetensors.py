@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from vklab import MoELayer, Unsupported, load_spec, preset, quantize
-from vklab.models import load_layer
 
 EXPERTS, D_MODEL, D_FF = 12, 64, 96
 RNG = np.random.default_rng(0)
@@ -70,7 +69,8 @@ def write(folder, block, model_type="mixtral", prefix="model.layers.{}.block_spa
     return folder
 
 
-def assert_matrices(weights, format="f16", expected=(GATE, UP, DOWN)):
+def assert_matrices(layer, format="f16", expected=(GATE, UP, DOWN)):
+    weights = layer.weights
     assert weights.spec.formats == (format,) * 3
     np.testing.assert_array_equal(weights.router, ROUTER.astype(np.float32), strict=True)
     for matrices, values in zip((weights.gate, weights.up, weights.down), expected, strict=True):
@@ -91,15 +91,15 @@ def assert_matrices(weights, format="f16", expected=(GATE, UP, DOWN)):
     ],
 )
 def test_layouts(tmp_path, model_type, prefix, block, shards):
-    assert_matrices(load_layer(write(tmp_path, block, model_type, prefix, shards), 1))
+    assert_matrices(MoELayer.load(write(tmp_path, block, model_type, prefix, shards), 1))
 
 
 def test_a_layer_loads_with_another_top_k_and_format(tmp_path, device):
     layer = MoELayer.load(write(tmp_path, MIXTRAL), 1, top_k=5, weights="q4_0", device=device)
-    assert_matrices(layer.weights, "q4_0", [quantize(matrices, "q4_0").dequantize() for matrices in (GATE, UP, DOWN)])
+    assert_matrices(layer, "q4_0", [quantize(matrices, "q4_0").dequantize() for matrices in (GATE, UP, DOWN)])
     ids, _ = layer.route(ROUTER[:2])
     assert ids.shape == (2, 5)
-    assert_matrices(MoELayer.load(tmp_path, 1, top_k=1, device=device).weights)
+    assert_matrices(MoELayer.load(tmp_path, 1, top_k=1, device=device))
 
 
 @pytest.mark.parametrize(
@@ -118,14 +118,15 @@ def test_a_top_k_or_format_that_does_not_suit_the_layer(tmp_path, device, change
 
 def test_bf16_stays_bf16(tmp_path):
     merged, down = (array.astype(np.float32).view(np.uint32) >> 16 for array in (MERGED, DOWN))
-    weights = load_layer(write(tmp_path, stacked(merged.astype(np.uint16), down.astype(np.uint16))), 1)
-    assert_matrices(weights, "bf16", [(bits << 16).view(np.float32) for bits in (*np.split(merged, 2, 1), down)])
+    layer = MoELayer.load(write(tmp_path, stacked(merged.astype(np.uint16), down.astype(np.uint16))), 1)
+    assert_matrices(layer, "bf16", [(bits << 16).view(np.float32) for bits in (*np.split(merged, 2, 1), down)])
 
 
 def test_gpt_oss_interleaves_gate_and_up(tmp_path):
     interleaved = np.stack([GATE, UP], axis=2).reshape(MERGED.shape)
-    weights = load_layer(write(tmp_path, stacked(interleaved.mT, DOWN.mT) | BIASES, "gpt_oss"), 1)
-    assert_matrices(weights)
+    layer = MoELayer.load(write(tmp_path, stacked(interleaved.mT, DOWN.mT) | BIASES, "gpt_oss"), 1)
+    assert_matrices(layer)
+    weights = layer.weights
     loaded = weights.router_bias, np.dstack([weights.gate_bias, weights.up_bias]), weights.down_bias
     for bias, stored in zip(loaded, BIASES.values(), strict=True):
         np.testing.assert_array_equal(bias.ravel(), stored.ravel())
@@ -145,7 +146,7 @@ def test_gpt_oss_mxfp4(tmp_path):
     for name, shape in (("gate_up", MERGED.shape), ("down", DOWN.shape)):
         block[f"experts.{name}_proj_blocks"], block[f"experts.{name}_proj_scales"], values[name] = random_mxfp4(shape)
     expected = values["gate_up"][:, 0::2], values["gate_up"][:, 1::2], values["down"]
-    assert_matrices(load_layer(write(tmp_path, block, "gpt_oss"), 1), "mxfp4", expected)
+    assert_matrices(MoELayer.load(write(tmp_path, block, "gpt_oss"), 1), "mxfp4", expected)
 
 
 def test_mxfp4_with_a_tensor_for_each_expert(tmp_path):
@@ -158,24 +159,24 @@ def test_mxfp4_with_a_tensor_for_each_expert(tmp_path):
             block[f"experts.{i}.{name}.scale"] = scales[i]
     path = write(tmp_path, block, prefix="layers.{}.ffn.") / "model.safetensors"
     path.write_bytes(path.read_bytes().replace(b'"F8_E4M3"', b'"I8"     '))
-    assert_matrices(load_layer(tmp_path, 1), "mxfp4", expected)
+    assert_matrices(MoELayer.load(tmp_path, 1), "mxfp4", expected)
 
 
 def test_only_the_layers_shards_are_needed(tmp_path):
     write(tmp_path, MIXTRAL, shards=4)
     (tmp_path / "model-00004-of-00004.safetensors").unlink()
-    assert_matrices(load_layer(tmp_path / "model-00002-of-00004.safetensors", 1))
+    assert_matrices(MoELayer.load(tmp_path / "model-00002-of-00004.safetensors", 1))
     with pytest.raises(ValueError, match="has no model-00004-of-00004"):
-        load_layer(tmp_path, 11)
+        MoELayer.load(tmp_path, 11)
 
 
 def test_without_an_index_every_file_is_searched(tmp_path):
     (write(tmp_path, MIXTRAL, shards=4) / "model.safetensors.index.json").unlink()
     (tmp_path / "._model-00001-of-00004.safetensors").write_bytes(b"left by macOS")
-    assert_matrices(load_layer(tmp_path, 1))
+    assert_matrices(MoELayer.load(tmp_path, 1))
     (tmp_path / "copy.safetensors").write_bytes((tmp_path / "model-00001-of-00004.safetensors").read_bytes())
     with pytest.raises(ValueError, match=r"is in both .*copy"):
-        load_layer(tmp_path, 1)
+        MoELayer.load(tmp_path, 1)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_without_an_index_every_file_is_searched(tmp_path):
 def test_unusable_tensors(tmp_path, changes, message):
     block = {name: array for name, array in (MIXTRAL | changes).items() if array is not None}
     with pytest.raises(ValueError, match=message):
-        load_layer(write(tmp_path, block), 1)
+        MoELayer.load(write(tmp_path, block), 1)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,7 @@ def test_spoilt_file(tmp_path, spoil, message):
     path = write(tmp_path, GRANITE) / "model.safetensors"
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
-        load_layer(tmp_path, 1)
+        MoELayer.load(tmp_path, 1)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
@@ -221,7 +222,7 @@ def test_a_router_or_bias_that_is_not_finite(tmp_path, name, value):
     block[name] = block[name].copy()
     block[name].flat[5] = value
     with pytest.raises(ValueError, match=f"{name} in .* is damaged: it holds NaN or infinity"):
-        load_layer(write(tmp_path, block, "gpt_oss"), 1)
+        MoELayer.load(write(tmp_path, block, "gpt_oss"), 1)
 
 
 def set_quantization(folder, section):
@@ -240,16 +241,16 @@ def set_quantization(folder, section):
 def test_weights_that_need_a_transform_are_refused(tmp_path, section, named):
     set_quantization(write(tmp_path, GRANITE), section)
     with pytest.raises(ValueError, match=named):
-        load_layer(tmp_path, 1)
+        MoELayer.load(tmp_path, 1)
 
 
 def test_a_transform_may_be_switched_off_or_have_a_file_of_its_own(tmp_path):
     set_quantization(write(tmp_path, GRANITE), {"transform_config": {}, "transformers_version": "5"})
     (tmp_path / "config_sentence_transformers.json").write_text("{}")
-    assert_matrices(load_layer(tmp_path, 1))
+    assert_matrices(MoELayer.load(tmp_path, 1))
     (tmp_path / "hadamard_packing.json").write_text("{}")
     with pytest.raises(ValueError, match=r"hadamard_packing\.json"):
-        load_layer(tmp_path, 1)
+        MoELayer.load(tmp_path, 1)
 
 
 def test_a_path_may_start_at_home(tmp_path, monkeypatch):
@@ -257,7 +258,7 @@ def test_a_path_may_start_at_home(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path.parent))
     write(tmp_path, GRANITE)
     for source in (f"~/{tmp_path.name}", Path("~", tmp_path.name, "config.json")):
-        assert_matrices(load_layer(source, 1))
+        assert_matrices(MoELayer.load(source, 1))
         assert load_spec(source).name == tmp_path.name
 
 
@@ -265,7 +266,7 @@ def test_weights_in_another_container(tmp_path):
     path = (write(tmp_path, GRANITE) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     for source in (tmp_path, path):
         with pytest.raises(ValueError, match="unknown format"):
-            load_layer(source, 1)
+            MoELayer.load(source, 1)
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -365,7 +366,7 @@ def test_hub_failures(hub):
 def test_granite_from_the_hub():
     source = "ibm-granite/granite-3.1-1b-a400m-instruct"
     try:
-        weights = load_layer(source, layer=3)
+        weights = MoELayer.load(source, layer=3).weights
     except Unsupported as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     assert weights.spec == load_spec(source) == replace(preset("granite-1b", weights="bf16"), name=source.split("/")[1])

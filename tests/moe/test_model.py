@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import relative_error
 from vklab import MoESpec
 from vklab.moe import reference
-from vklab.moe.accuracy import judge, relative_error, routing_fault
+from vklab.moe.accuracy import judge, routing_fault
 from vklab.moe.formats import FORMATS
 from vklab.moe.quantized import random_quantized
 from vklab.moe.routing import check_forced_routing, check_routing, make_inputs, make_logits, make_routers, most_repeats
-from vklab.moe.weights import random_weights
 
 # A uniform quantizer's error on normal weights, with a little room.
 ERRORS = dict(
@@ -98,13 +98,13 @@ def test_one_lost_value_fails():
 
 
 @pytest.mark.parametrize("fields", [{}, dict(weight_on_input=True, expert_bias=True)])
-def test_the_reference_leaves_out_a_slot_whose_id_is_minus_one(fields):
-    weights = random_weights(MoESpec(4, 2, 32, 32, **fields))
+def test_the_reference_leaves_out_a_slot_whose_id_is_minus_one(device, fields):
+    two_slots, one_slot = (vklab.MoELayer.random(MoESpec(4, k, 32, 32, **fields), device=device) for k in (2, 1))
     x = np.ones((2, 32))
     x[0] = np.nan
-    y = reference.layer(weights, x, np.array([[-1, -1], [3, -1]]), np.array([[1, 1], [0.5, np.nan]]))
+    y = two_slots.reference(x, ids=[[-1, -1], [3, -1]], weights=[[1, 1], [0.5, np.nan]])
     assert not y[0].any()
-    np.testing.assert_array_equal(y[1:], reference.layer(weights, x[1:], np.array([[3]]), np.array([[0.5]])))
+    np.testing.assert_array_equal(y[1:], one_slot.reference(x[1:], ids=[[3]], weights=[[0.5]]))
 
 
 def test_oversized_routing_is_checked_in_little_memory():

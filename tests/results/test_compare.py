@@ -9,9 +9,8 @@ import vklab
 from vklab.bench.measure import Bench
 from vklab.bench.sizes import default_cases
 from vklab.comparing import ROUNDS
-from vklab.gpu.capabilities import GIB, Capabilities
+from vklab.gpu.capabilities import Capabilities
 from vklab.results.intervals import paired_speedup, student_quantile
-from vklab.results.table import to_table
 
 TINY = vklab.MoESpec(4, 2, 32, 32, "q8_0", name="tiny")
 ROW = dict(model="m", weights="f16", experts=4, top_k=2, d_model=32, d_ff=32, tokens=1, routing="uniform", op="layer")
@@ -20,7 +19,7 @@ ROW |= dict(method="median of device timestamps, cold cache, 32 per submission")
 
 
 def saved(*changes):
-    return to_table([ROW | change for change in changes])
+    return pd.DataFrame([ROW | change for change in changes])
 
 
 @pytest.mark.parametrize(("coverage", "degrees", "t"), [(0.95, 1, 12.706), (0.99, 2, 9.925), (0.999, 11, 4.437)])
@@ -173,8 +172,8 @@ def test_defaults_suit_the_device():
         return [spec.name for spec in default_cases(Capabilities("d", **device), "compare")[0]]
 
     assert models(kind="cpu") == ["small"] and models(kind="integrated") == ["granite-1b"]
-    assert models(memory_bytes=4 * GIB) == ["granite-3b"]
-    assert models(memory_bytes=24 * GIB) == ["granite-3b", "qwen3-30b", "gpt-oss-20b"]
+    assert models(memory_bytes=4 * 2**30) == ["granite-3b"]
+    assert models(memory_bytes=24 * 2**30) == ["granite-3b", "qwen3-30b", "gpt-oss-20b"]
 
 
 def test_saved_rows_pair_up_by_shape():
@@ -296,7 +295,7 @@ def test_text_stays_text_in_markdown():
         ("naive", "naive", {"rounds": 1}, "rounds must be from 3"),
         (saved({}), saved({}), {"tokens": 1}, "for live sides"),
         (saved({}), saved({"tokens": 2}), {}, "no row in common"),
-        (saved({}), saved(), {}, "no row in common"),
+        (saved({}), saved({})[:0], {}, "no row in common"),
         (saved({}), saved({"time_us": 0.0}), {}, "after has a row.*not a positive number"),
         (saved({}, {"device": "Other"}), saved({}), {}, "before has the same point with more than one device"),
         (saved({}), saved({"status": "fine"}), {}, "after has a row whose status is 'fine'"),

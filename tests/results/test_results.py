@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import vklab
 from vklab.bench.measure import Bench
-from vklab.results.files import format_table, parse_table
+from vklab.results.files import parse_table
 from vklab.results.journal import Journal
 from vklab.results.row import Row
 from vklab.results.table import to_table
@@ -69,16 +69,17 @@ def test_further_columns_keep_their_values_and_types(path):
 
 @settings(max_examples=30, deadline=None)
 @given(st.lists(st.tuples(st.text("=+-@'\\\"nr0,; \t\r\n\0\x85\ufeffµNA"), st.floats()), min_size=1, max_size=20))
-def test_any_text_and_any_float_come_back(values):
+def test_any_text_and_any_float_come_back(tmp_path_factory, values):
     table = to_table([SHAPE | {"model": text, "note": text, "time_us": number} for text, number in values])
-    text = format_table(table)
-    assert text.count("\n") == len(table) + 1
-    assert_same(parse_table(text.encode(), Path("x")), table)
+    path = tmp_path_factory.getbasetemp() / "any text.csv"
+    vklab.save_results(table, path)
+    assert path.read_bytes().count(b"\n") == len(table) + 1
+    assert_same(vklab.load_results(path), table)
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1"])
 def test_text_is_never_a_formula(path, text):
-    vklab.save_results(to_table([SHAPE | {"model": text, text: text}]), path)
+    vklab.save_results(pd.DataFrame([SHAPE | {"model": text, text: text}]), path)
     bare = pd.read_csv(path)
     assert bare.model[0] == bare[f"'{text}"][0] == f"'{text}"
 
@@ -91,7 +92,7 @@ def test_a_row_an_empty_table_and_an_indexed_table_save(path):
 
 
 def test_files_from_several_machines_combine(path):
-    vklab.save_results(to_table([SHAPE | {"device": "other"}]), path)
+    vklab.save_results(pd.DataFrame([SHAPE | {"device": "other"}]), path)
     table = vklab.load_results(path, str(VERSION_1))
     assert list(table.index) == [0, 1, 2] and list(table.time_us[:2]) == [1.5, 615.213]
     assert table.device[0] == "other" and pd.isna(table.note[0])
@@ -126,11 +127,13 @@ def test_every_cut_within_a_line_is_noticed():
 @pytest.mark.parametrize("padding", [b"", b"\0" * 100], ids=["kill", "power loss"])
 def test_the_rows_before_a_cut_open_with_a_warning(path, padding):
     *whole, last = VERSION_1.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(whole))
+    expected = vklab.load_results(path)
     for length in (1, len(last) // 2, len(last) - 3):
         data = b"".join(whole) + last[:length] + padding
         path.write_bytes(data)
         with pytest.warns(UserWarning, match=f"{path.name}: line {len(whole) + 1} "):
-            assert_same(vklab.load_results(path), parse_table(b"".join(whole), path))
+            assert_same(vklab.load_results(path), expected)
         assert path.read_bytes() == data
 
 
@@ -183,7 +186,7 @@ def test_a_full_disk_leaves_the_file_alone(path, monkeypatch):
     path.write_text("before")
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="No space"):
-        vklab.save_results(to_table([SHAPE]), path)
+        vklab.save_results(pd.DataFrame([SHAPE]), path)
     assert path.read_text() == "before" and list(path.parent.iterdir()) == [path]
 
 

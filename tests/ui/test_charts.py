@@ -3,12 +3,12 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import altair as alt
+import pandas as pd
 import pytest
 import vl_convert
 
 import vklab
 from vklab.kernels.names import ROUTERS, VARIANTS
-from vklab.results.table import to_table
 from vklab.ui import charts, palette, view
 from vklab.ui.comparison.paste import by_case, pasted_chart
 
@@ -34,7 +34,7 @@ def drawn(chart):
 
 @pytest.mark.parametrize("name", CHARTS)
 def test_only_right_rows_are_drawn_and_the_subtitle_says_so(name):
-    table = to_table([row("matvec", subgroup_mode="emulated"), row("naive", status="wrong")])
+    table = pd.DataFrame([row("matvec", subgroup_mode="emulated"), row("naive", status="wrong")])
     chart = CHARTS[name](table)
     assert {record["by"] for record in drawn(chart) if "by" in record} - {"floor"} == {"matvec"}
     assert chart.title["subtitle"][0] == "lavapipe"
@@ -43,22 +43,24 @@ def test_only_right_rows_are_drawn_and_the_subtitle_says_so(name):
 
 @pytest.mark.parametrize("name", CHARTS)
 def test_a_table_without_results_gives_an_empty_chart(name):
-    assert not [record for record in drawn(CHARTS[name](to_table([row("naive", status="failed")]))) if "by" in record]
+    assert not [
+        record for record in drawn(CHARTS[name](pd.DataFrame([row("naive", status="failed")]))) if "by" in record
+    ]
 
 
 @pytest.mark.parametrize(("y", "expected"), [("time_us", 10), ("tokens_per_s", 4e5)])
 def test_the_floor_is_on_the_better_side(y, expected):
-    records = drawn(charts.curves(to_table([row("naive")]), y=y, floor=True))
+    records = drawn(charts.curves(pd.DataFrame([row("naive")]), y=y, floor=True))
     assert [record["y"] for record in records if record["by"] == "floor"] == [expected]
 
 
 def test_a_kernel_is_a_variant_a_router_or_a_peer():
     rows = [row("naive"), row("", op="topk_moe", router="chain"), row("mul_mat_vec_id", engine="ggml")]
-    assert list(charts.results(to_table(rows))["kernel"]) == ["naive", "chain", "ggml"]
+    assert list(charts.results(pd.DataFrame(rows))["kernel"]) == ["naive", "chain", "ggml"]
 
 
 def test_rows_of_other_settings_are_neither_joined_nor_stacked():
-    table = to_table([row("naive"), row("naive", top_k=4)])
+    table = pd.DataFrame([row("naive"), row("naive", top_k=4)])
     assert len({record["curve"] for record in drawn(charts.curves(table))}) == 2
     with pytest.raises(ValueError, match="by='kernel'"):
         charts.bars(table)
@@ -69,7 +71,7 @@ def test_rows_of_other_settings_are_neither_joined_nor_stacked():
 def curves_of(rows, **options):
     """Each curve's x values, under its colour's and its dash's label."""
     curves = {}
-    for record in drawn(charts.curves(to_table(rows), **options)):
+    for record in drawn(charts.curves(pd.DataFrame(rows), **options)):
         curves.setdefault((record["by"], record["curve"]), []).append(record["x"])
     return curves
 
@@ -102,7 +104,7 @@ def speeds_in_a_file(points, by):
         for number, (tokens, variant, tunables, speed) in enumerate(points)
     ]
     curves = {}
-    for record in drawn(charts.curves(to_table(rows), by=by)):
+    for record in drawn(charts.curves(pd.DataFrame(rows), by=by)):
         curves.setdefault(record["curve"], []).append(record["y"])
     return {name: sorted(speeds) for name, speeds in curves.items()}
 
@@ -154,12 +156,12 @@ def test_a_curve_over_experts_goes_through_the_presets_own_count():
 
 
 def test_a_long_sweep_is_drawn_whole():
-    assert len(drawn(charts.curves(to_table([row("naive", tokens=1 + n) for n in range(6000)])))) == 6000
+    assert len(drawn(charts.curves(pd.DataFrame([row("naive", tokens=1 + n) for n in range(6000)])))) == 6000
 
 
 def test_every_kernel_has_a_colour_of_its_own():
     names = [*VARIANTS, *ROUTERS, "vklab", "ggml", "torch", "floor", "mine"]
-    assert len({palette.colour(name) for name in names}) == len(names)
+    assert len({charts.colour(name) for name in names}) == len(names)
     alone, together = palette.colour_scale(["mine"]), palette.colour_scale(names)
     assert alone["range"] == together["range"][-1:]
     assert len(set(palette.colour_scale([f"mine {index}" for index in range(6)])["range"])) == 6
@@ -167,14 +169,14 @@ def test_every_kernel_has_a_colour_of_its_own():
 
 def test_a_users_names_stay_text():
     name = "<b>'mine'.v2[0]"
-    table = to_table([row(name)]).assign(**{"a.b[0]": 7.5})
+    table = pd.DataFrame([row(name)]).assign(**{"a.b[0]": 7.5})
     picture = vl_convert.vegalite_to_svg(json.dumps(charts.bars(table, y="a.b[0]").to_dict()))
     assert "&lt;b&gt;'mine'.v2[0]" in picture and ">7.5<" in picture
 
 
 def test_no_name_becomes_markup_or_stops_the_renderer(tmp_path):
     name = '</script><b><!--<script>\x07\x00\ufffe\u2028"\\x07\\'
-    table = to_table([row(name, model=name, device=name), row("naive", model="other")]).assign(**{name: 2.0})
+    table = pd.DataFrame([row(name, model=name, device=name), row("naive", model="other")]).assign(**{name: 2.0})
     pasted = vklab.read_bench("| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |").assign(model=name, device=name)
     chart = alt.vconcat(
         *(draw(table) for draw in CHARTS.values()),

@@ -20,9 +20,9 @@ import psutil
 import pytest
 
 import vklab
+from tests.helpers import read_shader
 from vklab.bench.child import ChildError
 from vklab.gpu.binding import live_objects
-from vklab.gpu.shader import read_shader
 from vklab.kernels.names import USER_SHADERS
 from vklab.moe.presets import PRESETS
 from vklab.results.row import Row, Status

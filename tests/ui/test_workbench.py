@@ -8,9 +8,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 import vklab
-from vklab.gpu.shader import read_shader
+from tests.helpers import NOTEBOOKS, read_shader
 from vklab.kernels.names import USER_SHADERS
-from vklab.paths import NOTEBOOKS
 from vklab.results.row import Row, Status
 from vklab.ui.workbench import magics
 from vklab.workbench.battery import CaseResult

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import read_shader
 from vklab.bench.child import Child
-from vklab.gpu.shader import read_shader, run_glslc, shader_files
+from vklab.gpu.shader import run_glslc, shader_files
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import ROUTERS, USER_SHADERS, VARIANTS
 from vklab.kernels.plan import Policy, make_plan
@@ -237,18 +238,17 @@ def test_an_interrupt_ends_the_child(lavapipe, monkeypatch):
 
 
 def test_a_shader_is_a_value_that_a_later_one_of_its_name_does_not_change():
-    policy = Policy.of(add_naive().name)
+    plan = vklab.explain(SPEC, variant=add_naive().name)
     add_shader("mine", "fused", "void main() {}")
-    assert policy.variant.original == "naive" and USER_SHADERS["mine"].op == "topk_moe"
+    assert plan.down.variant.original == "naive" and "mine" in vklab.variants("topk_moe")
     assert "mine" not in VARIANTS and "mine" not in ROUTERS
 
 
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one(tmp_path):
     (path := tmp_path / "mine.comp").write_bytes(NAIVE.replace("\n", "\r\n").encode("utf-8-sig"))
-    add_shader("mine", "naive", path)
-    assert USER_SHADERS["mine"].edit.source.text == NAIVE
-    add_shader("mine", "naive", "\ufeff" + NAIVE.replace("    ", "\xa0" * 4).replace("\n", "\r\n"))  # from a web page
-    assert USER_SHADERS["mine"].edit.source.text == NAIVE
+    assert add_shader("mine", "naive", path).edit.source.text == NAIVE
+    from_a_web_page = "\ufeff" + NAIVE.replace("    ", "\xa0" * 4).replace("\n", "\r\n")
+    assert add_shader("mine", "naive", from_a_web_page).edit.source.text == NAIVE
     path.write_bytes(NAIVE.encode("utf-16"))
     with pytest.raises(ValueError, match="saved as UTF-8"):
         add_shader("mine", "naive", path)

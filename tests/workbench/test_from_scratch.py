@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.helpers import read_shader, relative_error
 from vklab.cli import main
-from vklab.gpu.shader import read_shader
-from vklab.moe.accuracy import relative_error
 from vklab.ui.workbench import add_shader, check
 
 SPEC = vklab.MoESpec(4, 2, 96, 32, "f32")

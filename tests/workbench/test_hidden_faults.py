@@ -3,9 +3,8 @@
 import pytest
 
 import vklab
-from vklab.gpu.shader import read_shader
+from tests.helpers import NOTEBOOKS, read_shader
 from vklab.kernels.names import ROUTERS, VARIANTS
-from vklab.paths import NOTEBOOKS
 from vklab.ui.workbench import add_shader
 from vklab.workbench.battery import ORDINARY
 from vklab.workbench.check import Battery, run_alone

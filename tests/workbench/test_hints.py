@@ -3,7 +3,7 @@
 import pytest
 
 import vklab
-from vklab.paths import NOTEBOOKS
+from tests.helpers import NOTEBOOKS
 from vklab.ui.workbench import add_shader
 from vklab.ui.workbench.page import render
 from vklab.workbench.battery import ORDINARY, Trial, cases_for, run_case
