@@ -89,13 +89,13 @@ def test_an_interrupt_keeps_the_rows_so_far(device, monkeypatch):
     ("axes", "kind", "words"),
     [
         ({"batch": 3}, TypeError, "batch"),
-        ({"tokens": []}, ValueError, "tokens has no values"),
+        ({"tokens": []}, ValueError, r"^tokens .*no values"),
         ({"tokens": [1, 0]}, ValueError, "tokens"),
         ({"variant": "fast"}, ValueError, "variant"),
         ({"routing": "skewed"}, ValueError, "routing"),
         ({"top_k": 9}, ValueError, "top_k"),
         ({"cache": "hot"}, ValueError, "cache"),
-        ({"tokens": range(1, 1000), "seed": range(1000)}, ValueError, "the limit is"),
+        ({"tokens": range(1, 1000), "seed": range(1000)}, ValueError, r"limit.* 100,?000"),
     ],
 )
 def test_bad_axes_are_named(axes, kind, words):

@@ -48,10 +48,11 @@ def raced(monkeypatch):
     return raced
 
 
-def test_a_real_search_is_stored_and_used(device):
+def test_a_real_search_is_stored_and_used(device, path):
     table = vklab.tune(SPEC, 2, budget_s=0.01, variant="matvec", device=device)
     assert len(table) >= 3 and (table.status == "ok").all() and list(table.winner[:2]) == [True, False]
-    assert "tuned on this device" in vklab.explain(SPEC, 2, variant="matvec", device=device).reason
+    reason = vklab.explain(SPEC, 2, variant="matvec", device=device).reason
+    assert "tuned" in reason and str(path) in reason
     assert (
         vklab.measure(SPEC, 2, variant="matvec", device=device).tunables
         == f"gate_up: {table.gate_up[0]}; down: {table.down[0]}"
@@ -122,7 +123,7 @@ def test_a_faster_row_that_is_not_the_winner_says_why(device, monkeypatch):
     monkeypatch.setattr(Bench, "measure", measure)
     table = vklab.tune(SPEC, 2, budget_s=1e-6, variant="naive", device=device)
     assert (table.winner[0], table.time_us[0], table.reason[0]) == (True, 100, "")
-    assert table.time_us[1] < 100 and "a tie and noise" in table.reason[1]
+    assert table.time_us[1] < 100 and "tie" in table.reason[1] and "noise" in table.reason[1]
 
 
 def timed(time_us, spread=0.0):
@@ -192,4 +193,4 @@ def test_a_quick_tuning_races_the_contenders_with_their_defaults():
     assert table["variant"].is_unique and {"matvec", "matvec_fused", "tiled_sorted"} <= set(table["variant"])
     (winner,) = table.loc[table["winner"] & (table["status"] == "ok"), "variant"]
     plan = vklab.explain(SPEC, 2)
-    assert plan.variant == winner and "tuned on this device" in plan.reason and not plan.estimated
+    assert plan.variant == winner and "tuned" in plan.reason and not plan.estimated

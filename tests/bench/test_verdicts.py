@@ -116,7 +116,7 @@ def test_a_kernel_that_writes_past_its_output_is_wrong(device):
     strays = kernel("strays", "if (place == 0) y[end] = 0;")
     table = vklab.sweep(SPEC, 2, op=["layer", "mul_mat_id"], variant=strays, quick=True, device=device)
     assert list(table.status) == ["wrong", "wrong"] and table.time_us.isna().all()
-    assert table.reason.str.contains("wrote past a buffer").all()
+    assert table.reason.str.contains("wrote past").all()
     compared = vklab.compare("plain", strays, SPEC, 2, rounds=3, device=device).table
     assert list(compared.verdict) == ["wrong"]
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import vklab
@@ -37,7 +39,7 @@ def test_bench_fails_if_nothing_could_run(capsys):
 
 def test_a_mistake_is_one_line(capsys):
     assert main(["bench", "--preset", "granite"]) == 2
-    assert capsys.readouterr().err.startswith("vklab: name must be one of")
+    assert re.match(r"vklab: name .*granite-1b.*'granite'", capsys.readouterr().err)
 
 
 def test_tune(capsys, tmp_path, monkeypatch):
@@ -82,7 +84,7 @@ def test_an_output_never_replaces_an_input_and_an_earlier_file_is_kept(tmp_path,
     monkeypatch.setenv("HOME", str(tmp_path))
     (shader := tmp_path / "mine.comp").write_text(source := read_shader("matvec/naive.comp"))
     assert main([*QUICK, "--shader", "~/mine.comp", "--from", "naive", "--output", str(shader)]) == 2
-    assert "mine.comp is an input" in capsys.readouterr().err and shader.read_text() == source
+    assert re.search(r"mine\.comp .*input", capsys.readouterr().err) and shader.read_text() == source
     (tmp_path / "out.csv").write_text("first")
     assert main([*QUICK, "--output", "~/out.csv"]) == main([*QUICK, "3", "--output", "~/out.csv"]) == 0
     assert (tmp_path / "out.old.csv").read_text() == "first" and "out.old2.csv" in capsys.readouterr().err

@@ -40,12 +40,12 @@ def test_the_doctor_reports_tools_devices_and_why_one_is_unusable(device, monkey
     ("lack", "message"),
     [
         ({"VK_DRIVER_FILES": "none.json", "VK_ICD_FILENAMES": "none.json"}, "No Vulkan driver"),
-        ({"before": "import shutil; shutil.which = lambda *_, **__: None"}, "glslc was not found"),
+        ({"before": "import shutil; shutil.which = lambda *_, **__: None"}, "glslc .*not found"),
     ],
 )
 def test_the_doctor_says_what_to_install(lack, message):
     code, report = run_apart("doctor", **lack)
-    assert code == 2 and message in report and "apt-get install" in report and "vklab cannot run" in report
+    assert code == 2 and re.search(message, report) and "apt-get install" in report and "vklab cannot run" in report
 
 
 def test_a_variant_that_glslc_cannot_build_is_listed_with_the_reason(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_vklabs_own_shaders_are_inputs_too():
 
 def test_two_outputs_may_not_be_one_file(files, capsys):
     assert main(["profile", "--perfetto", "a.svg", "--chart", "./a.svg"]) == 2
-    assert "a.svg is named twice" in capsys.readouterr().err
+    assert re.search(r"a\.svg .*twice", capsys.readouterr().err)
 
 
 def test_results_may_lie_beside_the_model(files):

@@ -21,7 +21,7 @@ from vklab.cli import main
 def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, capsys):
     (file := tmp_path / "notes.txt").write_text("mine")
     assert main(["lab", str(file)]) == 2
-    assert "must be a folder" in capsys.readouterr().err
+    assert re.search(r"FOLDER .*folder.*notes\.txt", capsys.readouterr().err)
     assert main(["lab", str(tmp_path / "new"), "--port", "70000"]) == 2
     assert re.search("--port .*65535", capsys.readouterr().err)
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "mine"

@@ -93,7 +93,7 @@ def test_mistakes_are_named(device, change, kind, words):
 
 
 def test_what_an_array_cannot_hold_is_refused(device):
-    with pytest.raises(ValueError, match="do not fit int32"):
+    with pytest.raises(ValueError, match=r"int32.*1099511627776"):
         device.array([1 << 40])
     assert np.asarray(device.array([1 << 40], np.int64))[0] == 1 << 40
     with pytest.raises(TypeError, match="integers or floats"):
@@ -173,7 +173,7 @@ def test_packed_data_goes_as_it_is_into_uint_and_into_a_block_of_several_types(d
         ("int8_t x[]", [200] * 4, False, "Input .*int8.*200"),
         ("float x[]", np.zeros(16, np.uint8), False, "Input .*numbers or packed bits"),
         ("uint16_t x[]", np.float16([1, 2, 3, 4]), False, "Input .*numbers or packed bits"),
-        ("uint n; float x[]", np.arange(5), False, "Input holds float32 and uint32.*int64"),
+        ("uint n; float x[]", np.arange(5), False, r"Input .*float32 and uint32.*int64"),
     ],
 )
 def test_an_array_that_a_block_would_misread_is_refused(device, members, values, on_device, words):

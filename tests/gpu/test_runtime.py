@@ -123,7 +123,7 @@ def test_no_driver():
 
 def test_no_glslc(monkeypatch):
     monkeypatch.setattr(compiler, "find_program", lambda name: None)
-    with pytest.raises(vklab.Unsupported, match=r"glslc was not found.*apt-get"):
+    with pytest.raises(vklab.Unsupported, match=r"glslc .*not found.*apt-get"):
         compiler.glslc.__wrapped__()
 
 
@@ -143,9 +143,9 @@ def test_too_much_is_refused_before_anything_is_made(device):
     gc.collect()
     before = live_objects.copy()
     huge = replace(vklab.preset("deepseek-v3"), weights="f32")
-    with pytest.raises(vklab.Unsupported, match="gate weights would take"):
+    with pytest.raises(vklab.Unsupported, match=r"gate weights .*[\d,]+ bytes"):
         vklab.MoELayer.random(huge, device=device)
-    with pytest.raises(vklab.Unsupported, match="bytes of device memory"):
+    with pytest.raises(vklab.Unsupported, match=r"device memory.* 1,048,576"):
         vklab.measure(vklab.preset("granite-3b"), device=device.claiming(memory_bytes=1 << 20))
     assert live_objects == before
 

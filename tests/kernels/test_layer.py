@@ -49,9 +49,9 @@ def test_those_from_arrays_against_their_formulas(device, activation):
     for y in (layer(x, **routing), layer(x, **routing, variant="plain"), layer.reference(x, **routing)):
         np.testing.assert_allclose(y[:, 0], 3 * 0.5 * np.array(hidden), rtol=1e-5, atol=1e-20)
     other = "relu2" if gate else "geglu"
-    with pytest.raises(ValueError, match="gate must be None"):
+    with pytest.raises(ValueError, match=r"^gate .*None.*relu2"):
         vklab.MoELayer.from_arrays(*parts, 2, activation=other, device=device)
-    with pytest.raises(ValueError, match="only relu2 has no gate"):
+    with pytest.raises(ValueError, match=r"^activation .*relu2.*gate"):
         vklab.sweep(layer, activation=other)
 
 
@@ -95,7 +95,7 @@ def test_the_fused_layer_at_other_subgroup_sizes(device, size):
 def test_bad_inputs(device):
     layer = vklab.MoELayer.random(MoESpec(4, 2, 96, 96, "q8_0"), device=device)
     assert layer(np.zeros((0, 96))).shape == (0, 96)
-    with pytest.raises(ValueError, match=r"x must have shape \[tokens, 96\]"):
+    with pytest.raises(ValueError, match=r"^x .*\[tokens, 96\].*\[2, 95\]"):
         layer(np.zeros((2, 95)))
     with pytest.raises(ValueError, match=r"tokens.*1048576"):
         layer(np.broadcast_to(0.0, (1 << 30, 96)))

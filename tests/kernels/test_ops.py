@@ -82,7 +82,7 @@ LOGITS, W, X, IDS = np.zeros((2, 4)), np.zeros((3, 5, 8)), np.zeros((2, 8)), np.
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda: vklab.topk_moe(LOGITS, 5), ValueError, "top_k must be from 1 to 4"),
+        (lambda: vklab.topk_moe(LOGITS, 5), ValueError, r"top_k .* 1 to 4\b.* 5"),
         (lambda: vklab.topk_moe(LOGITS, 2.0), TypeError, "top_k"),
         (lambda: vklab.topk_moe(LOGITS[0], 2), ValueError, "logits"),
         (lambda: vklab.topk_moe(np.zeros((1, 1025)), 2), ValueError, "experts of logits"),
@@ -93,11 +93,11 @@ LOGITS, W, X, IDS = np.zeros((2, 4)), np.zeros((3, 5, 8)), np.zeros((2, 8)), np.
         (lambda: vklab.topk_moe(LOGITS, 2, scale=1e40), ValueError, "scale"),
         (lambda: vklab.topk_moe(LOGITS, 2, variant="matvec"), ValueError, "variant"),
         (lambda: vklab.topk_moe(LOGITS, 2, subgroup_size=24), ValueError, "subgroup_size"),
-        (lambda: vklab.mul_mat_id(W, X[:, :7], IDS), ValueError, "x must have shape"),
+        (lambda: vklab.mul_mat_id(W, X[:, :7], IDS), ValueError, r"^x .*\[2, 8\].*\[2, 7\]"),
         (lambda: vklab.mul_mat_id(W, X, IDS + 0.5), TypeError, "ids"),
         (lambda: vklab.mul_mat_id(W, X, IDS + (1 << 32)), ValueError, r"ids\[0, 0\]"),
         (lambda: vklab.mul_mat_id(W + np.nan, X, IDS), ValueError, "w holds NaN"),
-        (lambda: vklab.mul_mat_id(W, X + 1e300, IDS), ValueError, "x holds values too large"),
+        (lambda: vklab.mul_mat_id(W, X + 1e300, IDS), ValueError, r"^x .*too large.*float32"),
         (lambda: vklab.mul_mat_id(W, X, IDS, variant="fast"), ValueError, "variant"),
         (lambda: vklab.mul_mat_id(W, X, IDS, "coopmat", 128), vklab.Unsupported, "coopmat cannot run"),
         (lambda: vklab.variants("glu"), ValueError, "op"),

@@ -182,16 +182,16 @@ NAN_BLOCKS = vklab.Quantized.from_ggml(np.full(4 * 32 * 96 * 2, 0xFF, np.uint8),
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
-        ({"down": GATE}, ValueError, r"down must have shape \[experts, d_model, d_ff\] = \[4, 96, 32\]"),
-        ({"router": ROUTER[0]}, ValueError, "router must have shape"),
+        ({"down": GATE}, ValueError, r"^down .*\[experts, d_model, d_ff\].*\[4, 96, 32\].*\[4, 32, 96\]"),
+        ({"router": ROUTER[0]}, ValueError, r"^router .*\[experts, d_model\]"),
         ({"router": ROUTER * [[1], [np.nan], [1], [1]]}, ValueError, r"router\[1, 0\] is nan"),
-        ({"up": UP + np.inf}, ValueError, "up holds NaN or infinity"),
-        ({"up": NAN_BLOCKS}, ValueError, "up holds NaN or infinity in expert 0"),
+        ({"up": UP + np.inf}, ValueError, r"^up .*infinity"),
+        ({"up": NAN_BLOCKS}, ValueError, r"^up .*NaN.*expert 0"),
         ({"gate": vklab.quantize(GATE, "q8_0"), "weights": "f16"}, ValueError, "already quantized"),
         ({"top_k": 5}, ValueError, "top_k"),
         ({"weights": "q4_k"}, ValueError, "multiple of 256"),
-        ({"up_bias": np.zeros(32)}, ValueError, "up_bias must have shape"),
-        ({"experts": 8}, ValueError, "the arrays make it 4"),
+        ({"up_bias": np.zeros(32)}, ValueError, r"^up_bias .*\[experts, d_ff\]"),
+        ({"experts": 8}, ValueError, r"^experts .*8.*arrays.* 4"),
         ({"gatting": "sigmoid"}, TypeError, "gatting"),
     ],
     ids=range(11),
@@ -206,7 +206,7 @@ def test_bad_arrays_are_named(device, change, kind, words):
     ("options", "kind", "words"),
     [
         ({"ids": np.zeros((6, 2), int)}, TypeError, "go together"),
-        ({"ids": np.zeros((6, 3), int), "weights": np.zeros((6, 3))}, ValueError, r"ids must have shape \[6, 2\]"),
+        ({"ids": np.zeros((6, 3), int), "weights": np.zeros((6, 3))}, ValueError, r"^ids .*\[6, 2\]"),
         ({"ids": np.full((6, 2), 4), "weights": np.zeros((6, 2))}, ValueError, r"ids\[0, 0\] is 4"),
         ({"variant": ["naive"]}, ValueError, "variant"),
     ],
@@ -223,7 +223,7 @@ def test_a_real_layer_is_measured_on_its_own_weights_whatever_their_size(device,
     table = vklab.sweep(layer, 9, op=["layer", "mul_mat_id", "topk_moe"], variant="matvec", quick=True)
     assert list(table.status) == ["ok"] * 3 and set(table.routing) == {"own router"}
     assert list(table.active_experts[:2]) == [2, 2] and table.error[0] > 0
-    with pytest.raises(ValueError, match="experts is fixed by the layer"):
+    with pytest.raises(ValueError, match=r"^experts .*fixed.*layer"):
         vklab.sweep(layer, experts=8)
 
 

@@ -178,8 +178,8 @@ def test_the_float_controls_that_ggml_adds_are_kept(shaders, capture):
         ("scale.comp", "uint count;", "uint more; uint count;", vklab.Unsupported, "host code.*count at byte 4"),
         ("scale.comp", "binding = 0", "binding = 1", vklab.Unsupported, "host code.*binding 1"),
         ("scale.comp", "x_id = 0", "x_id = 5", vklab.Unsupported, "host code.*specialization constant 5"),
-        ("../ggml-vulkan.cpp", "host", "new host", vklab.Unsupported, r"host code has changed.*ggml-vulkan\.cpp"),
-        ("scale.comp", "", "", vklab.Unsupported, "there is no edit"),
+        ("../ggml-vulkan.cpp", "host", "new host", vklab.Unsupported, r"host code.*ggml-vulkan\.cpp"),
+        ("scale.comp", "", "", vklab.Unsupported, r"HEAD.*no edit"),
     ],
 )
 @pytest.mark.slow
@@ -194,12 +194,13 @@ def test_of_two_edits_the_one_that_did_not_run_is_named(shaders, capture):
     module = built(shaders)
     edit(shaders / "factor.glsl", "2", "3")
     edit(shaders / "other.comp", "{}", "{ barrier(); }")
-    assert swapped(shaders, capture, module)[0] == "the edit of other.comp never ran"
+    note = swapped(shaders, capture, module)[0]
+    assert "other.comp never ran" in note and "factor.glsl" not in note
 
 
 def test_sources_that_are_not_the_builds_or_not_in_git_are_refused(shaders, capture, tmp_path):
     edit(shaders / "factor.glsl", "2", "3")
-    with pytest.raises(vklab.Unsupported, match="scale_f32_small matches no shader of HEAD"):
+    with pytest.raises(vklab.Unsupported, match=r"scale_f32_small .*no shader.*HEAD"):
         swapped(shaders, capture, built(shaders, "vec4"))
     with pytest.raises(vklab.Unsupported, match="git init"):
         swapped(write_sources(tmp_path / "unpacked"), capture, b"")
@@ -207,7 +208,7 @@ def test_sources_that_are_not_the_builds_or_not_in_git_are_refused(shaders, capt
 
 def test_the_shaders_are_found_from_any_level_of_a_checkout(shaders, tmp_path):
     assert {find_shaders(folder) for folder in [shaders, *shaders.parents[:4]]} == {shaders}
-    with pytest.raises(ValueError, match=r"must be a checkout of llama\.cpp"):
+    with pytest.raises(ValueError, match=r"^shaders .*checkout.*llama\.cpp"):
         vklab.Ggml(shaders=tmp_path)
 
 

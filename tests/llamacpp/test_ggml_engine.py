@@ -114,7 +114,7 @@ def test_the_libraries_are_found_in_each_usual_layout(tmp_path, base, backend):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
     assert Ggml(tmp_path, "hip").libraries() == Ggml(tmp_path / base, "hip").libraries() == files
-    with pytest.raises(vklab.Unsupported, match=r"libggml-cuda, which is not in.*-DGGML_CUDA=ON"):
+    with pytest.raises(vklab.Unsupported, match=r"libggml-cuda.*-DGGML_CUDA=ON"):
         Ggml(tmp_path, "cuda")
 
 
@@ -145,11 +145,11 @@ def test_the_command_lines_form_gives_the_same_engine():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"backend": "metal"}, "backend must be one of"),
-        ({"env": "A=1"}, "env must map names"),
-        ({"env": {"A=B": "1"}}, "not the name of"),
+        ({"backend": "metal"}, r"^backend .*vulkan.*'metal'"),
+        ({"env": "A=1"}, r"^env .*map.*'A=1'"),
+        ({"env": {"A=B": "1"}}, r"'A=B' .*env.*name"),
         ({"env": {"A": False}}, "must be text"),
-        ({"env": {"GGML_VK_DISABLE_FUSON": "1"}}, "does not read GGML_VK_DISABLE_FUSON"),
+        ({"env": {"GGML_VK_DISABLE_FUSON": "1"}}, r"not read.*GGML_VK_DISABLE_FUSON"),
     ],
 )
 def test_a_bad_engine_is_refused(arguments, message):

@@ -88,7 +88,7 @@ def test_a_column_that_is_left_out_has_llama_benchs_default(title, other, defaul
 def test_flash_attention_has_a_default_only_where_the_build_says_which():
     swept = table({"fa": 1, "speed": 150}, {"fa": 0, "speed": 110})
     assert pairs(speed(100) + "\nbuild: abc123 (7000)\n", swept) == [(100, 110)]
-    with pytest.raises(ValueError, match="flash_attn is not given"):
+    with pytest.raises(ValueError, match=r"flash_attn .*not given"):
         vklab.compare(speed(100), swept)
 
 
@@ -112,7 +112,7 @@ def test_whatever_tells_two_runs_apart_pairs_them(run):
     both = run(1, 400) + run(2, 100)
     assert pairs(both, run(2, 110)) == [(100, 110)]
     assert pairs(both, run(2, 110) + run(1, 440)) == [(400, 440), (100, 110)]
-    with pytest.raises(ValueError, match="no row in common"):
+    with pytest.raises(ValueError, match=r"no row.*common"):
         vklab.compare(both, run(3, 110))
 
 
@@ -191,10 +191,10 @@ def test_speeds_without_a_deviation_get_no_verdict():
     [
         ((BEFORE,), {}, "exactly two sides"),
         (("vklab",), {}, "after is missing"),
-        ((BEFORE, speed(1, test="tg64")), {}, "no row in common"),
-        ((BEFORE, AFTER), {"op": "layer"}, "op is for live sides"),
+        ((BEFORE, speed(1, test="tg64")), {}, r"no row.*common"),
+        ((BEFORE, AFTER), {"op": "layer"}, r"^op .*live sides"),
         ((f"before:\n{BEFORE}after:\n{AFTER}", AFTER), {}, "several sides"),
-        ((BEFORE, "ADD: 4 x 2 us = 8 us\n"), {}, "no table of llama-bench"),
+        ((BEFORE, "ADD: 4 x 2 us = 8 us\n"), {}, r"paste .*no table.*llama-bench"),
     ],
 )
 def test_what_cannot_be_compared_is_refused(sides, options, message):

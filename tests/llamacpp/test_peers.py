@@ -260,7 +260,7 @@ def test_an_operation_beyond_the_backend_is_unsupported(device_name, monkeypatch
     weights, routers, x = problem(PLAIN, 2048)
     with closing(start_engine(device_name)) as peer:
         peer.ask("load_layer", weights, routers, 1)
-        with pytest.raises(Unsupported, match="does not support this MUL_MAT_ID"):
+        with pytest.raises(Unsupported, match=r"not support.* MUL_MAT_ID"):
             result_of(peer, "prepare_layer", x)
 
 
@@ -276,7 +276,7 @@ def test_a_folder_supplies_its_own_libraries(libraries, device_name, tmp_path, m
 
 def test_a_missing_ggml_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setenv("VKLAB_GGML_DIR", str(tmp_path))
-    with pytest.raises(Unsupported, match=r"libggml-base, which is not in .*conda-forge's llama\.cpp"):
+    with pytest.raises(Unsupported, match=r"libggml-base.*conda-forge's llama\.cpp"):
         start_engine("any")
     for name in ("libggml-base.so", "libggml-vulkan.so"):
         (tmp_path / name).write_text("not a library")

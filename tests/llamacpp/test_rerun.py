@@ -106,9 +106,9 @@ def test_one_row_of_a_filtered_table(device):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        (PASTED, {}, "rows must be a DataFrame"),
-        (vklab.read_bench("| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |"), {}, "names no MoE shape"),
-        (vklab.read_bench(PASTED).assign(tokens=1.5), {}, "'tokens' of rows must hold whole numbers"),
+        (PASTED, {}, r"^rows .*DataFrame.*str"),
+        (vklab.read_bench("| model | test | t/s |\n|-|-|-|\n| m | tg128 | 10 ± 1 |"), {}, r"^rows .*no MoE shape"),
+        (vklab.read_bench(PASTED).assign(tokens=1.5), {}, r"'tokens' .*rows.*whole numbers.*1\.5"),
         (vklab.read_bench(PASTED), {"engine": "torch"}, "engine must be"),
         (vklab.read_bench(PASTED), {"variant": "best"}, "variant must be"),
         (vklab.read_bench(PASTED), {"engine": "ggml", "variant": "naive"}, "vklab engine only"),

@@ -23,11 +23,11 @@ BRIEF = "-p 4 -n 2 -r 1 -t 1"
     [
         (("vklab",), {}, "after is missing"),
         (("vklab", "ggml"), {"model": SPEC}, "which vklab cannot"),
-        (("ggml", "ggml"), {"model": SPEC, "tokens": 8}, "tokens is for a single layer"),
-        (("ggml", "ggml"), {"model": "granite"}, "must be a GGUF file or one of"),
-        (("ggml", "ggml"), {"model": "deepseek-v3"}, "no stand-in for deepseek-v3"),
-        (("ggml", "ggml"), {"model": SPEC, "llama_bench": "-o csv"}, "-o is set by vklab"),
-        (("naive", "matvec"), {"op": "topk_moe"}, "naive has no part in topk_moe"),
+        (("ggml", "ggml"), {"model": SPEC, "tokens": 8}, r"^tokens .*single layer"),
+        (("ggml", "ggml"), {"model": "granite"}, r"^model .*GGUF.*granite-1b.*granite\b"),
+        (("ggml", "ggml"), {"model": "deepseek-v3"}, r"no stand-in.*deepseek-v3"),
+        (("ggml", "ggml"), {"model": SPEC, "llama_bench": "-o csv"}, r"llama-bench.* -o .*vklab"),
+        (("naive", "matvec"), {"op": "topk_moe"}, r"naive .*no part.*topk_moe"),
         (("naive", "matvec"), {"experts": [1, 8]}, "top_k must be"),
     ],
 )
@@ -130,7 +130,7 @@ def test_the_estimate_follows_amdahls_law(scripted, layers_of_5_ms, tmp_path):
     (row,) = estimate(model, 2, engine=scripted("1")).itertuples()  # 20 ms of a step of 33.3 ms
     assert (row.moe_share, row.estimated_speedup, row.estimated_tokens_per_s) == pytest.approx((0.6, 1 / 0.7, 30 / 0.7))
     (row,) = estimate(model, 2, engine=scripted("2")).itertuples()
-    assert np.isnan(row.estimated_tokens_per_s) and "longer than the whole step" in row.note
+    assert np.isnan(row.estimated_tokens_per_s) and "whole step" in row.note
 
 
 @pytest.mark.parametrize(

@@ -231,7 +231,7 @@ def test_as_windows_saves_it(write, encoding):
     [
         ("deepseek-v3", {}, 2, "layer 2 is dense.*layer=3"),
         ("deepseek-v3", {"moe_layer_freq": 2}, 5, "layer 5 is dense"),
-        ("deepseek-v3", {"first_k_dense_replace": 61}, None, "no layer can be loaded.*dense"),
+        ("deepseek-v3", {"first_k_dense_replace": 61}, None, r"no layer.*dense"),
         ("qwen3-30b", {"mlp_only_layers": [7]}, 7, "layer 7 is dense"),
         ("qwen3-30b", {"decoder_sparse_step": 2}, 0, "layer 0 is dense.*layer=1"),
         ("llama-4-scout", {"interleave_moe_layer_step": 2}, 2, "layer 2 is dense"),
@@ -244,20 +244,20 @@ def test_as_windows_saves_it(write, encoding):
         ("qwen3-30b", {"model_type": "nemotron_h", "hybrid_override_pattern": "M*M-"}, 0, "dense model"),
         ("qwen3-30b", {"model_type": "nemotron_h", "moe_latent_size": 512}, 0, "latent space"),
         ("qwen3-30b", {"model_type": "gemma4_text", "enable_moe_block": False}, 0, "dense model"),
-        ("granite-3b", {}, 32, "layer must be from 0 to 31, not 32.*out of range"),
+        ("granite-3b", {}, 32, r"layer .* 0 to 31\b.* 32.*out of range"),
         ("granite-3b", {}, -1, "out of range"),
         ("granite-3b", {"model_type": "jetmoe"}, 0, "unknown architecture 'jetmoe'"),
-        ("granite-3b", {"model_type": None}, 0, "config.json: model_type is missing"),
+        ("granite-3b", {"model_type": None}, 0, r"config.json: model_type .*missing"),
         ("granite-3b", {"num_local_experts": 0, "num_experts_per_tok": 0}, 0, "dense model"),
-        ("granite-3b", {"num_experts": 41}, 0, "num_local_experts and num_experts disagree"),
+        ("granite-3b", {"num_experts": 41}, 0, r"num_local_experts .*num_experts .*disagree"),
         ("granite-3b", {"num_local_experts": 10**12}, 0, "from 1 to 1024.*set by num_local_experts"),
-        ("granite-3b", {"hidden_size": "1536"}, 0, "must be an integer.*set by hidden_size"),
-        ("granite-3b", {"num_hidden_layers": 10**12}, 0, "num_hidden_layers must be from 1"),
+        ("granite-3b", {"hidden_size": "1536"}, 0, r"integer.*'1536'.*hidden_size"),
+        ("granite-3b", {"num_hidden_layers": 10**12}, 0, r"num_hidden_layers .*from 1\b.*1000000000000"),
         ("granite-3b", {"hidden_act": "gelu"}, 0, "hidden_act must be"),
         ("deepseek-v3", {"topk_method": "greedy"}, 3, "topk_method must be"),
         ("deepseek-v4-flash", {"routed_scaling_factor": None}, 3, "routed_scaling_factor is missing"),
-        ("qwen3-30b", {"mlp_only_layers": 7}, 0, "mlp_only_layers must be a list"),
-        ("qwen3-30b", {"mlp_only_layers": ["7"]}, 7, "mlp_only_layers must be a list of int"),
+        ("qwen3-30b", {"mlp_only_layers": 7}, 0, r"mlp_only_layers .*a list"),
+        ("qwen3-30b", {"mlp_only_layers": ["7"]}, 7, r"mlp_only_layers .*list of int"),
     ],
 )
 def test_refusals(write, name, changes, layer, message):
@@ -281,10 +281,10 @@ def test_dense_model_is_told_from_an_unknown_one(write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "truncated or not valid JSON"),
-        ('{\n"hidden_size": 10', "truncated or not valid JSON.*line 2"),
+        ("", r"config.json .*truncated.*JSON"),
+        ('{\n"hidden_size": 10', r"config.json .*truncated.*JSON.*line 2"),
         ("<!doctype html>", "not valid JSON"),
-        ("[1]", "must hold a JSON object"),
+        ("[1]", r"config.json .*JSON object"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
 )
@@ -296,13 +296,13 @@ def test_not_a_config(tmp_path, text, message):
 
 @pytest.mark.parametrize("source", ["", "granite", "models/absent.gguf", "./models/absent", "a/b/c", "a\0b"])
 def test_source_that_names_nothing(source):
-    with pytest.raises(ValueError, match=r"source .* is not an existing file or folder"):
+    with pytest.raises(ValueError, match=r"^source '.*' .*existing file"):
         MoELayer.load(source)
 
 
 @pytest.mark.parametrize("layer", ["3", 3.0, True, None])
 def test_wrong_types(write, layer):
-    with pytest.raises(TypeError, match="layer must be an integer"):
+    with pytest.raises(TypeError, match=r"^layer .*integer"):
         MoELayer.load(write("granite-3b"), layer)
     with pytest.raises(TypeError, match="source must be"):
         MoELayer.load(3)
@@ -313,7 +313,10 @@ def test_a_file_stands_wherever_a_presets_name_does(write):
     assert find_spec(path) == find_spec(str(path.parent)) == load_spec(path)
     assert find_spec(f"{path}:q4_0") == replace(load_spec(path), weights="q4_0")
     assert find_spec("qwen3.6-35b:f16") == preset("qwen3.6-35b", weights="f16")
-    for model, message in (("qwen3.7", "one of granite-1b.*a hub id"), ("absent.gguf", "not an existing file")):
+    for model, message in (
+        ("qwen3.7", "one of granite-1b.*a hub id"),
+        ("absent.gguf", r"'absent.gguf' .*existing file"),
+    ):
         with pytest.raises(ValueError, match=message):
             find_spec(model)
 

@@ -143,7 +143,7 @@ def test_a_format_without_kernels_has_a_spec_and_names_a_layer_that_loads(tmp_pa
     first = random_weights(replace(spec, down_weights="iq1_m"))
     path = write(tmp_path, block(first), spec)
     assert load_spec(path) == first.spec
-    with pytest.raises(ValueError, match=r"layer 1 .*iq1_m.*The nearest that would load is layer=2"):
+    with pytest.raises(ValueError, match=r"layer 1 .*iq1_m.*layer=2"):
         MoELayer.load(path, 1)
     assert MoELayer.load(path, 2).spec == spec
 
@@ -177,7 +177,7 @@ def test_split_file(tmp_path, weights):
     for part in parts:
         assert_same(MoELayer.load(part, 1), weights)
 
-    with pytest.raises(ValueError, match="one of 6 parts, whose names must end like -00001-of-00006"):
+    with pytest.raises(ValueError, match=r"renamed.gguf .*6 parts.*-00001-of-00006"):
         MoELayer.load(parts[2].rename(tmp_path / "renamed.gguf"), 1)
     with pytest.raises(ValueError, match=f"missing {parts[2].name}"):
         MoELayer.load(parts[0], 1)
@@ -188,7 +188,7 @@ def test_split_file(tmp_path, weights):
 
 def test_a_file_is_known_by_its_contents(tmp_path, weights):
     path = write(tmp_path, block(weights))
-    with pytest.raises(ValueError, match=r"give the file itself, such as .*model.gguf"):
+    with pytest.raises(ValueError, match=r"file itself.*model\.gguf"):
         MoELayer.load(tmp_path)
     assert_same(MoELayer.load(path.rename(tmp_path / "model"), 1), weights)
 
@@ -234,7 +234,7 @@ def test_a_type_newer_than_the_gguf_package_spoils_only_its_own_layer(tmp_path, 
     entry = b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
     path.write_bytes(path.read_bytes().replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([200])))
     assert_same(MoELayer.load(path, 1), weights)
-    with pytest.raises(ValueError, match=r"unknown format ggml type 200.*would load is layer=1"):
+    with pytest.raises(ValueError, match=r"unknown format.*type 200.*layer=1"):
         MoELayer.load(path, 2)
 
 
@@ -242,7 +242,7 @@ def test_tensors_that_share_a_name_or_bytes(tmp_path, weights):
     path = write(tmp_path, block(weights))
     data, entry = path.read_bytes(), b"blk.2.ffn_up_exps.weight" + struct.pack("<I3Q", 3, 64, 32, 4)
     path.write_bytes(data.replace(b"blk.2.ffn_up", b"blk.1.ffn_up"))
-    with pytest.raises(ValueError, match=r"two tensors named blk\.1\.ffn_up"):
+    with pytest.raises(ValueError, match=r"two tensors.*blk\.1\.ffn_up"):
         MoELayer.load(path, 1)
     path.write_bytes(data.replace(entry + bytes([GGMLType.Q8_0]), entry + bytes([GGMLType.F16])))
     with pytest.raises(ValueError, match=r"blk\.2\.ffn_up_exps\.weight and .* overlap"):
@@ -256,15 +256,15 @@ ONES = np.ones(4, np.float32)
     ("tensors", "settings", "layer", "message"),
     [
         ({}, {}, 0, "layer 0 is dense.*layer=1"),
-        ({}, {}, 3, "layer must be from 0 to 2.*out of range"),
+        ({}, {}, 3, r"layer .* 0 to 2\b.* 3.*out of range"),
         ({}, dict(architecture="grok"), 1, "unknown architecture 'grok'"),
         ({}, dict(expert_used_count=None), 1, "expert_used_count is missing"),
-        ({}, dict(expert_gating_func=9), 1, "expert_gating_func must be one of"),
+        ({}, dict(expert_gating_func=9), 1, r"expert_gating_func .*one of.* 9"),
         ({}, dict(embedding_length=32), 1, r"ffn_gate_inp.weight .* shape \(4, 64\).*\(4, 32\)"),
         ({}, dict(architecture="nemotron_h_moe", moe_latent_size=32), 1, "latent space"),
         ({"ffn_gate_tid2eid.weight": np.ones((9, 2), np.int32)}, {}, 1, "layer 1 is hash-routed.*layer=2"),
         ({"ffn_down_exps.scale": ONES}, {}, 1, "cannot apply blk.1.ffn_down_exps.scale"),
-        ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, "exp_probs_b.bias .* holds NaN or infinity"),
+        ({"exp_probs_b.bias": ONES * np.nan}, {}, 1, r"exp_probs_b.bias .*NaN"),
         ({"ffn_up_exps.weight": None}, {}, 1, "incomplete.*no up tensor"),
         ({"ffn_up_exps.weight": (np.ones((4, 32, 80), np.uint8), GGMLType.Q8_1)}, {}, 1, "unknown format q8_1"),
     ],

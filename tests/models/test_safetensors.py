@@ -105,10 +105,10 @@ def test_a_layer_loads_with_another_top_k_and_format(tmp_path, device):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"top_k": 13}, "top_k must be from 1 to 12, not 13"),
-        ({"weights": "q4"}, "weights must be one of.*'q4'"),
-        ({"weights": "q4_k"}, "d_model must be a multiple of 256"),
-        ({"weights": "iq4_nl"}, "no encoder for iq4_nl"),
+        ({"top_k": 13}, r"top_k .* 1 to 12\b.* 13"),
+        ({"weights": "q4"}, r"^weights .*q4_0.*'q4'"),
+        ({"weights": "q4_k"}, r"d_model .*multiple of 256"),
+        ({"weights": "iq4_nl"}, r"no encoder.*iq4_nl"),
     ],
 )
 def test_a_top_k_or_format_that_does_not_suit_the_layer(tmp_path, device, changes, words):
@@ -183,11 +183,11 @@ def test_without_an_index_every_file_is_searched(tmp_path):
     ("changes", "message"),
     [
         ({"experts.0.w1.weight": GATE[0].astype(np.int8)}, "w1.weight .* unknown format f8_e4m3"),
-        ({"experts.0.w1.weight_scale_inv": ROUTER}, "unknown format: vklab cannot apply .*weight_scale_inv"),
+        ({"experts.0.w1.weight_scale_inv": ROUTER}, r"unknown format.*cannot apply .*weight_scale_inv"),
         ({"experts.0.w1.weight": None, "experts.0.w1.scale": ROUTER}, "incomplete.*no gate tensor"),
         ({"experts.12.w1.weight": GATE[0]}, "cannot apply .*experts.12"),
-        ({"experts.5.w3.weight": None}, "incomplete: it has no experts.5.w3.weight"),
-        ({"experts.5.w3.weight": UP[5].astype(np.float32)}, "is f32, but the first expert's is f16"),
+        ({"experts.5.w3.weight": None}, r"incomplete.*experts.5.w3.weight"),
+        ({"experts.5.w3.weight": UP[5].astype(np.float32)}, r"experts.5.w3.weight .*f32.*f16"),
         ({"experts.5.w2.weight": DOWN[5].T}, r"has shape \(96, 64\), but .* \(64, 96\)"),
     ],
 )
@@ -221,7 +221,7 @@ def test_a_router_or_bias_that_is_not_finite(tmp_path, name, value):
     block = stacked(MERGED.mT, DOWN.mT) | BIASES
     block[name] = block[name].copy()
     block[name].flat[5] = value
-    with pytest.raises(ValueError, match=f"{name} in .* is damaged: it holds NaN or infinity"):
+    with pytest.raises(ValueError, match=f"{name} .*damaged.*NaN.*infinity"):
         MoELayer.load(write(tmp_path, block, "gpt_oss"), 1)
 
 
@@ -358,7 +358,7 @@ def test_a_layer_loads_where_it_cannot_be_cached(hub):
 
 
 def test_hub_failures(hub):
-    assert re.match("ValueError: source 'owner/typo' is neither a local path nor a hub", fetch(hub, "owner/typo"))
+    assert re.match(r"ValueError: source 'owner/typo' .*local path.*hub", fetch(hub, "owner/typo"))
     hub.ranges = False
     assert re.search("Unsupported: .*ignores range requests", fetch(hub))
 

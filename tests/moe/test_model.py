@@ -1,5 +1,6 @@
 """The numpy side: formats, the reference, the checks and the routing patterns."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -39,16 +40,16 @@ def test_random_weights_have_mean_zero_and_the_wanted_spread(format, spread):
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda: vklab.quantize(np.ones((1, 2, 256)), "iq2_s"), ValueError, "no encoder for iq2_s.*q4_k"),
+        (lambda: vklab.quantize(np.ones((1, 2, 256)), "iq2_s"), ValueError, r"no encoder.*iq2_s.*q4_k"),
         (lambda: vklab.quantize(np.ones((1, 2, 33)), "q8_0"), ValueError, "multiple of 32"),
         (lambda: vklab.quantize(np.ones((1, 2, 32)), "q3"), ValueError, "format"),
-        (lambda: vklab.quantize(np.full((1, 2, 32), 1e9), "q8_0"), ValueError, "too large for q8_0"),
-        (lambda: vklab.quantize(np.full((1, 2, 32), 1e5), "f16"), ValueError, "too large for f16"),
+        (lambda: vklab.quantize(np.full((1, 2, 32), 1e9), "q8_0"), ValueError, r"too large.*q8_0"),
+        (lambda: vklab.quantize(np.full((1, 2, 32), 1e5), "f16"), ValueError, r"too large.* f16"),
         (lambda: vklab.Quantized.from_ggml(bytes(33), "q8_0", (1, 1, 32)), ValueError, "raw has 33 bytes.*34"),
         (lambda: vklab.Quantized.from_ggml(np.ones(34), "q8_0", (1, 1, 32)), TypeError, "raw"),
         (lambda: MoESpec(1025, 1, 8, 8), ValueError, "experts"),
         (lambda: MoESpec(4, 5, 8, 8), ValueError, "top_k"),
-        (lambda: MoESpec(4, 2, 256, 96, "q4_k"), ValueError, "d_ff must be a multiple of 256"),
+        (lambda: MoESpec(4, 2, 256, 96, "q4_k"), ValueError, r"d_ff .*multiple of 256"),
         (lambda: MoESpec(8, 5, 8, 8, groups=4, groups_kept=2), ValueError, "kept groups"),
         (lambda: vklab.preset("granite"), ValueError, "granite-3b"),
     ],
@@ -73,9 +74,9 @@ def test_what_never_passes():
     off[7] = 1.05
     assert not judge(expected + 1e-3, expected, 2e-3).fault
     assert "over the tolerance" in judge(expected + 3e-3, expected, 2e-3).fault
-    assert "rows are far off, the first at [7]" in judge(off, expected, 2e-3).fault
+    assert re.match(r"1 rows .*far off.*\[7\]", judge(off, expected, 2e-3).fault)
     off[7, 2] = np.nan
-    assert "NaN or infinite, the first at [7, 2]" in judge(off, expected, 2e-3).fault
+    assert re.search(r"NaN.*\[7, 2\]", judge(off, expected, 2e-3).fault)
     assert judge(expected, 0 * expected, 2e-3).fault
 
 
@@ -94,7 +95,7 @@ def test_one_lost_value_fails():
     expected = np.ones((512, 4096))
     result = expected.copy()
     result[7, 9] = 0
-    assert "values are far off, the first at [7, 9]" in judge(result, expected, 3e-2).fault
+    assert re.match(r"1 values .*far off.*\[7, 9\]", judge(result, expected, 3e-2).fault)
 
 
 @pytest.mark.parametrize("fields", [{}, dict(weight_on_input=True, expert_bias=True)])
@@ -132,13 +133,13 @@ def layer_with_up(up):
 def test_an_mxfp4_scale_past_the_kernels_range_is_refused(scale_byte):
     raw = np.full((2, 1, 17), 0x22, np.uint8)
     raw[1, 0, 0] = scale_byte
-    with pytest.raises(ValueError, match=f"up holds the MXFP4 scale byte {scale_byte}.*expert 1"):
+    with pytest.raises(ValueError, match=f"^up .*scale byte {scale_byte}.*expert 1"):
         layer_with_up(vklab.Quantized.from_ggml(raw, "mxfp4", (2, 1, 32)))
 
 
 @pytest.mark.parametrize("value", [2.0**116, 1e300])
 def test_quantizing_makes_no_such_scale(value):
-    with pytest.raises(ValueError, match="too large for mxfp4"):
+    with pytest.raises(ValueError, match=r"too large.*mxfp4"):
         vklab.quantize(np.full((1, 1, 32), value), "mxfp4")
     assert vklab.quantize(np.full((1, 1, 32), 2.0**115), "mxfp4").raw[0, 0, 0] == 240
 
@@ -148,7 +149,7 @@ def test_a_scale_or_weight_that_is_not_finite_is_refused(format):
     for offset in FORMATS[format].units or [0]:
         up = random_quantized(np.random.default_rng(0), (2, 1, 256), format, 1)
         up.raw[1, 0, offset : offset + (4 if format == "f32" else 2)] = 0xFF
-        with pytest.raises(ValueError, match="up holds NaN or infinity in expert 1"):
+        with pytest.raises(ValueError, match=r"^up .*NaN.*expert 1"):
             layer_with_up(up)
 
 
@@ -181,5 +182,5 @@ def test_routing_patterns(alone):
 def test_recorded_routing_is_replayed(alone):
     recorded = np.array([[5, 1], [31, 0], [2, 3]])
     assert loads(alone, recorded, 4).tolist() == [*recorded.tolist(), [5, 1]]
-    with pytest.raises(ValueError, match=r"routing\[1\] names one expert twice"):
+    with pytest.raises(ValueError, match=r"routing\[1\] .*twice"):
         loads(alone, np.array([[0, 1], [2, 2]]))

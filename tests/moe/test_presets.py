@@ -42,10 +42,10 @@ def test_names_are_short_and_lower_case():
 
 
 def test_unknown_name_lists_the_presets():
-    with pytest.raises(ValueError, match=r"name must be one of granite-1b, .*'kimi-k2'"):
+    with pytest.raises(ValueError, match=r"^name .*granite-1b, .*'kimi-k2'"):
         preset("kimi-k2")
 
 
 def test_changes_are_checked():
-    with pytest.raises(ValueError, match="d_ff must be a multiple of 256 for q4_k"):
+    with pytest.raises(ValueError, match=r"d_ff .*multiple of 256.*q4_k"):
         preset("glm-4.5-air", weights="q4_k")

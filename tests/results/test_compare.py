@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -149,7 +150,7 @@ def builds(tmp_path):
 
 def test_a_build_that_crashes_becomes_a_row(device, builds):
     (row,) = vklab.compare("naive", builds[1], TINY, 1, device=device).table.itertuples()
-    assert row.verdict == "failed" and row.reason.startswith("after: The child process died")
+    assert row.verdict == "failed" and re.match(r"after: .*process died", row.reason)
     assert row.before_us > 0 and np.isnan([row.after_us, row.speedup]).all()
 
 
@@ -200,7 +201,7 @@ def test_saved_rivals_and_repeats_stay_apart():
     outcome = vklab.compare(before, saved({"engine": "ggml", "variant": "separate gate and up"}, *rows))
     assert list(outcome.table.speedup) == [1] * 4 and set(outcome.table.verdict) == {"within noise"}
     assert "| m engine=vklab variant=matvec (2) |" in outcome.markdown and "| m engine=ggml |" in outcome.markdown
-    assert "faster layout: merged gate and up against separate gate and up" in outcome.markdown
+    assert re.search("layout.*merged gate and up.*separate gate and up", outcome.markdown)
 
 
 def test_saved_rows_that_differ_for_no_stated_reason_are_refused():
@@ -283,25 +284,25 @@ def test_text_stays_text_in_markdown():
 @pytest.mark.parametrize(
     ("before", "after", "options", "message"),
     [
-        ("nave", "naive", {}, "before must be a folder.*'nave' is none"),
-        ("naive", "", {}, "after must be a folder"),
-        ("naive", 3, {}, "after must be a path"),
+        ("nave", "naive", {}, r"^before .*folder.*'nave'"),
+        ("naive", "", {}, r"^after .*folder.*''"),
+        ("naive", 3, {}, r"^after .*path.* int"),
         ("naive", Path(__file__).parent, {}, "needs libggml-base"),
-        ("naive", saved({}), {}, "both be saved results, or neither"),
-        ("naive", "naive", {"presets": ["granite"]}, "each of presets must be one of"),
-        ("naive", "naive", {"tokens": []}, "tokens has no values"),
-        ("naive", "naive", {"tokens": [1, 0]}, "tokens must be from 1"),
-        ("naive", "naive", {"tokens": range(1, 10**9)}, "must be from 1 to 1000"),
-        ("naive", "naive", {"rounds": 1}, "rounds must be from 3"),
+        ("naive", saved({}), {}, r"before.*after.*saved results.*neither"),
+        ("naive", "naive", {"presets": ["granite"]}, r"presets .*granite-1b.*'granite'"),
+        ("naive", "naive", {"tokens": []}, r"tokens .*no values"),
+        ("naive", "naive", {"tokens": [1, 0]}, r"tokens .*from 1\b.* 0$"),
+        ("naive", "naive", {"tokens": range(1, 10**9)}, r" 1 to 1000\b"),
+        ("naive", "naive", {"rounds": 1}, r"rounds .*from 3\b.* 1$"),
         (saved({}), saved({}), {"tokens": 1}, "for live sides"),
-        (saved({}), saved({"tokens": 2}), {}, "no row in common"),
-        (saved({}), saved({})[:0], {}, "no row in common"),
-        (saved({}), saved({"time_us": 0.0}), {}, "after has a row.*not a positive number"),
-        (saved({}, {"device": "Other"}), saved({}), {}, "before has the same point with more than one device"),
-        (saved({}), saved({"status": "fine"}), {}, "after has a row whose status is 'fine'"),
-        (saved({}), "| test | t/s |\n| tg8 | 1 ± 1 |", {}, "whole models cannot be compared"),
+        (saved({}), saved({"tokens": 2}), {}, r"no row.*common"),
+        (saved({}), saved({})[:0], {}, r"no row.*common"),
+        (saved({}), saved({"time_us": 0.0}), {}, r"^after .*time_us.*positive"),
+        (saved({}, {"device": "Other"}), saved({}), {}, r"^before .*same point.*device"),
+        (saved({}), saved({"status": "fine"}), {}, r"^after .*status.*'fine'"),
+        (saved({}), "| test | t/s |\n| tg8 | 1 ± 1 |", {}, r"whole models.*layer"),
         (Path("none.csv"), saved({}), {}, "before must be .*none.csv"),
-        (pd.DataFrame({"model": []}), saved({}), {}, "before is not a table of results"),
+        (pd.DataFrame({"model": []}), saved({}), {}, r"^before .*lacks tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -148,12 +148,12 @@ def test_a_cut_row_that_others_follow_is_refused(path):
     ("change", "message"),
     [
         (lambda data: data.replace(b",1\n", b",2\n"), "format_version is 2.*update vklab"),
-        (lambda data: b"model,t/s\nm,3\n", "not a file of vklab's results"),
+        (lambda data: b"model,t/s\nm,3\n", r"no format_version column"),
         (lambda data: b"a,format_version\n3,1\n", "lacks model"),
         (lambda data: data.decode().encode("utf-16"), "not UTF-8"),
         (lambda data: data.replace(b"615.213", b'"615,213"'), "line 2: time_us .*'615,213'.*decimal point"),
-        (lambda data: data.replace(b"best_us", b"time_us"), "two columns are named 'time_us'"),
-        (lambda data: data.replace(b"int64", b"nonsense"), "column_types column is damaged"),
+        (lambda data: data.replace(b"best_us", b"time_us"), r"two columns.*'time_us'"),
+        (lambda data: data.replace(b"int64", b"nonsense"), r"column_types .*damaged"),
     ],
 )
 def test_other_files_are_refused_by_name(path, change, message):
@@ -165,9 +165,9 @@ def test_other_files_are_refused_by_name(path, change, message):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ([SHAPE], "table must be a DataFrame"),
+        ([SHAPE], r"^table .*DataFrame.*list"),
         (pd.DataFrame({"model": ["m"]}), "lacks tokens"),
-        (pd.DataFrame([SHAPE | {"tokens": 1.5}]), "'tokens' must hold int64"),
+        (pd.DataFrame([SHAPE | {"tokens": 1.5}]), r"'tokens' .*int64"),
         (pd.DataFrame([SHAPE | {"mine": [1]}]), "'mine' must hold"),
         (pd.DataFrame([SHAPE | {"mine": 1}, SHAPE | {"mine": "1"}]), "'mine' must hold"),
     ],

@@ -98,7 +98,7 @@ def test_scaling_emulation_and_noise_are_announced(view):
     view = moved(view, model="deepseek-v3", subgroup_size=128)
     notes = texts.notes(surveyed(view), None)
     assert "7168 × 2048" in notes and "shared experts" in notes
-    assert "no evidence about such hardware" in notes and "noisy" not in notes
+    assert "no evidence" in notes and "noisy" not in notes
     noisy = surveyed(view, lambda cell, name: made_up(cell, name, median_us=15.0))
     assert re.search("noisy.*50%", texts.notes(noisy, None))
 
@@ -151,7 +151,7 @@ def test_points_are_kept_until_the_device_or_a_shader_changes(view):
 
 
 @pytest.mark.parametrize(
-    ("ending", "reason"), [({"time_us": 2e5}, "too slow to go on"), ({"status": "failed", "reason": "died"}, "died")]
+    ("ending", "reason"), [({"time_us": 2e5}, "too slow"), ({"status": "failed", "reason": "died"}, "died")]
 )
 def test_a_slow_or_crashed_kernel_is_cut_off_visibly(view, ending, reason):
     def row_of(cell, name):

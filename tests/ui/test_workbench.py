@@ -67,9 +67,9 @@ def test_a_file_is_made_checked_and_never_overwritten(shell, tmp_path):
     [
         ("%shader", "--time-limit"),
         ("%shader mine", "give either --from"),
-        ("%shader mine --from nave", "must be one of naive"),
-        ("%shader mine --from naive --case tie", "case must be one of"),
-        ("%shader mine --from naive --tokens 0", "tokens must be from 1"),
+        ("%shader mine --from nave", r"one of naive.*'nave'"),
+        ("%shader mine --from naive --case tie", r"case .*one of.*'tie'"),
+        ("%shader mine --from naive --tokens 0", r"tokens .*from 1\b.* 0"),
         ("%shader mine --from naive --file no/folder.comp", "No such file"),
         ("%shader naive --forget", "to forget"),
         ("%%shader mine --from naive --file x\nvoid main() {}", "go with %shader"),

@@ -257,8 +257,8 @@ def test_a_file_from_a_windows_editor_reads_like_a_clean_one(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (("naive", "naive", NAIVE), ValueError, "one of vklab's own"),
-        (("ggml", "naive", NAIVE), ValueError, "one of vklab's own"),
+        (("naive", "naive", NAIVE), ValueError, "'naive' .*vklab's own"),
+        (("ggml", "naive", NAIVE), ValueError, "'ggml' .*vklab's own"),
         (("<b>", "naive", NAIVE), ValueError, "name must be"),
         (("mine", "naive:gather/ballot.glsl", NAIVE), ValueError, "matvec/naive.comp"),
         (("mine", "naive", " " * 2_000_000), ValueError, "over the limit"),

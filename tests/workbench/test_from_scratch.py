@@ -96,7 +96,7 @@ def test_a_router_that_emits_worst_first_is_wrong(device, op):
 
 def test_a_misspelt_tunable_does_not_take_a_default(device):
     mine = variant(tunables={"WORKGROUP": 64, "UNROL": (1, 2)})
-    with pytest.raises(ValueError, match="does not declare UNROL"):
+    with pytest.raises(ValueError, match=r"not declare.* UNROL"):
         vklab.mul_mat_id(np.ones((1, 4, 4)), np.ones((1, 4)), [[0]], variant=mine, device=device)
 
 
@@ -104,12 +104,12 @@ def test_a_misspelt_tunable_does_not_take_a_default(device):
     ("make", "kind", "words"),
     [
         (lambda: variant(name="<b>"), ValueError, "name must be"),
-        (lambda: vklab.explain(SPEC, variant=variant(name="matvec")), ValueError, "one of vklab's own"),
+        (lambda: vklab.explain(SPEC, variant=variant(name="matvec")), ValueError, r"'matvec' .*vklab's own"),
         (lambda: vklab.sweep(SPEC, variant=[variant(), variant(Q8_0)]), ValueError, "same name"),
-        (lambda: vklab.sweep(SPEC, router=variant()), ValueError, "router must be one of"),
+        (lambda: vklab.sweep(SPEC, router=variant()), ValueError, r"^router .*fused, chain"),
         (lambda: vklab.sweep(SPEC, variant=variant(), tunables={"WORKGRUP": 32}), ValueError, "WORKGRUP"),
         (lambda: vklab.sweep(SPEC, variant=variant(), tunables={"WORKGROUP": 33}), ValueError, "64, 32, 128"),
-        (lambda: variant(tunables={"WORKGROUP": []}), ValueError, "one number or more"),
+        (lambda: variant(tunables={"WORKGROUP": []}), ValueError, r"WORKGROUP .*number.*\[\]"),
         (lambda: variant(tunables={"rows": 1}), ValueError, "specialization constant"),
         (lambda: variant(layout="q8_0"), ValueError, "layout"),
         (lambda: vklab.Variant("mine", PLAIN, grid=(1, 2)), TypeError, "grid .*function"),

@@ -1,5 +1,7 @@
 """Faults that leave the values right at first sight: a stray index into shared memory, and a fixed subgroup size."""
 
+import re
+
 import pytest
 
 import vklab
@@ -29,7 +31,7 @@ def test_a_gather_that_writes_past_its_tile_fails(lavapipe):
     with Battery(lavapipe) as battery:
         assert battery.run(case, add_shader("right", start, BALLOT)).status == "pass"
         result = battery.run(case, add_shader("careless", start, careless))
-    assert result.status == "fail" and "outside the shared array tile_slots" in result.reason
+    assert result.status == "fail" and re.search("outside.*shared array tile_slots", result.reason)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def test_a_gather_that_writes_past_its_tile_fails(lavapipe):
 )
 def test_any_index_outside_a_shared_array_fails(lavapipe, declaration, statement):
     glsl = REDUCE.replace("void main", f"{declaration}\nvoid main").replace("sum = subg", f"{statement}\nsum = subg")
-    assert "outside the shared array spare" in run_alone(ORDINARY, reduce(glsl), lavapipe).reason
+    assert re.search("outside.*shared array spare", run_alone(ORDINARY, reduce(glsl), lavapipe).reason)
 
 
 @pytest.mark.slow
