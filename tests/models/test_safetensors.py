@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from vklab import MoELayer, Unsupported, load_spec, preset, quantize
+from vklab.models import load_layer
 
 EXPERTS, D_MODEL, D_FF = 12, 64, 96
 RNG = np.random.default_rng(0)
@@ -366,7 +367,7 @@ def test_hub_failures(hub):
 def test_granite_from_the_hub():
     source = "ibm-granite/granite-3.1-1b-a400m-instruct"
     try:
-        weights = MoELayer.load(source, layer=3).weights
+        weights = load_layer(source, layer=3)  # MoELayer.load would also upload its 100 MB
     except Unsupported as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     assert weights.spec == load_spec(source) == replace(preset("granite-1b", weights="bf16"), name=source.split("/")[1])
