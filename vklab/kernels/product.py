@@ -31,7 +31,7 @@ def require_loops(capabilities: Capabilities, turns: int, what: str) -> None:
 
 
 def require_format(format: str) -> None:
-    require(format in FORMATS, f"vklab's kernels do not read {format} weights; another engine may")
+    require(format in FORMATS, f'vklab\'s kernels do not read {format} weights; engine="ggml" may')
 
 
 @dataclass(frozen=True)
