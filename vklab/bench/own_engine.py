@@ -188,7 +188,8 @@ class _TargetCompiler:
         return self._device.capabilities
 
     def describe(self, recipes: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
-        return parallel_map(self._describe_once, recipes)
+        """One at a time: Intel's disassembler garbles its text when two threads use it."""
+        return [self._describe_once(each) for each in recipes]
 
     def _describe(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return describe_pipeline(Pipeline(self._device, *arguments, flags=CAPTURE_CODE))
