@@ -76,7 +76,7 @@ def test_each_device_records_to_a_file_of_its_own(device_name, short):
 @pytest.mark.slow
 def test_the_playgrounds_grid_is_recorded_under_the_devices_name(tmp_path, monkeypatch, capsys):
     small = {"experts": [40], "top_k": [8], "tokens": [1], "subgroup_size": [32]}
-    for name, value in {"GRID": recording.GRID | small, "KERNELS": ("naive",), "DATA": tmp_path}.items():
+    for name, value in {"GRID": recording.GRID | small, "KERNELS": ("tiled_sorted",), "DATA": tmp_path}.items():
         monkeypatch.setattr(recording, name, value)
     assert main(["record", "--playground", "--device", "lavapipe", "--output", str(tmp_path)]) == 0
     assert list(recording.recordings()) == ["Recorded on llvmpipe"] and "2 ok" in capsys.readouterr().out
