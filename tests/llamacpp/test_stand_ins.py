@@ -98,7 +98,7 @@ def test_an_abandoned_stand_in_is_removed_by_the_next_but_one_in_use_is_not(cach
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["granite-3b", "gpt-oss-20b", "olmoe-1b-7b", "qwen3-30b", "qwen3.6-35b"])
 def test_llama_bench_runs_every_kind_of_stand_in(name, monkeypatch):
-    small_body = stand_in.Body(layers=4, heads=2, kv_heads=2, head_size=256, vocabulary=99)
+    small_body = stand_in.Body(layers=4, heads=2, kv_heads=2, head_size=256, vocabulary=256)
     monkeypatch.setattr(stand_in, "BODIES", dict.fromkeys(["qwen3-30b", "qwen3.6-35b"], small_body))
     spec = vklab.preset(name, experts=8, d_model=256, d_ff=256)
     rows = vklab.estimate(spec, 2, engine="ggml,backend=cpu", llama_bench="-p 4 -n 2 -r 1 -t 1")
