@@ -16,9 +16,10 @@ import psutil
 import pytest
 
 import vklab
+from tests.helpers import SHADERS
+from tests.llamacpp.wrap.small_models import write_lora, write_model
 from vklab.cli import main
 from vklab.llamacpp.wrap import launch
-from vklab.paths import SHADERS
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 BRIEF = "-p 4 -n 2 -r 1 -t 1 -fa 0"
@@ -79,10 +80,21 @@ def test_output_and_exit_code_are_the_programs_own(llama, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_that_does_not_fit_gets_llama_cpps_own_message(llama, tmp_path):
+    model = write_model(tmp_path / "model.gguf", d_model=256, d_ff=256)
+    too_small = {"GGML_VK_FORCE_MAX_BUFFER_SIZE": str(4 << 20)}  # ggml asks for one buffer, and the experts take 12 MiB
+    command = llama.command("llama-bench", "-m", model, "-v")
+    result = subprocess.run(command, capture_output=True, text=True, env=llama.env | too_small)
+    assert result.returncode == 1
+    assert "unable to allocate Vulkan0 buffer" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
 def test_llama_cli_reads_its_input(llama, tmp_path):
     if not (llama.folder / "llama-cli").exists():
         pytest.skip("this build has no llama-cli")
-    model = llama.write_model(tmp_path / "model.gguf")
+    model = write_model(tmp_path / "model.gguf")
     command = llama.command(
         "llama-cli", "-m", model, "-n", 4, "-t", 1, "-fa", "off", "--simple-io", *llama.dense_on_cpu
     )
@@ -163,8 +175,8 @@ def prompts_of(lengths):
 
 @pytest.mark.slow
 def test_a_server_with_parallel_slots_and_a_draft_model(llama, tmp_path):
-    model = llama.write_model(tmp_path / "model.gguf")
-    draft = llama.write_model(tmp_path / "draft.gguf", formats=[("f16",) * 3], seed=1)  # the same names and shapes
+    model = write_model(tmp_path / "model.gguf")
+    draft = write_model(tmp_path / "draft.gguf", formats=[("f16",) * 3], seed=1)  # the same names and shapes
     prompts = prompts_of([3, 9, 17, 30, 41, 70])
     with serving(llama, model, "-dev", "none", wrap=None) as server:
         expected = [server.complete(prompt) for prompt in prompts]
@@ -184,8 +196,8 @@ def test_a_server_with_parallel_slots_and_a_draft_model(llama, tmp_path):
 
 @pytest.mark.slow
 def test_a_lora_may_come_and_go_between_requests(llama, tmp_path):
-    model = llama.write_model(tmp_path / "model.gguf")
-    lora = llama.write_lora(tmp_path / "lora.gguf", "blk.0.ffn_up_exps.weight", 64, 64, [8])
+    model = write_model(tmp_path / "model.gguf")
+    lora = write_lora(tmp_path / "lora.gguf", "blk.0.ffn_up_exps.weight", 64, 64, [8])
     (prompt,) = prompts_of([5])
 
     def answers(server):
@@ -204,7 +216,7 @@ def test_a_lora_may_come_and_go_between_requests(llama, tmp_path):
 @pytest.mark.slow
 def test_a_servers_memory_stays_flat_over_1000_requests(llama, tmp_path):
     """On lavapipe the device's memory counts too. The first 400 fill the caches, which hold fewer batch sizes."""
-    model = llama.write_model(tmp_path / "model.gguf", d_model=32, d_ff=32)
+    model = write_model(tmp_path / "model.gguf", d_model=32, d_ff=32)
     prompts = prompts_of(np.random.default_rng(1).integers(1, 150, 1000))
     with serving(llama, model, "-np", 1) as server:
         resident_bytes = []

@@ -69,11 +69,17 @@ class ExpertTensor:
 
 @dataclass
 class _Allocation:
-    """The experts' tensors among those that ggml is allocating."""
+    """The tensors that ggml is allocating. `nodes` are the experts among them."""
 
+    all_nodes: list[Node]
     nodes: list[Node]
     buffer_type: int
-    strides: list[int] = field(default_factory=list)  # the last stride of each, to be put back
+    strides: list[int] = field(default_factory=list)  # the last stride of each of `nodes`, to be put back
+
+    def restore_shapes(self) -> None:
+        for node, stride in zip(self.nodes, self.strides, strict=True):
+            node.sizes[3] = 1
+            node.strides[3] = stride
 
 
 class ExpertStore:
@@ -101,7 +107,8 @@ class ExpertStore:
         is_vulkan = re.fullmatch(rb"Vulkan\d+", self._ggml.backend_buft_name(buffer_type))
         if not is_vulkan or self._buffer_type not in (None, buffer_type):
             return
-        allocation = _Allocation([node for node in self._ggml.tensors_of(context) if _holds_experts(node)], buffer_type)
+        all_nodes = [node for node in self._ggml.tensors_of(context) if not node.data]
+        allocation = _Allocation(all_nodes, [node for node in all_nodes if _holds_experts(node)], buffer_type)
         for node in allocation.nodes:
             extra_bytes = self._room_bytes(node) - self._ggml.nbytes(node.address)
             allocation.strides.append(node.strides[3])
@@ -110,14 +117,24 @@ class ExpertStore:
         if allocation.nodes:
             self._allocations[context] = allocation
 
+    def give_up_room(self, context: int) -> bool:
+        """After ggml has failed to allocate, undo `make_room`. Returns whether there was any to undo."""
+        allocation = self._allocations.pop(context, None)
+        if not allocation:
+            return False
+        allocation.restore_shapes()
+        for node in allocation.all_nodes:  # some may point into buffers that ggml has freed again
+            node.buffer = 0
+            node.data = 0
+        self._obstacle = "the device has no room for the kernels' layout, which is a little larger"
+        return True
+
     def adopt(self, context: int, owner: int | None, new_buffers: Sequence[NewBuffer]) -> None:
         """Undo `make_room`, and note where the tensors lie. There is no `owner` if nothing was allocated."""
         allocation = self._allocations.pop(context, None)
         if not allocation:
             return
-        for node, stride in zip(allocation.nodes, allocation.strides, strict=True):
-            node.sizes[3] = 1
-            node.strides[3] = stride
+        allocation.restore_shapes()
         if not owner:
             return
         try:
@@ -228,8 +245,8 @@ class ExpertStore:
 
 
 def _holds_experts(node: Node) -> bool:
-    is_own = not node.data and not node.view_source
-    return is_own and bool(_EXPERTS_NAME.fullmatch(node.name)) and node.format in FORMATS and node.sizes[3] == 1
+    is_plain = not node.view_source and node.sizes[3] == 1
+    return is_plain and bool(_EXPERTS_NAME.fullmatch(node.name)) and node.format in FORMATS
 
 
 def _part_count(node: Node) -> int:

@@ -57,6 +57,7 @@ typedef struct {
 /* hooks.py fills this in. */
 EXPORT struct {
     void (*before_allocation)(void *context, void *buffer_type);
+    bool (*give_up_room)(void *context);
     void (*after_allocation)(void *context, void *buffer, const NewBuffer *new_buffers, uint64_t count);
     void (*free_buffer)(void *buffer);
     void (*watch)(void *scheduler, bool is_watched);
@@ -135,6 +136,9 @@ EXPORT void *ggml_backend_alloc_ctx_tensors_from_buft(void *context, void *buffe
     new_buffer_count = 0;
     void *buffer = GGML(ggml_backend_alloc_ctx_tensors_from_buft)(context, buffer_type);
     new_buffers = NULL;
+    if (!buffer && vklab_python.give_up_room(context)) { /* the model may still fit in ggml's own layout */
+        buffer = GGML(ggml_backend_alloc_ctx_tensors_from_buft)(context, buffer_type);
+    }
     vklab_python.after_allocation(context, buffer, seen, new_buffer_count);
     return buffer;
 }

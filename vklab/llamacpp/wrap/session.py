@@ -104,6 +104,9 @@ class Session:
     def before_allocation(self, context: int, buffer_type: int) -> None:
         self._store.make_room(context, buffer_type)
 
+    def give_up_room(self, context: int) -> bool:
+        return self._store.give_up_room(context)
+
     def after_allocation(self, context: int, buffer: int | None, new_buffers: Sequence[NewBuffer]) -> None:
         self._store.adopt(context, buffer, new_buffers)
         self._surveyor.forget()
