@@ -3,6 +3,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import vklab
+from tests.helpers import read_shader
 from vklab.cli import main, record
 from vklab.paths import DATA, NOTEBOOKS, short_name
 from vklab.ui.playground import recording
@@ -51,6 +52,14 @@ def test_each_experiment_of_the_lessons_has_a_recording_and_each_recording_an_ex
     assert sorted(listed) == sorted(recorded - {"models"})  # scripts/record_models.py takes that one
 
 
+@pytest.mark.parametrize(("edited", "is_earlier"), [("router/keys.glsl", True), ("formats/q4_k.glsl", False)])
+def test_only_a_shader_that_it_ran_makes_a_recording_an_earlier_one(output, monkeypatch, edited, is_earlier):
+    assert main(["record", "measured", "--output", str(output)]) == 0
+    monkeypatch.setattr("vklab.gpu.shader.read_shader", lambda file: "edited" if file == edited else read_shader(file))
+    (table,) = map(vklab.load_recording, output.iterdir())
+    assert table["device"].str.endswith("with earlier shaders").tolist() == [is_earlier, is_earlier]
+
+
 def test_a_recording_from_other_shaders_says_so(tmp_path):
     (tmp_path / "a.csv").write_text("device,shader_hash\na card,abc\n")
     assert vklab.load_recording(tmp_path / "a.csv")["device"].tolist() == ["recorded on a card, with earlier shaders"]
@@ -80,4 +89,6 @@ def test_the_playgrounds_grid_is_recorded_under_the_devices_name(tmp_path, monke
         monkeypatch.setattr(recording, name, value)
     assert main(["record", "--playground", "--device", "lavapipe", "--output", str(tmp_path)]) == 0
     assert list(recording.recordings()) == ["Recorded on llvmpipe"] and "2 ok" in capsys.readouterr().out
+    monkeypatch.setattr("vklab.gpu.shader.read_shader", lambda file: "" if "q4_k" in file else read_shader(file))
+    assert "earlier" not in recording.load(tmp_path / "llvmpipe-playground.jsonl.gz").label
     assert main(["record", "--playground", "ladder"]) == 2

@@ -17,6 +17,7 @@ from vklab.cli.options import add_command
 from vklab.cli.outputs import keep_earlier, path
 from vklab.files import check_writable
 from vklab.gpu.device import Device, open_device
+from vklab.gpu.steps import noting_shader_files
 from vklab.paths import DATA, NOTEBOOKS, short_name
 from vklab.results.recordings import save_recording
 from vklab.results.row import FAULTY
@@ -88,9 +89,10 @@ def _record(name: str, measure: Experiment, device: Device, file: Path) -> bool:
     """Run one experiment, save its table and print a line about it. Returns whether all went well."""
     start = time.perf_counter()
     try:
-        table = measure(device)
+        with noting_shader_files() as files_run:
+            table = measure(device)
         keep_earlier(file)
-        save_recording(table, device.capabilities.label, file)
+        save_recording(table, device.capabilities.label, files_run, file)
     except Exception as error:  # the other experiments are still worth having
         traceback.print_exc()
         outcome = f"FAILED: {error}"

@@ -126,6 +126,11 @@ def shader_hash() -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:12]
 
 
+def shader_digests() -> dict[str, str]:
+    """Identifies the text of each of vklab's shaders, by its file."""
+    return {file: hashlib.sha256(read_shader(file).encode()).hexdigest()[:12] for file in shader_files()}
+
+
 # A caller's GLSL.
 
 

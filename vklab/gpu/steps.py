@@ -1,6 +1,7 @@
 """The steps that a program is made of, and the pipelines that its dispatches need."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,8 @@ from vklab.parallel import parallel_map
 
 POISON = 0xFFFFFFFF  # NaN as f32 and as f16, −1 as an id
 _KEPT_PIPELINES = 256
+
+_noted_files: list[set[str]] = []  # one for each `noting_shader_files` that is open
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,8 @@ def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> li
     if not dispatches:
         return []
     shaders = list({step.shader for step in dispatches})
+    for files in _noted_files:
+        files.update(file for shader in shaders for file in shader.files())
     with device.phase("compile"):
         spirv = dict(zip(shaders, parallel_map(compile_shader, shaders), strict=True))
     recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
@@ -140,3 +145,14 @@ def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> li
     with device.phase("pipeline creation"):
         built = dict(zip(distinct, parallel_map(pipeline_cache(device), distinct), strict=True))
     return [built[each] for each in recipes]
+
+
+@contextmanager
+def noting_shader_files() -> Iterator[set[str]]:
+    """Collect the files of the shaders that this process makes programs of. Those of a child process are not seen."""
+    files: set[str] = set()
+    _noted_files.append(files)
+    try:
+        yield files
+    finally:
+        _noted_files.pop()

@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from vklab.gpu.shader import shader_hash
 from vklab.moe.spec import MoESpec
 from vklab.results.row import Row
 
@@ -103,10 +102,3 @@ def ggml_backends(table: pd.DataFrame) -> pd.Series:
     """Each row's backend, or "" for another engine. Stored rows say it only in `build`, and not always for Vulkan."""
     named = table["build"].str.extract(r", (\w+) on ", expand=False)
     return named.fillna("vulkan").where(table["engine"] == "ggml", "")
-
-
-def recorded_label(device: str, shaders: object) -> str:
-    """What to call a device's recording, given the `shader_hash` that it was made with."""
-    if str(shaders) == shader_hash():
-        return f"recorded on {device}"
-    return f"recorded on {device}, with earlier shaders"

@@ -1,7 +1,7 @@
 """A grid of the playground's cells, recorded on a GPU.
 
 The file is gzipped JSON lines: a heading, then `[cell, {kernel: columns}]` for each cell. The plan's row also has the
-keys "why", "plan" and "loads". Files of earlier releases must keep opening.
+keys "why", "plan", "loads" and "shaders_run". Files of earlier releases must keep opening.
 """
 
 import gzip
@@ -15,11 +15,12 @@ from typing import Any
 
 from vklab.bench.limits import Limits
 from vklab.gpu.device import Device
+from vklab.gpu.steps import noting_shader_files
 from vklab.kernels.names import VARIANTS
 from vklab.paths import DATA
 from vklab.progress import progress_bar
+from vklab.results.recordings import SHADERS_RUN, describe_shaders, recorded_label
 from vklab.results.row import Row
-from vklab.results.table import recorded_label
 from vklab.ui.playground.meter import PEERS, Meter, live_origin
 from vklab.ui.playground.settings import PLAN, Budget, Cell, Gap, Origin, Round, View
 from vklab.ui.playground.survey import Survey
@@ -69,10 +70,11 @@ def record(device: Device, path: Path, grid: dict[str, list[Any]], kernels: tupl
             is_native = modes[cell.subgroup_size] == "native"
             names = [name for name in view.shown if is_native or name not in _NATIVE_ONLY]
             shown = {name: VARIANTS.get(name) for name in names if not survey.row(cell, name)}  # not cut off
-            new_round = meter.measure(cell, shown, limits)
+            with noting_shader_files() as files_run:
+                new_round = meter.measure(cell, shown, limits)
             survey = survey.with_round(cell, new_round)
             counts.update(row.status.value for name, row in new_round.rows.items() if name != PLAN)
-            file.write(_line([cell, _stored_round(new_round)]))
+            file.write(_line([cell, _stored_round(new_round, files_run)]))
             file.flush()
     return counts
 
@@ -83,10 +85,11 @@ def _line(value: Any) -> bytes:
     return json.dumps(rounded).encode() + b"\n"
 
 
-def _stored_round(measured: Round) -> dict[str, dict[str, Any]]:
+def _stored_round(measured: Round, files_run: set[str]) -> dict[str, dict[str, Any]]:
     stored = {name: row.columns() for name, row in measured.rows.items()}
     if PLAN in stored:
         stored[PLAN] |= {"why": measured.why, "plan": measured.plan, "loads": measured.rows[PLAN].loads}
+        stored[PLAN][SHADERS_RUN] = describe_shaders(files_run)
     return stored
 
 
@@ -111,7 +114,8 @@ def load(path: Path) -> Origin:
     heading, *cells = lines
     stored_rows = [columns for _, stored in cells for columns in stored.values()]
     shaders = next((columns["shader_hash"] for columns in stored_rows if "shader_hash" in columns), None)
-    label = recorded_label(heading["device"], shaders)
+    shaders_run = " ".join(columns.pop(SHADERS_RUN) for columns in stored_rows if SHADERS_RUN in columns)
+    label = recorded_label(heading["device"], shaders, shaders_run.strip())
     engines = dict.fromkeys(columns.get("engine", PLAN) for columns in stored_rows)
     read_us = {int(mib): time_us for mib, time_us in heading["limits"]["read_us"].items()}
     return Origin(
