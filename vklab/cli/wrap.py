@@ -49,6 +49,6 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     if own:
         check_user_shaders(policy, [spec_for(own, _CHECKED_LAYER)], open_device())
 
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    for ignored_by_python in ("SIGPIPE", "SIGXFSZ"):
+        signal.signal(signal.Signals[ignored_by_python], signal.SIG_DFL)
     os.execve(program, command, env)

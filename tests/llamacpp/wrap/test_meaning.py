@@ -62,6 +62,11 @@ def test_split_files_with_padded_widths_and_another_k(llama, tmp_path):
     assert_same_meaning(quality, "took 2 of 2")
 
 
+def test_a_model_so_large_that_several_processes_repack_it(llama, tmp_path):
+    model = write_model(tmp_path / "model.gguf", d_model=1024, d_ff=2816)  # 528 MiB of experts
+    assert_same_meaning(llama.quality(model, "--chunks", 1), "took 2 of 2")
+
+
 def test_every_format_passes_its_check_in_place(llama, tmp_path):
     names = list(FORMATS)
     formats = [names[first : first + 3] for first in range(0, len(names), 3)]

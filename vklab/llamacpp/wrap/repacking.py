@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from vklab.bench.child import Child
 from vklab.gpu.buffer import Buffer
@@ -80,7 +81,8 @@ def encode_experts(source: FileMatrices, layout: str, experts: range, output_pat
     _, rows, cols = source.shape
     with open(source.path, "rb") as model, open(output_path, "r+b") as output:
         for expert in experts:
-            raw = os.pread(model.fileno(), source.expert_bytes, source.offset + expert * source.stride)
+            model.seek(source.offset + expert * source.stride)
+            raw = model.read(source.expert_bytes)
             data = _encode(Quantized.from_ggml(raw, source.format, (1, rows, cols)), layout).reshape(-1).view(np.uint8)
             size = source.start_of(expert + 1, layout) - source.start_of(expert, layout)
             output.write(data[-size:].data)
@@ -113,14 +115,16 @@ class _Repacker:
     def upload(self, upload: Upload, experts: range) -> int:
         """Returns the bytes that it has read."""
         source, layout, target = upload
-        arguments = (source, layout, experts, f"/proc/{os.getpid()}/fd/{self._exchange}")
+        exchange_path = f"/proc/{os.getpid()}/fd/{self._exchange}"
+        arguments = (source, layout, experts, exchange_path)
         if self._child:
             self._child.call("encode", *arguments)
         else:
             encode_experts(*arguments)
         start = source.start_of(experts.start, layout)
         size = source.start_of(experts.stop, layout) - start
-        os.preadv(self._exchange, [self._staging.mapped[:size].data], 0)
+        with open(exchange_path, "rb") as exchange:
+            exchange.readinto(self._staging.mapped[:size].data)
         Program(self._device, [Copy(self._staging, target.view(start, size))]).run()
         return len(experts) * source.expert_bytes
 
@@ -131,7 +135,7 @@ class Uploader:
 
     def expect(self, size_bytes: int) -> None:
         """Start the processes for so much work. They then import their modules while llama.cpp loads the model."""
-        wanted = min(size_bytes // _BYTES_PER_PROCESS, len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+        wanted = min(size_bytes // _BYTES_PER_PROCESS, len(psutil.Process().cpu_affinity()), _MOST_PROCESSES)
         while wanted > 1 and len(self._children) < wanted:
             child = Child(_ChildEncoder, env=_CHILD_VARIABLES)
             child.start()
