@@ -69,7 +69,7 @@ ARCHITECTURES = {
         "attention.q_lora_rank": 32,
         "attention.output_group_count": 2,
         "attention.output_lora_rank": 32,
-        "attention.compress_ratios": [0, 0],
+        "attention.compress_ratios": [4, 128],
         "attention.compress_rope_freq_base": 1e4,
         "rope.dimension_count": 16,
     },
@@ -84,7 +84,12 @@ ARCHITECTURES = {
     },
     "glm-dsa": _LATENT_ATTENTION | _INDEXER | _SIGMOID,
     "glm4moe": _SHARED | _SIGMOID | _GROUPS,
-    "glm5-next": _KIMI_ATTENTION | _INDEXER | _HYPER_CONNECTIONS | _SIGMOID | _CLAMPED | {"attention.indexer.kpool": 4},
+    "glm5-next": _KIMI_ATTENTION
+    | _INDEXER
+    | _HYPER_CONNECTIONS
+    | _SIGMOID
+    | _CLAMPED
+    | {"attention.indexer.kpool": 4, "attention.key_length": 32, "rope.dimension_count": 0},
     "gpt-oss": _WINDOW,
     "granitehybrid": _STATE_SPACE | _SHARED | {"attention.head_count_kv": [0, 2]},
     "granitemoe": {"logit_scale": 1.0},
