@@ -168,6 +168,11 @@ def test_a_choice_of_kernel_is_refused_where_only_a_peer_would_run(call, setting
         call(SPEC, engine=engine, **setting)
 
 
+def test_a_spec_that_its_user_calls_small_keeps_that_name(device):
+    spec = vklab.MoESpec(4, 2, 64, 64, name="small")
+    assert vklab.measure(spec, op="topk_moe", quick=True, device=device).model == "small"
+
+
 def test_a_shape_of_ones_own_is_not_named_after_the_default_model(device):
     on_cpu = replace(device.capabilities, kind="cpu")
     (narrow,), _ = default_cases(on_cpu, "bench")

@@ -10,7 +10,7 @@ import numpy as np
 
 from vklab.arguments import check_bool, check_choice, check_int
 from vklab.bench.ops import OPS
-from vklab.bench.sizes import STAND_INS
+from vklab.bench.sizes import NARROW, STAND_INS
 from vklab.kernels.lanes import SUBGROUP_SIZES
 from vklab.kernels.plan import Policy, check_spec, describe_tunables
 from vklab.moe.presets import PRESETS
@@ -131,7 +131,7 @@ def setting_value(name: str, value: Any) -> Any:
 
 def model_name(spec: MoESpec) -> str:
     """The spec's name, unless it is that of a built-in model which the spec no longer is."""
-    original = PRESETS.get(spec.name) or STAND_INS.get(spec.name)
+    original = NARROW if spec.name == NARROW.name else PRESETS.get(spec.name)
     if original and differs(spec, original):
         return modified(spec.name)
     return spec.name

@@ -127,11 +127,11 @@ class _Defaults(NamedTuple):
 _GRANITE_1B = preset("granite-1b")
 _GRANITE_3B = preset("granite-3b")
 SMALL = MoESpec(8, 2, 256, 256, "q8_0", name="small")
-_NARROW = replace(_GRANITE_3B, d_model=384, d_ff=128, name="granite-3b, quarter width")
-STAND_INS = {spec.name: spec for spec in (SMALL, _NARROW)}  # what a CPU measures in place of a real model
+NARROW = replace(_GRANITE_3B, d_model=384, d_ff=128, name="granite-3b, quarter width")
+STAND_INS = {spec.name: spec for spec in (SMALL, NARROW)}  # what a CPU measures in place of a real model
 _DEFAULTS = {
     "bench": _Defaults(
-        cpu=([_NARROW], [1, 4, 8, 32, 128]),
+        cpu=([NARROW], [1, 4, 8, 32, 128]),
         integrated=([_GRANITE_3B], [1, 4, 8, 32, 128, 512]),
         discrete=([_GRANITE_3B], [1, 4, 8, 32, 128, 512, 4096]),
     ),
