@@ -180,6 +180,16 @@ def test_arrow_keys_move_a_slider(ui):
     expect(ui["kernels"]).to_contain_text("At batch 4", timeout=20_000)
 
 
+def test_the_keyboard_works_a_list(ui):
+    ui.start(2)
+    axis = ui.page.get_by_label("over", exact=True)
+    axis.focus()
+    ui.page.keyboard.press("ArrowUp")
+    expect(axis).to_have_value("top k", timeout=20_000)
+    ui.page.keyboard.press("b")  # JupyterLab's key for a new cell
+    expect(axis).to_have_value("batch", timeout=20_000)
+
+
 def test_with_every_kernel_ticked_the_legend_and_the_table_stay_readable(ui):
     ui.start(2)
     ui.press("Stages")

@@ -7,7 +7,7 @@ import pandas as pd
 
 from vklab.errors import Unsupported
 from vklab.ui.stills import Part, as_html, display_with_still
-from vklab.ui.view import ChartView
+from vklab.ui.view import ChartView, key_keeper
 
 _STYLE = """<style>
 .vklab-lesson p { max-width: 52em; margin: .3em 0; line-height: 1.5 }
@@ -44,7 +44,7 @@ class Panel(ipywidgets.VBox):
 
         style = ipywidgets.HTML(_STYLE, layout={"display": "none"})
         row = ipywidgets.HBox([*controls.values(), self._status], layout={"flex_flow": "row wrap", "grid_gap": "0 1em"})
-        super().__init__([style, row, self._body])
+        super().__init__([style, key_keeper(), row, self._body])
         self.add_class("vklab-lesson").add_class("tex2jax_ignore")
 
         self._show(self._drawn_parts())

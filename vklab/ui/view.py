@@ -62,6 +62,11 @@ class Scripted(anywidget.AnyWidget):
         super().close()
 
 
+def key_keeper() -> Scripted:
+    """An invisible widget that lets the keyboard work the lists and sliders around it."""
+    return Scripted(Path(__file__).with_name("keys.js"), Shared(), layout={"display": "none"})
+
+
 class _SharedChart(Shared):
     library = traitlets.Unicode().tag(sync=True)
     spec = traitlets.Dict().tag(sync=True)

@@ -19,7 +19,7 @@ from vklab.ui.playground.settings import SLIDERS
 from vklab.ui.playground.survey import Survey
 from vklab.ui.playground.worker import Worker
 from vklab.ui.stills import display_with_still
-from vklab.ui.view import ChartView, Scripted, Shared
+from vklab.ui.view import ChartView, Scripted, Shared, key_keeper
 
 _FOLDER = Path(__file__).parent
 # Each tab makes a chart, HTML or nothing of a survey. Only the open one is drawn.
@@ -129,7 +129,8 @@ class Playground:
         )
         style = (_FOLDER / "page.css").read_text(encoding="utf-8")
         sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
-        return _box("playground", sheet, page, Scripted(_FOLDER / "reveal.js", Shared())).add_class("tex2jax_ignore")
+        revealer = Scripted(_FOLDER / "reveal.js", Shared())
+        return _box("playground", sheet, page, revealer, key_keeper()).add_class("tex2jax_ignore")
 
     def _download_button(self) -> Scripted:
         """A click sends a message, and the browser saves the answer. That works under Voilà too."""
