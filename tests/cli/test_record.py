@@ -1,4 +1,5 @@
 import nbformat
+import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -58,6 +59,12 @@ def test_only_a_shader_that_it_ran_makes_a_recording_an_earlier_one(output, monk
     monkeypatch.setattr("vklab.gpu.shader.read_shader", lambda file: "edited" if file == edited else read_shader(file))
     (table,) = map(vklab.load_recording, output.iterdir())
     assert table["device"].str.endswith("with earlier shaders").tolist() == [is_earlier, is_earlier]
+
+
+def test_a_recording_opens_after_a_spreadsheet_has_saved_it_with_semicolons(tmp_path):
+    original = DATA / "h100-caches.csv"
+    pd.read_csv(original, dtype=str).to_csv(tmp_path / "a.csv", sep=";", index=False, encoding="utf-8-sig")
+    pd.testing.assert_frame_equal(vklab.load_recording(tmp_path / "a.csv"), vklab.load_recording(original))
 
 
 def test_a_recording_from_other_shaders_says_so(tmp_path):

@@ -7,7 +7,7 @@ import pandas as pd
 
 from vklab.files import FilePath, check_path, replace_file
 from vklab.gpu.shader import shader_digests, shader_files, shader_hash
-from vklab.results.files import VERSION_COLUMN, load_results, save_results
+from vklab.results.files import is_results_file, load_results, save_results
 from vklab.results.table import ESSENTIAL
 
 SHADERS_RUN = "shaders_run"  # the column for what `describe_shaders` gives. Earlier releases did not write it.
@@ -49,11 +49,9 @@ def load_recording(path: FilePath) -> pd.DataFrame:
         path: The CSV file.
     """
     path = check_path("path", path)
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""])
+    table = load_results(path) if is_results_file(path) else pd.read_csv(path, keep_default_na=False, na_values=[""])
     if table.empty or not {"device", "shader_hash"} <= set(table.columns):
         raise ValueError(f"{path} is not a recording: it needs rows with a device and a shader_hash")
-    if VERSION_COLUMN in table:
-        table = load_results(path)
-    first = table.iloc[0].dropna()
-    label = recorded_label(first["device"], first.get("shader_hash"), first.get(SHADERS_RUN, ""))
-    return table.drop(columns=SHADERS_RUN, errors="ignore").assign(device=label)
+    shaders_run = " ".join(table.pop(SHADERS_RUN).dropna()) if SHADERS_RUN in table else ""
+    first = table.iloc[0]
+    return table.assign(device=recorded_label(first["device"], first["shader_hash"], shaders_run))
