@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import vklab
+from tests.specs import PLAIN, SPECS
 from vklab import Ggml, MoESpec, Unsupported
 from vklab.bench.child import Child
 from vklab.bench.sizes import Method
@@ -27,24 +28,6 @@ from vklab.moe.weights import random_weights
 
 # ggml may round activations to 8 bits and sum in f16.
 TOLERANCE = 2e-2
-PLAIN = MoESpec(16, 4, 64, 32, "q8_0")
-SPECS = {
-    "plain": PLAIN,
-    "unnormalized": replace(PLAIN, renormalize=False, scale=0.5, selection_bias=True),
-    "gpt-oss": replace(
-        PLAIN, gating="topk_softmax", router_bias=True, expert_bias=True, activation="swiglu_oai", glu_limit=1.0
-    ),
-    "sigmoid": replace(PLAIN, gating="sigmoid", selection_bias=True, scale=2.5),
-    "groups": replace(PLAIN, gating="sigmoid", selection_bias=True, groups=4, groups_kept=2),
-    "late-groups": replace(PLAIN, gating="topk_softmax", selection_bias=True, groups=2, groups_kept=2),
-    "clamped": replace(PLAIN, gating="sqrt_softplus", activation="swiglu_clamped", glu_limit=0.5),
-    "on-input": replace(PLAIN, weight_on_input=True, expert_bias=True),
-    "llama-4": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False, weight_on_input=True),
-    "gemma-4": replace(PLAIN, activation="geglu", expert_scale=True, expert_bias=True),
-    "no-gate": replace(PLAIN, activation="relu2", groups=4, groups_kept=2, group_top_k=1),
-    "top-1": replace(PLAIN, top_k=1, gating="sigmoid", renormalize=False),
-    "top-12": replace(PLAIN, top_k=12),
-}
 
 
 def start_engine(device_name, folder=None):
