@@ -69,15 +69,15 @@ class ExpertTensor:
 
 @dataclass
 class _Allocation:
-    """The tensors that ggml is allocating. `nodes` are the experts among them."""
+    """The tensors that ggml is allocating."""
 
     all_nodes: list[Node]
-    nodes: list[Node]
+    expert_nodes: list[Node]
     buffer_type: int
-    strides: list[int] = field(default_factory=list)  # the last stride of each of `nodes`, to be put back
+    strides: list[int] = field(default_factory=list)  # the last stride of each expert node, to be put back
 
     def restore_shapes(self) -> None:
-        for node, stride in zip(self.nodes, self.strides, strict=True):
+        for node, stride in zip(self.expert_nodes, self.strides, strict=True):
             node.sizes[3] = 1
             node.strides[3] = stride
 
@@ -109,12 +109,12 @@ class ExpertStore:
             return
         all_nodes = [node for node in self._ggml.tensors_of(context) if not node.data]
         allocation = _Allocation(all_nodes, [node for node in all_nodes if _holds_experts(node)], buffer_type)
-        for node in allocation.nodes:
+        for node in allocation.expert_nodes:
             extra_bytes = self._room_bytes(node) - self._ggml.nbytes(node.address)
             allocation.strides.append(node.strides[3])
             node.sizes[3] = 2
             node.strides[3] = extra_bytes
-        if allocation.nodes:
+        if allocation.expert_nodes:
             self._allocations[context] = allocation
 
     def give_up_room(self, context: int) -> bool:
@@ -199,7 +199,7 @@ class ExpertStore:
         self._buffer_type = allocation.buffer_type
         self._open_files[owner] = ExitStack()
         in_files = _tensors_of_open_files(self._open_files[owner])
-        for node in allocation.nodes:
+        for node in allocation.expert_nodes:
             stored = in_files.get(node.name.decode())
             cols, rows, experts, _ = node.sizes
             if not stored or (stored.format, stored.shape) != (node.format, (experts, rows, cols)):
