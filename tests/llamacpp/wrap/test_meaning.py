@@ -81,7 +81,7 @@ def test_quantized_experts_are_as_close_to_the_cpu_as_llama_cpps_own(llama, tmp_
     stock = llama.quality(model, wrap=None)
     assert "took 1 of 1" in ours.stderr
     assert ours.perplexity_ratio == pytest.approx(1, abs=0.005)
-    assert ours.divergence <= stock.divergence + 1e-6
+    assert ours.divergence <= stock.divergence + 1e-6  # both are near 2e-5, mostly from the CPU's own rounding
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,14 @@ def test_a_model_that_does_not_fit_gets_llama_cpps_own_message(llama, tmp_path):
 
 
 @pytest.mark.slow
+def test_llama_batched_bench_runs_several_sequences(llama, tmp_path):
+    model = write_model(tmp_path / "model.gguf")
+    options = ["-c", 512, "-npp", 4, "-ntg", 2, "-npl", "1,9", "-t", 1, "-fa", "off", *llama.dense_on_cpu]
+    result = llama.run("llama-batched-bench", "-m", model, *options)
+    assert "took 2 of 2" in result.stderr
+
+
+@pytest.mark.slow
 def test_llama_cli_reads_its_input(llama, tmp_path):
     if not (llama.folder / "llama-cli").exists():
         pytest.skip("this build has no llama-cli")
@@ -176,7 +184,7 @@ def prompts_of(lengths):
 @pytest.mark.slow
 def test_a_server_with_parallel_slots_and_a_draft_model(llama, tmp_path):
     model = write_model(tmp_path / "model.gguf")
-    draft = write_model(tmp_path / "draft.gguf", formats=[("f16",) * 3], seed=1)  # the same names and shapes
+    draft = write_model(tmp_path / "draft.gguf", formats=[("f32",) * 3], seed=1)  # the same names and shapes
     prompts = prompts_of([3, 9, 17, 30, 41, 70])
     with serving(llama, model, "-dev", "none", wrap=None) as server:
         expected = [server.complete(prompt) for prompt in prompts]
