@@ -1,15 +1,17 @@
 """The experts' matrices, which stay in the buffers that ggml allocates for them.
 
 The kernels' layout is a little larger than ggml's, so each such tensor is made to look that large while ggml allocates
-it. llama.cpp then loads it as usual, and counts the room when it fits a model. When a block is taken, its tensors are
-overwritten from the model's file in the kernels' layout. If llama.cpp needs one again, it is written back in ggml's.
+it. llama.cpp then counts the room when it fits a model. Its upload of the tensor is put off until a graph shows who
+reads it. Then the tensor is written from the model's file, in the kernels' layout or in ggml's.
 """
 
+import ctypes
 import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +47,14 @@ class NewBuffer(NamedTuple):
     size: int
 
 
+class Contents(Enum):
+    """What a tensor's room holds."""
+
+    NOTHING = auto()
+    FOR_GGML = auto()
+    FOR_KERNELS = auto()
+
+
 @dataclass(eq=False)
 class ExpertTensor:
     """One of the model's tensors.
@@ -63,7 +73,7 @@ class ExpertTensor:
     owner: int
     buffer_type: int
     is_verified: bool = False
-    is_repacked: bool = False
+    contents: Contents = Contents.FOR_GGML
     was_given_back: bool = False
 
 
@@ -142,6 +152,18 @@ class ExpertStore:
         except (Unsupported, ValueError) as error:
             self._obstacle = str(error)
 
+    def defer_upload(self, address: Tensor, data: int, size: int) -> bool:
+        """Whether llama.cpp may skip writing these bytes to a tensor, since `arrange` will find them in the file."""
+        tensor = self.tensors.get(address)
+        if not tensor or size != self._ggml.nbytes(address):
+            return False
+        sample = _sample_in_file(tensor)
+        if ctypes.string_at(data, len(sample)) != sample:
+            return False
+        tensor.is_verified = True
+        tensor.contents = Contents.NOTHING
+        return True
+
     def release(self, owner: int) -> bool:
         """Forget the tensors of a buffer that ggml is freeing. Returns whether it had any."""
         if owner not in self._open_files:
@@ -163,17 +185,17 @@ class ExpertStore:
 
     def arrange(self, for_kernels: Iterable[ExpertTensor], for_ggml: Iterable[ExpertTensor]) -> None:
         """Bring each tensor into the layout that its reader needs."""
-        to_repack = [tensor for tensor in dict.fromkeys(for_kernels) if not tensor.is_repacked]
-        to_restore = [tensor for tensor in for_ggml if tensor.is_repacked]
+        to_repack = [tensor for tensor in dict.fromkeys(for_kernels) if tensor.contents is not Contents.FOR_KERNELS]
+        to_restore = [tensor for tensor in for_ggml if tensor.contents is not Contents.FOR_GGML]
         uploads = [part for tensor in to_repack for part in tensor.parts]
         uploads += [Upload(tensor.whole, "gguf", tensor.room) for tensor in to_restore]
         if self.device:
             self._uploader.run(self.device, uploads)
         for tensor in to_repack:
-            tensor.is_repacked = True
+            tensor.contents = Contents.FOR_KERNELS
         for tensor in to_restore:
-            tensor.is_repacked = False
-            tensor.was_given_back = True
+            tensor.was_given_back = tensor.contents is Contents.FOR_KERNELS
+            tensor.contents = Contents.FOR_GGML
         if uploads:
             self.changes += 1
 
@@ -228,9 +250,8 @@ class ExpertStore:
     def _verify(self, tensor: ExpertTensor) -> None:
         """What llama.cpp has loaded must be what vklab finds at that place in the file."""
         assert self.device
-        size = min(_SAMPLE_BYTES, tensor.whole.expert_bytes)
-        in_file = np.fromfile(tensor.whole.path, np.uint8, size, offset=tensor.whole.offset)
-        if not np.array_equal(in_file, self.device.read(tensor.room.view(0, size), np.uint8)):
+        sample = _sample_in_file(tensor)
+        if self.device.read(tensor.room.view(0, len(sample)), np.uint8).tobytes() != sample:
             raise NotOurs("its experts are not those in the model's file")
         tensor.is_verified = True
 
@@ -242,6 +263,11 @@ class ExpertStore:
         if not name.startswith("Vulkan") or self._buffer_type not in (None, buffer_type):
             return f"its experts are on another device, {name}"
         return f"its experts are out of reach: {self._obstacle}"
+
+
+def _sample_in_file(tensor: ExpertTensor) -> bytes:
+    size = min(_SAMPLE_BYTES, tensor.whole.expert_bytes)
+    return np.fromfile(tensor.whole.path, np.uint8, size, offset=tensor.whole.offset).tobytes()
 
 
 def _holds_experts(node: Node) -> bool:

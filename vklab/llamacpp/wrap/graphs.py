@@ -120,8 +120,6 @@ def _wiring(addresses: np.ndarray) -> bytes:
 
 def _details(addresses: np.ndarray) -> bytes:
     """What else must stay the same in a block's nodes. Their other sizes count the tokens."""
-    if not addresses.size:
-        return b""
     nodes = NodeTable(addresses)
     parts = [nodes["type"], nodes["op_params"], nodes["view_offset"], nodes["sizes"][:, 0]]
     return b"".join(part.tobytes() for part in parts)

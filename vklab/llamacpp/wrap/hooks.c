@@ -59,6 +59,7 @@ EXPORT struct {
     void (*before_allocation)(void *context, void *buffer_type);
     bool (*give_up_room)(void *context);
     void (*after_allocation)(void *context, void *buffer, const NewBuffer *new_buffers, uint64_t count);
+    bool (*defer_upload)(void *tensor, const void *data, uint64_t size);
     void (*free_buffer)(void *buffer);
     void (*watch)(void *scheduler, bool is_watched);
     void (*rewrite)(void *scheduler, void *graph, bool is_reservation);
@@ -123,6 +124,7 @@ static _Atomic uint64_t destroyed_buffers; /* a new VkBuffer may get a destroyed
 
 static __thread NewBuffer *new_buffers; /* set while ggml allocates a context's tensors */
 static __thread uint64_t new_buffer_count;
+static __thread bool is_loading; /* from then until the next graph */
 
 static __thread void *running_scheduler; /* set while ggml records a graph */
 static __thread Run *run;
@@ -140,7 +142,15 @@ EXPORT void *ggml_backend_alloc_ctx_tensors_from_buft(void *context, void *buffe
         buffer = GGML(ggml_backend_alloc_ctx_tensors_from_buft)(context, buffer_type);
     }
     vklab_python.after_allocation(context, buffer, seen, new_buffer_count);
+    is_loading = true;
     return buffer;
+}
+
+EXPORT void ggml_backend_tensor_set(void *tensor, const void *data, size_t offset, size_t size) {
+    if (is_loading && offset == 0 && vklab_python.defer_upload(tensor, data, size)) {
+        return;
+    }
+    GGML(ggml_backend_tensor_set)(tensor, data, offset, size);
 }
 
 /* llama.cpp asks this when it fits a model to the device's memory. */
@@ -173,6 +183,7 @@ EXPORT bool ggml_backend_sched_reserve(void *scheduler, void *graph) {
 
 EXPORT bool ggml_backend_sched_alloc_graph(void *scheduler, void *graph) {
     need_python();
+    is_loading = false;
     vklab_python.rewrite(scheduler, graph, false);
     return GGML(ggml_backend_sched_alloc_graph)(scheduler, graph);
 }

@@ -28,6 +28,7 @@ _SIGNATURES = {
     "before_allocation": CFUNCTYPE(None, c_void_p, c_void_p),
     "give_up_room": CFUNCTYPE(c_bool, c_void_p),
     "after_allocation": CFUNCTYPE(None, c_void_p, c_void_p, POINTER(_NewBufferStruct), c_uint64),
+    "defer_upload": CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint64),
     "free_buffer": CFUNCTYPE(None, c_void_p),
     "watch": CFUNCTYPE(None, c_void_p, c_bool),
     "rewrite": CFUNCTYPE(None, c_void_p, c_void_p, c_bool),

@@ -19,7 +19,7 @@ from vklab.kernels.layer_steps import LayerSteps, check_plan_fits, layer_steps
 from vklab.kernels.layout import padded
 from vklab.kernels.operands import convert_input
 from vklab.kernels.plan import Plan, Policy
-from vklab.kernels.resident import DeviceExperts, DeviceRouter, upload_optional, upload_router
+from vklab.kernels.resident import DeviceExperts, DeviceRouter, expert_sizes, upload_optional, upload_router
 from vklab.kernels.tuned import tuned_plan
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs
@@ -35,7 +35,8 @@ from vklab.parallel import parallel_map
 
 ENDS = ("x", "router input", "y")  # the roles of the marked node's three buffers, in ggml's order
 
-_KEPT_TEMPLATES = 64
+_USUAL_BATCH = 512  # llama.cpp's default --ubatch-size
+_KEPT_TEMPLATES = _USUAL_BATCH + 128
 _PROBE_TOKENS = 5  # a checked batch repeats these, so the reference reads few experts
 _PROBE_CANDIDATES = 64
 
@@ -122,6 +123,7 @@ class Kind:
     """
 
     def __init__(self, device: Device, scratch: SharedScratch, policy: Policy, example: DeviceBlock) -> None:
+        device.check_fits({}, expert_sizes(example.spec))  # ggml may hold a tensor that the shaders cannot index
         self.fault = ""
         self.example = example
         self._device = device
@@ -142,30 +144,38 @@ class Kind:
         vars(self).pop("_probe", None)
 
     def foresee(self, most_tokens: int) -> None:
-        """Compile and check ahead what smaller batches will need, so that no request waits for that.
+        """Compile, check and lay out ahead what smaller batches will need, so that no request waits for that.
 
         On a CPU that would take minutes, so there each plan waits until it is needed.
         """
         if self._device.capabilities.on_cpu or most_tokens <= self._largest_foreseen:
             return
         self._largest_foreseen = most_tokens
-        sizes = np.unique(np.geomspace(1, most_tokens, 96).round().astype(int))[::-1].tolist()
-        plans = [self._plan(tokens) for tokens in sizes]
+        usual = range(1, min(most_tokens, _USUAL_BATCH) + 1)
+        some_larger = np.geomspace(usual[-1], most_tokens, 32).round().astype(int).tolist()
+        plans = [self._plan(tokens) for tokens in sorted({*usual, *some_larger}, reverse=True)]
+        for plan in plans:
+            self._steps(plan, self._roles)  # the scratch grows to its final size
+        self._drop_stale_templates()
         all_steps = [self._steps(plan, self._roles) for plan in plans]
         self._pipelines_of([step for steps in all_steps for step in steps])  # compiles them side by side
         for plan, steps in zip(plans, all_steps, strict=True):
-            self._checked_pipelines(plan, steps)
+            self._templates[plan.tokens] = Template(self._device, steps, self._checked_pipelines(plan, steps))
 
     def template(self, tokens: int) -> Template:
         """Raises `Unsupported` if the batch cannot run, or if its pipelines are new and compute a wrong result."""
-        if self._scratch_replacements != self._scratch.replacements:  # let the old buffers go
-            self._scratch_replacements = self._scratch.replacements
-            self._templates.clear()
+        self._drop_stale_templates()
         template = self._templates.pop(tokens, None) or self._new_template(tokens)
         self._templates[tokens] = template
         if len(self._templates) > _KEPT_TEMPLATES:
             del self._templates[next(iter(self._templates))]
         return template
+
+    def _drop_stale_templates(self) -> None:
+        """They would keep scratch buffers alive that have been replaced."""
+        if self._scratch_replacements != self._scratch.replacements:
+            self._scratch_replacements = self._scratch.replacements
+            self._templates.clear()
 
     def _new_template(self, tokens: int) -> Template:
         plan = self._plan(tokens)

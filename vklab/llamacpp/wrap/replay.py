@@ -8,7 +8,7 @@ import ctypes
 import struct
 from collections.abc import Mapping, Sequence
 from ctypes import c_uint8, c_uint32, c_uint64
-from typing import Any, NamedTuple
+from typing import Any
 
 from vklab.errors import Unsupported
 from vklab.gpu.binding import check, create, vk
@@ -56,11 +56,14 @@ def range_of(buffer: Buffer) -> Range:
     return handle_value(buffer.handle), buffer.offset, buffer.size
 
 
-class _Bindings(NamedTuple):
+class _Bindings:
     """What one command's descriptor set holds: for each binding a range, a role's name, or None if it is not used."""
 
-    pipeline: Pipeline
-    contents: dict[int, Range | str | None]
+    def __init__(self, pipeline: Pipeline, contents: dict[int, Range | str | None]) -> None:
+        self.pipeline = pipeline
+        self.contents = contents
+        self.roles = [each for each in contents.values() if isinstance(each, str)]
+        self.text = repr(contents)  # as a key: a string's hash is computed only once
 
 
 class Template:
@@ -110,9 +113,8 @@ class Template:
         commands = (Command * len(self._commands)).from_buffer_copy(self._bytes)
         for offset, role in self._addresses:
             struct.pack_into("Q", commands, offset, addresses[role])
-        for command, (pipeline, contents) in zip(commands, self._bindings, strict=True):
-            bound = [ranges[each] if isinstance(each, str) else each for each in contents.values()]
-            command.set = sets.holding(pipeline, tuple(contents), tuple(bound))
+        for index, bindings in enumerate(self._bindings):
+            commands[index].set = sets.holding(bindings, ranges)
         return commands
 
 
@@ -146,10 +148,12 @@ class DescriptorSets:
             write.descriptorType = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
             write.pBufferInfo = self._ranges + index
 
-    def holding(self, pipeline: Pipeline, bindings: tuple[int, ...], ranges: tuple[Range | None, ...]) -> int:
-        key = (pipeline, ranges)
+    def holding(self, bindings: _Bindings, ranges: Mapping[str, Range]) -> int:
+        """`ranges` is by the roles' names."""
+        key = (bindings.pipeline, bindings.text, *[ranges[role] for role in bindings.roles])
         if key not in self._known:
-            self._known[key] = self._write(self._allocate(pipeline), bindings, ranges)
+            bound = [ranges[each] if isinstance(each, str) else each for each in bindings.contents.values()]
+            self._known[key] = self._write(self._allocate(bindings.pipeline), list(bindings.contents), bound)
         return self._known[key]
 
     def _allocate(self, pipeline: Pipeline) -> Any:

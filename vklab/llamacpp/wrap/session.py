@@ -8,6 +8,7 @@ from ctypes import c_uint64
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vklab.bench.limits import wake
 from vklab.errors import Unsupported
 from vklab.gpu.device import Device
 from vklab.gpu.program import Program
@@ -112,6 +113,9 @@ class Session:
         self._surveyor.forget()
         self._choices.clear()
 
+    def defer_upload(self, tensor: Tensor, data: int, size: int) -> bool:
+        return self._store.defer_upload(tensor, data, size)
+
     def free_buffer(self, buffer: int | None) -> None:
         if not buffer or not self._store.release(buffer):
             return
@@ -149,6 +153,8 @@ class Session:
         if not is_reservation:
             state.graph = _RewrittenGraph(choice, templates)
             self._say(choice)
+        elif choice.taken:
+            wake(self._device)  # it has idled while vklab prepared, which would slow the program's first batches
 
     def begin(self, scheduler: int, destroyed_buffers: int) -> int | None:
         """Returns the address of the graph's `RunStruct`, if it has marked nodes."""

@@ -19,6 +19,7 @@ from vklab.llamacpp.library import InitParams, Library
 OUTPUT_FLAG = 2
 _BUFFER_USAGE_WEIGHTS = 1
 _ALIGNMENT = 16  # of every tensor's address
+_ADDRESSES = 1 << 52  # as many as Linux gives a process unasked
 _FORMAT_NAMES = {each.value: each.name.lower() for each in GGMLQuantizationType}
 
 
@@ -65,25 +66,26 @@ class GraphStruct(ctypes.Structure):
         return np.frombuffer((c_int64 * self.node_count).from_address(self.nodes), np.int64)
 
 
-_NODE_DTYPE = np.dtype(Node)
+def _fields_everywhere() -> dict[str, np.ndarray]:
+    """For each field of `Node`, a view of all memory: row n is that of a tensor at (n + 1) × the alignment."""
+    first = np.frombuffer((c_char * ctypes.sizeof(Node)).from_address(_ALIGNMENT), np.dtype(Node))
+    nodes = np.lib.stride_tricks.as_strided(first, (_ADDRESSES // _ALIGNMENT,), (_ALIGNMENT,))
+    return {name: nodes[name] for name, *_ in Node._fields_}
 
 
 class NodeTable:
     """Many tensors at once, for numpy. `table[field]` has a row for each, and may be assigned to."""
 
+    _fields = _fields_everywhere()  # only the rows of real tensors may be touched
+
     def __init__(self, addresses: np.ndarray) -> None:
-        first = int(addresses.min())
-        self._rows = (addresses - first) // _ALIGNMENT
-        # A view with a row for every address at which a tensor could start. Only the rows of real ones are touched.
-        count = int(self._rows.max()) + 1
-        memory = (c_char * ctypes.sizeof(Node)).from_address(first)
-        self._all = np.lib.stride_tricks.as_strided(np.frombuffer(memory, _NODE_DTYPE), (count,), (_ALIGNMENT,))
+        self._rows = addresses // _ALIGNMENT - 1
 
     def __getitem__(self, field: str) -> np.ndarray:
-        return self._all[field][self._rows]
+        return self._fields[field][self._rows]
 
     def __setitem__(self, field: str, values: Any) -> None:
-        self._all[field][self._rows] = values
+        self._fields[field][self._rows] = values
 
 
 # Beyond those that `Library` declares.
