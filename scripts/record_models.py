@@ -25,18 +25,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import vklab
 from vklab.gpu.adapters import adapters
 from vklab.gpu.shader import shader_hash
+from vklab.kernels.layer_steps import dry_steps
 from vklab.llamacpp.stand_in import write_stand_in
 from vklab.llamacpp.wrap.launch import SUMMARY
+from vklab.results.recordings import save_recording
 
 Figure = tuple[str, float, str]  # test, value and unit
 
 ENGINES = {"vulkan": [], "vklab": [sys.executable, "-m", "vklab", "wrap", "--"]}
 COLUMNS = ["model", "test", "engine", "value", "unit", "device", "build", "note", "shader_hash"]
-SEQUENCES = "1,4,8,9,16,32"
+RUNS_BY_SEQUENCES = {1: 9, 4: 3, 8: 3, 9: 1, 16: 1, 32: 1}  # more where the engines are close
 PROMPT_LENGTHS = np.linspace(20, 2000, 50).astype(int)
 WARM_UP_LAYERS = 4  # enough for every kind of attention, and so for every pipeline
 
@@ -92,12 +95,15 @@ def bench(case: Case) -> Iterator[Figure]:
 
 
 def batched_bench(case: Case) -> Iterator[Figure]:
-    """Generation for several sequences at once. Each count runs twice, since its first run creates pipelines."""
-    options = ["-fa", "on", "-c", "8192", "-npp", "16", "-ntg", "24", "-npl", f"{SEQUENCES},{SEQUENCES}"]
+    """Generation for several sequences at once, as medians. An untimed run of each count first creates pipelines."""
+    timed = [sequences for sequences, runs in RUNS_BY_SEQUENCES.items() for _ in range(runs)]
+    counts = ",".join(map(str, [*RUNS_BY_SEQUENCES, *timed]))
+    options = ["-fa", "on", "-c", "8192", "-npp", "16", "-ntg", "24", "-npl", counts]
     lines = case.output_of("llama-batched-bench", *options, "--output-format", "jsonl").splitlines()
-    tests = [json.loads(line) for line in lines if line.startswith("{")]
-    for test in tests[len(tests) // 2 :]:
-        yield f"batched{test['pl']}", test["speed_tg"], "tokens/s"
+    tests = [json.loads(line) for line in lines if line.startswith("{")][-len(timed) :]
+    for sequences in RUNS_BY_SEQUENCES:
+        speeds = [test["speed_tg"] for test in tests if test["pl"] == sequences]
+        yield f"batched{sequences}", statistics.median(speeds), "tokens/s"
 
 
 def serve(case: Case) -> Iterator[Figure]:
@@ -174,6 +180,15 @@ def prepare(cases: list[Case], models: list[str], folder: Path) -> None:
             task.result()
 
 
+def shader_files_of(models: list[str]) -> set[str]:
+    """Those that the plans run, at any batch up to llama.cpp's usual one."""
+    device = vklab.open_device()
+    specs = [vklab.preset(model) for model in models]
+    plans = [vklab.explain(spec, tokens, device=device) for spec in specs for tokens in range(1, 513)]
+    shaders = {step.shader for plan in plans for step in dry_steps(plan)}
+    return {file for shader in shaders for file in shader.files()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("build", type=Path, help="the folder with llama.cpp's programs")
@@ -194,6 +209,7 @@ def main() -> None:
             for test, value, unit in attempt(measure, case):
                 writer.writerow([case.model, test, case.engine, f"{value:.5g}", unit, device, build, "", shader_hash()])
                 print(f"[{time.perf_counter() - start:.0f} s] {case.model} {case.engine} {test}: {value:.5g} {unit}")
+    save_recording(pd.read_csv(arguments.output), device, shader_files_of(arguments.models), arguments.output)
 
 
 if __name__ == "__main__":

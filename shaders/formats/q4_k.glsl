@@ -4,9 +4,18 @@
 #define HAS_OFFSET
 #include "formats/integer_codes.glsl"
 
+// Bytes 0 and 2 of a word as numbers, without a slow conversion: see integer_codes.glsl.
+vec2 even_bytes(uint word) {
+#if KEEPS_SUBNORMAL_HALVES
+    return unpackHalf2x16(word & 0x00FF00FF) * float(1 << 24);
+#else
+    return unpackHalf2x16((word & 0x00FF00FF) | TWO_1024S) - 1024;
+#endif
+}
+
 Scales cell_scales(Cell cell, uint quarter) {
     vec2 first = unpackHalf2x16(cell.coarse.x), second = unpackHalf2x16(cell.coarse.y);
-    vec2 scale = vec2(first.x, second.x) * (unpackHalf2x16((cell.fine & 0x00FF00FF) | TWO_1024S) - 1024);
-    vec2 minimum = vec2(first.y, second.y) * (unpackHalf2x16(((cell.fine >> 8) & 0x00FF00FF) | TWO_1024S) - 1024);
+    vec2 scale = vec2(first.x, second.x) * even_bytes(cell.fine);
+    vec2 minimum = vec2(first.y, second.y) * even_bytes(cell.fine >> 8);
     return Scales(scale, scale * float(CODE_ZERO) - minimum);
 }

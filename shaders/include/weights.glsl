@@ -7,6 +7,9 @@
 // weight = scale · code + offset. The format, plugged in as format.glsl, says how to get those from a cell's bits.
 // Its sizes, such as CODE_BITS, are defined by `Format.defines` in vklab/moe/formats.py.
 #extension GL_EXT_buffer_reference : require
+#ifdef SHARES_ADDRESSES
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
 #if KEEPS_SUBNORMAL_HALVES
 #extension GL_EXT_spirv_intrinsics : require
 spirv_execution_mode(capabilities = [4464], 4459, 16);  // DenormPreserve for 16 bits
@@ -58,37 +61,58 @@ struct Scales {
     vec2 scale, offset;  // of the cell's two rows
 };
 
-// `position` is the cell's number in its step, from 0 to 31.
-Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
+// The element `index + on` of the weights, where `on` is a constant. A sum of 32 bits may wrap, so the compiler computes
+// each one. With SHARES_ADDRESSES, loads with the same `index` share an address, and `on` goes into the instruction.
+#ifdef SHARES_ADDRESSES
+#define address_of(index, bytes) (uint64_t(matrices) + uint64_t((index) * (bytes)))
+#define load_word(index, on) MatrixWords(address_of(index, 4)).words[on]
+#define load_double(index, on) MatrixDoubles(address_of(index, 8)).doubles[on]
+#define load_vector(index, on) Matrices(address_of(index, 16)).vectors[on]
+#else
+#define load_word(index, on) MatrixWords(matrices).words[(index) + (on)]
+#define load_double(index, on) MatrixDoubles(matrices).doubles[(index) + (on)]
+#define load_vector(index, on) matrices.vectors[(index) + (on)]
+#endif
+
+// The cell that lies a constant number of strips and steps further on.
+Cell load_further_cell(Matrices matrices, uint strip, uint step, uint position, uint strips_on, uint steps_on) {
     uint start = strip_start(strip);
+    uint words_on = strips_on * STRIP_WORDS;
     Cell cell;
 #if CODE_BITS < 4
-    cell.codes[0] = MatrixDoubles(matrices).doubles[start / 2 + step * 32 + position];
+    cell.codes[0] = load_double(start / 2 + step * 32 + position, words_on / 2 + steps_on * 32);
 #else
     [[unroll]] for (uint v = 0; v < CODE_VECTORS; v++)
-        cell.codes[v] = matrices.vectors[start / 4 + (step * CODE_VECTORS + v) * 32 + position];
+        cell.codes[v] = load_vector(start / 4 + step * CODE_VECTORS * 32 + position,
+                                    words_on / 4 + (steps_on * CODE_VECTORS + v) * 32);
 #endif
 #if HIGH_BITS == 1
-    cell.high.x = MatrixWords(matrices).words[start + HIGH_PLANE + step * 32 + position];
+    cell.high.x = load_word(start + HIGH_PLANE + step * 32 + position, words_on + steps_on * 32);
 #elif HIGH_BITS == 2
-    cell.high = MatrixDoubles(matrices).doubles[(start + HIGH_PLANE) / 2 + step * 32 + position];
+    cell.high = load_double((start + HIGH_PLANE) / 2 + step * 32 + position, words_on / 2 + steps_on * 32);
 #endif
 #if FINE_BYTES
-    cell.fine = MatrixWords(matrices).words[start + FINE_PLANE + step * 4 * FINE_BYTES + position * FINE_BYTES / 8];
+    cell.fine = load_word(start + FINE_PLANE + step * 4 * FINE_BYTES + position * FINE_BYTES / 8,
+                          words_on + steps_on * 4 * FINE_BYTES);
 #endif
 #if COARSE_BYTES
-    uint block = BLOCK_WEIGHTS == 32 ? step * 2 + position % 4 / 2 : step / 4;
+    uint block = BLOCK_WEIGHTS == 32 ? (step + steps_on) * 2 + position % 4 / 2 : (step + steps_on) / 4;
 #endif
 #if COARSE_BYTES == 2
-    cell.coarse.x = MatrixWords(matrices).words[start + COARSE_PLANE + block * 8 + position / 4];
+    cell.coarse.x = load_word(start + COARSE_PLANE + block * 8 + position / 4, words_on);
 #elif COARSE_BYTES == 4
-    cell.coarse = MatrixDoubles(matrices).doubles[(start + COARSE_PLANE) / 2 + block * 8 + position / 4];
+    cell.coarse = load_double((start + COARSE_PLANE) / 2 + block * 8 + position / 4, words_on / 2);
 #endif
 #if CODEBOOK_ENTRIES
     cell.codebook = matrices;
     cell.quarter = position % 4;
 #endif
     return cell;
+}
+
+// `position` is the cell's number in its step, from 0 to 31.
+Cell load_cell(Matrices matrices, uint strip, uint step, uint position) {
+    return load_further_cell(matrices, strip, step, position, 0, 0);
 }
 
 // A power of two that brings the strip's weights into the range of f16.

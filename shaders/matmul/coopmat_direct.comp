@@ -1,32 +1,35 @@
 #version 460
-// mul_mat_id on cooperative matrices, with weights that never touch shared memory. Pairs arrive sorted into tiles.
+// mul_mat_id on cooperative matrices, with weights that never touch shared memory. Slots arrive sorted into tiles.
 //
 // A cell is exactly what one lane holds of four 16×16 fragments. So a lane loads its cell, dequantizes it in registers
 // and hands it to the matrix unit. The columns come in an odd order, which does no harm, since the activations follow
 // the same one. Only they are staged in shared memory, in two buffers that take turns.
 //
 // Subgroups share out the tile by rows, by tokens and along K. Each keeps a ring of DEPTH steps of weights: while
-// it multiplies one, the others are on their way. The main loop has no conditional loads, which would cost copies.
+// it multiplies one, the next are on their way. The main loop has no conditional loads, which would cost copies.
+#define SHARES_ADDRESSES
 #include "include/common.glsl"
 #include "fragments.glsl"
 #include "include/experts.glsl"
 
 layout(constant_id = 40) const uint TILE_TOKENS = 8;
-layout(constant_id = 41) const uint OWN_STRIPS = 1;   // of each matrix, for one subgroup
+layout(constant_id = 41) const uint OWN_SLICES = 2;   // the slices in a row that one subgroup takes
 layout(constant_id = 42) const uint ROW_SPLIT = 4;
 layout(constant_id = 43) const uint TOKEN_SPLIT = 1;
 layout(constant_id = 44) const uint K_SPLIT = 1;
 layout(constant_id = 45) const uint DEPTH = 2;
 layout(constant_id = 46) const uint STAGE = 2;        // a subgroup's steps between barriers; it divides DEPTH
 layout(constant_id = 47) const uint FILL_LEVELS = 1;  // copies of the main loop, for tiles that are partly full
-const uint GROUP_STRIPS = OWN_STRIPS * ROW_SPLIT;
+layout(constant_id = 48) const uint BURST = 1;        // the steps of weights that are loaded at once; it divides DEPTH
+const uint GROUP_STRIPS = OWN_SLICES * ROW_SPLIT / MATRICES;
 const uint STAGE_STEPS = STAGE * K_SPLIT;  // the workgroup's steps between barriers
 // Each copy of the main loop is this much narrower than the one before. Its tokens are its `width`.
 const uint LEVEL_TOKENS = TILE_TOKENS / FILL_LEVELS / (8 * TOKEN_SPLIT) * (8 * TOKEN_SPLIT);
 const uint BUFFER_VECTORS = STAGE_STEPS * TILE_TOKENS * 9, STAGING_VECTORS = 2 * BUFFER_VECTORS;
 #include "matmul/half_tile.glsl"
 
-const uint OWN_SLICES = OWN_STRIPS * MATRICES;
+// A subgroup's slices are all of one matrix, unless it is alone in its rows and so takes both.
+const uint OWN_STRIPS = OWN_SLICES < GROUP_STRIPS ? OWN_SLICES : GROUP_STRIPS;
 const uint OWN_COLUMNS = TILE_TOKENS / 8 / TOKEN_SPLIT;  // of fragments, each for eight tokens
 const uint OWN_STEPS = STEPS / K_SPLIT;
 const uint OWN_BLOCKS = CEIL_DIV(STAGE_STEPS * TILE_TOKENS * 4, WORKGROUP);  // of activations, for one invocation
@@ -34,7 +37,8 @@ const uint OWN_BLOCKS = CEIL_DIV(STAGE_STEPS * TILE_TOKENS * 4, WORKGROUP);  // 
 #define row_part (thread / 32 % ROW_SPLIT)
 #define token_part (thread / 32 / ROW_SPLIT % TOKEN_SPLIT)
 #define k_part (thread / 32 / (ROW_SPLIT * TOKEN_SPLIT) % K_SPLIT)
-#define column_start(c) (((c) * TOKEN_SPLIT + token_part) * 8)
+#define first_slice (row_part * OWN_SLICES)
+#define own_matrices(s) matrices_of(first_slice / GROUP_STRIPS + (s) / OWN_STRIPS)
 
 // A stage has a row in shared memory for each of its steps and each of the first `width` tokens.
 #define block_row(i) (thread / 4 + (i) * (WORKGROUP / 4))
@@ -44,13 +48,15 @@ Cell cells[DEPTH][OWN_SLICES];
 Block blocks[OWN_BLOCKS];
 Sums sums[OWN_SLICES][OWN_COLUMNS];
 float gains[OWN_SLICES], peaks[OWN_BLOCKS];
-uint strips[OWN_STRIPS], first_blocks[OWN_BLOCKS];
+uint own_strip, first_blocks[OWN_BLOCKS];
 
-// Past the end, the last step is loaded again and never used.
-void load_cells(uint ring, uint own_step) {
-    [[unroll]] for (uint s = 0; s < OWN_SLICES; s++)
-        cells[ring][s] = load_cell(matrices_of(s / OWN_STRIPS), strips[s % OWN_STRIPS],
-                                   min(own_step, OWN_STEPS - 1) * K_SPLIT + k_part, position);
+// Past the end, the last burst is loaded again and never used.
+void load_cells(uint ring, uint burst) {
+    uint step = min(burst, OWN_STEPS / BURST - 1) * BURST * K_SPLIT + k_part;
+    [[unroll]] for (uint i = 0; i < BURST; i++)
+        [[unroll]] for (uint s = 0; s < OWN_SLICES; s++)
+            cells[ring + i][s] =
+                load_further_cell(own_matrices(s), own_strip, step, position, s % OWN_STRIPS, i * K_SPLIT);
 }
 
 // The activations of the stage that starts at `own_step`, from memory into registers.
@@ -96,8 +102,10 @@ void advance(uint lap, uint ring, uint width) {
         barrier();
         load_blocks(own_step + STAGE, width);
     }
-    load_cells((ring + DEPTH - 1) % DEPTH, own_step + DEPTH - 1);
-    pin_loads();
+    if (ring % BURST == 0) {
+        load_cells((ring + DEPTH - BURST) % DEPTH, (lap + 1) * (DEPTH / BURST) + ring / BURST - 1);
+        pin_loads();
+    }
     multiply_cells(ring, buffer_start + ring % STAGE * K_SPLIT * width * ROW_VECTORS, width);
     if (ring % STAGE == STAGE - 1) stage_blocks(BUFFER_VECTORS - buffer_start, width);
 }
@@ -110,7 +118,7 @@ void advance(uint lap, uint ring, uint width) {
     }
 
 void multiply(uint width) {
-    [[unroll]] for (uint ring = 0; ring + 1 < DEPTH; ring++) load_cells(ring, ring);
+    [[unroll]] for (uint burst = 0; burst + 1 < DEPTH / BURST; burst++) load_cells(burst * BURST, burst);
     pin_loads();
     FOR_OWN_BLOCKS(i) {
         uint input_row = slot_of(min(block_row(i) % width, count - 1)) / slots_per_input;
@@ -125,14 +133,17 @@ void multiply(uint width) {
     }
 }
 
-void write_results() {
+// The subgroup's first `repeated` strips belong to another, which writes them.
+void write_results(uint repeated) {
+    uint own_start = result_vector(0, k_part, first_slice - repeated) + position / 16;
+    own_start += (token_part * 8 + thread % 4 * 2) * RESULT_STRIDE;
     barrier();
     for (uint first_token = 0; first_token < count; first_token += ROUND_TOKENS) {
         [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) {
             if (c * TOKEN_SPLIT * 8 - first_token >= ROUND_TOKENS) continue;  // it is in another round
             [[unroll]] for (uint s = 0; s < OWN_SLICES; s++) {
-                uint slice = s / OWN_STRIPS * GROUP_STRIPS + row_part * OWN_STRIPS + s % OWN_STRIPS;
-                uint vector = result_vector(column_start(c) + thread % 4 * 2, k_part, slice) + position / 16;
+                if (s % OWN_STRIPS < repeated) continue;
+                uint vector = own_start + result_vector(c * TOKEN_SPLIT * 8, 0, s);
                 [[unroll]] for (int i = 0; i < 4; i++)
                     scratch[vector + i % 2 * RESULT_STRIDE + i / 2 * 2][position / 4 % 4] =
                         floatBitsToUint(sum_at(sums[s][c], i));
@@ -145,9 +156,12 @@ void write_results() {
 void main() {
     find_tile();
     if (count == 0) return;
-    [[unroll]] for (uint s = 0; s < OWN_STRIPS; s++) strips[s] = strip_of(row_part * OWN_STRIPS + s);
+    // Strips that would reach past the matrix's end move back, and repeat some before them.
+    uint wanted = first_strip + first_slice % GROUP_STRIPS;
+    uint repeated = STRIPS % GROUP_STRIPS == 0 ? 0 : wanted - min(wanted, STRIPS - OWN_STRIPS);
+    own_strip = expert * STRIPS + wanted - repeated;
     [[unroll]] for (uint s = 0; s < OWN_SLICES; s++) {
-        gains[s] = load_gain(matrices_of(s / OWN_STRIPS), strips[s % OWN_STRIPS]);
+        gains[s] = load_gain(own_matrices(s), own_strip + s % OWN_STRIPS);
         [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[s][c] = Sums(0);
     }
 
@@ -156,5 +170,5 @@ void main() {
     else if (FILL_LEVELS > 2 && count <= TILE_TOKENS - 2 * LEVEL_TOKENS) multiply(TILE_TOKENS - 2 * LEVEL_TOKENS);
     else if (FILL_LEVELS > 1 && count <= TILE_TOKENS - LEVEL_TOKENS) multiply(TILE_TOKENS - LEVEL_TOKENS);
     else multiply(TILE_TOKENS);
-    write_results();
+    write_results(repeated);
 }

@@ -5,6 +5,7 @@
 // share out the steps, so that together they read long runs of memory. Each loads its activations straight from the
 // cache, and none waits for another until the end.
 #extension GL_KHR_shader_subgroup_shuffle : require
+#define SHARES_ADDRESSES
 #include "include/common.glsl"
 #include "fragments.glsl"
 #include "include/experts.glsl"
@@ -27,7 +28,7 @@ const uint COLUMNS = TILE_TOKENS / 8;  // of fragments, each for eight tokens
 #define quarter (thread % 4)
 #define own_token(c) ((c) * 8 + position / 4)
 #define own_matrices(s) matrices_of((s) / GROUP_STRIPS)
-#define own_strip(s) strip_of((s) % GROUP_STRIPS)
+#define own_strip (expert * STRIPS + first_strip)
 
 shared vec4 partials[K_SPLIT][2][TILE_TOKENS][5];  // by slice and token; 5 for 4 quads avoids bank conflicts
 
@@ -36,10 +37,11 @@ Sums sums[2][COLUMNS];
 float gains[2], peaks[COLUMNS];
 uint own_slots[COLUMNS], input_rows[COLUMNS];
 
-void load_cells(uint first_step) {
+// A batch is IN_FLIGHT steps in a row.
+void load_cells(uint batch) {
     [[unroll]] for (uint s = 0; s < 2; s++)
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++)
-            cells[i][s] = load_cell(own_matrices(s), own_strip(s), first_step + i, position);
+            cells[i][s] = load_further_cell(own_matrices(s), own_strip, batch * IN_FLIGHT, position, s % GROUP_STRIPS, i);
 }
 
 void multiply_cells(uint i, uint step) {
@@ -85,28 +87,26 @@ void write_strip(uint strip, uint c) {
 }
 
 void main() {
-    // Load the tile and its slots together, so that the first product waits for only two loads in a row.
-    uint first_slot = slot_of(0);
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) own_slots[c] = slot_of(own_token(c));
     find_tile();
-    pin_loads();
     if (count == 0) return;
-    uint step = k_part * IN_FLIGHT;
-    load_cells(step);
-    [[unroll]] for (uint s = 0; s < 2; s++) gains[s] = load_gain(own_matrices(s), own_strip(s));
+    uint batch = k_part;
+    load_cells(batch);
+    [[unroll]] for (uint s = 0; s < 2; s++) gains[s] = load_gain(own_matrices(s), own_strip + s % GROUP_STRIPS);
     pin_loads();
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) {
-        own_slots[c] = mix(first_slot, own_slots[c], own_token(c) < count);  // an empty place repeats the first
+        own_slots[c] = mix(0, own_slots[c], own_token(c) < count);  // an empty place multiplies slot 0 in vain
         input_rows[c] = INPUT_IN_BLOCKS ? own_slots[c] : own_slots[c] / slots_per_input;
         peaks[c] = input_peaks[input_rows[c]];
         sums[0][c] = sums[1][c] = Sums(0);
     }
 
     [[dont_unroll]] while (true) {
-        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) multiply_cells(i, step + i);
-        step += K_SPLIT * IN_FLIGHT;
-        if (K_SPLIT * IN_FLIGHT == STEPS || step >= STEPS) break;
-        load_cells(step);
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) multiply_cells(i, batch * IN_FLIGHT + i);
+        batch += K_SPLIT;
+        if (K_SPLIT * IN_FLIGHT == STEPS || batch >= STEPS / IN_FLIGHT) break;
+        load_cells(batch);
+        pin_loads();
     }
 
     // The subgroups add up their parts of the row through shared memory, and take turns to write.

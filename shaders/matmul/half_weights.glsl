@@ -10,9 +10,9 @@ uint weight_halves(Cell cell, Scales scales, float gain, uint pair) {
     return pack_quad(vec4(code_floats(cell, pair) * (scales.scale[row] * gain), 0, 0)).x;
 #elif defined(HAS_OFFSET)
     // The bare bits are a subnormal f16. They are centred first, which is exact, or product and offset would cancel.
-    float scale = scales.scale[row] * gain;
+    float scale = scales.scale[row] * (gain / code_unit(pair));
     precise f16vec2 codes = unpackFloat2x16(code_halves(cell, pair)) - float16_t(CODE_ZERO * code_unit(pair));
-    return packFloat2x16(fma(codes, f16vec2(scale / code_unit(pair)), f16vec2(scales.offset[row] * gain)));
+    return packFloat2x16(fma(codes, f16vec2(scale), f16vec2(scales.offset[row] * gain)));
 #elif defined(CODE_ZERO)
     // With no offset, and a zero that is a power of two, that is one multiply-add, rounded once. The scales of the two
     // rows are converted together, as one f16vec2.

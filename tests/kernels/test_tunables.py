@@ -35,11 +35,19 @@ PLAIN = dict(tile_tokens=8, slices=2, row_split=2, token_split=1, k_split=1, dep
         (37, dict(tile_tokens=16, fill_levels=2, row_split=8)),
         (29, dict(tile_tokens=16, token_split=2, depth=3, stage=3)),
         (19, dict(tile_tokens=24, fill_levels=2)),  # widths of 24 and 16
+        (13, dict(slices=3, row_split=4)),  # 20 strips of down: the last subgroups move back, or have none
+        (13, dict(slices=4, row_split=1)),  # one subgroup takes gate and up
     ],
 )
 @pytest.mark.slow
 def test_direct_fragments(direct, tokens, changes):
     check(direct, SPEC, tokens, "coopmat_direct", PLAIN | changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["q4_k", "q5_1", "q6_k", "iq2_s"])
+def test_direct_bursts_of_two_steps_along_a_split_row(direct, format):
+    check(direct, MoESpec(2, 2, 512, 512, format), 11, "coopmat_direct", PLAIN | dict(depth=4, stage=2, k_split=2))
 
 
 LARGE_GPU = Capabilities(

@@ -3,7 +3,7 @@
 The thresholds in their heuristics were fitted on an H100.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vklab.errors import Unsupported
 from vklab.gpu.shader import Shader
@@ -63,6 +63,7 @@ class DirectTile:
     depth: int = 2  # the steps of weights that a subgroup holds: one in use, and the others being loaded
     stage: int = 1  # a subgroup's steps between two barriers
     fill_levels: int = 1  # copies of the main loop, so that a tile that is partly full does less work
+    pinned: int = 1  # 1 starts the loads a step ahead of their use, which takes registers; 0 leaves it to the compiler
 
 
 class DirectCoopMat(ProductVariant):
@@ -78,6 +79,7 @@ class DirectCoopMat(ProductVariant):
         "depth": (2, 3, 4),
         "stage": (1, 2, 3, 4),
         "fill_levels": (1, 2, 3, 4),
+        "pinned": (0, 1),
     }
     operands = "f16"
     gather = "sorted"
@@ -104,7 +106,8 @@ class DirectCoopMat(ProductVariant):
 
     def launch(self, product: Product, tile: DirectTile) -> Launch:
         k_split = tile.k_split
-        require(tile.slices % product.matrices == 0, "slices must be even, to hold as many strips of gate as of up")
+        slices = tile.slices * tile.row_split
+        require(slices % product.matrices == 0, "slices × row_split must be even, for as many strips of gate as of up")
         require(tile.depth % tile.stage == 0, "stage must divide depth")
         require(product.steps % k_split == 0, f"k_split={k_split} does not divide a row's {product.steps} steps of 64")
         least_tokens = _FRAGMENT_TOKENS * tile.token_split
@@ -115,22 +118,23 @@ class DirectCoopMat(ProductVariant):
         )
         require(tile.slices * tile.tile_tokens // tile.token_split <= 320, "the sums would not fit in registers")
         workgroup = _LANES * tile.row_split * tile.token_split * k_split
-        own_strips = tile.slices // product.matrices
-        strips = own_strips * tile.row_split
+        strips = slices // product.matrices
         require_invocation_per_strip(product, strips, workgroup)
-        has_spare_registers = tile.slices * tile.tile_tokens <= 128 and workgroup <= 128
+        # A ring of two stages loads one of them at once, if the row has whole stages.
+        loads_stages = tile.depth == 2 * tile.stage and product.steps % (k_split * tile.stage) == 0
         constants = {
             **_order_constants(product),
             "WORKGROUP": workgroup,
             "TILE_TOKENS": tile.tile_tokens,
-            "OWN_STRIPS": own_strips,
+            "OWN_SLICES": tile.slices,
             "ROW_SPLIT": tile.row_split,
             "TOKEN_SPLIT": tile.token_split,
             "K_SPLIT": k_split,
             "DEPTH": tile.depth,
             "STAGE": tile.stage,
             "FILL_LEVELS": tile.fill_levels,
-            "PINS_LOADS": has_spare_registers,
+            "BURST": tile.stage if loads_stages else 1,
+            "PINS_LOADS": bool(tile.pinned),
         }
         shader = Shader(self.main_file, plugs=PLUGS)
         constants["ROUND_TOKENS"] = round_tokens(product, shader, constants, least_tokens, ROUND_BYTES)
@@ -164,13 +168,19 @@ def _narrow_tile(product: Product) -> DirectTile:
         row_split = 2 if tile_tokens == 8 and k_split > 1 else 4
         return DirectTile(tile_tokens=tile_tokens, row_split=row_split, k_split=k_split, depth=4, stage=2)
     if k_split > 1:
-        return DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split)
+        return _pinned_if_small(DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split))
     if tile_tokens <= 16:
         return DirectTile(tile_tokens=tile_tokens, stage=2)
-    if has_long_way and product.steps % 6 == 3:
-        # Stages of three divide this odd number of steps. Eight subgroups share the staging, which saves registers.
-        return DirectTile(tile_tokens=24, row_split=8, depth=3, stage=3, fill_levels=3)
-    return DirectTile(tile_tokens=24, stage=2, fill_levels=3)
+    if _has_cheap_cells(product) and has_long_way:
+        if product.matrices == 1:
+            return DirectTile(tile_tokens=24, slices=4, stage=2, fill_levels=3)
+        return DirectTile(tile_tokens=24, slices=4, fill_levels=3, pinned=0)
+    return DirectTile(tile_tokens=24, row_split=8, stage=2, fill_levels=3, pinned=0)  # eight share the staging
+
+
+def _has_cheap_cells(product: Product) -> bool:
+    """Four bits a code and one level of scales. Such cells take few registers, which leaves room for more strips."""
+    return product.code_bits <= 4 and FORMATS[product.format].coarse_bytes == 0
 
 
 def _narrow_k_split(product: Product, tile_tokens: int) -> int:
@@ -190,7 +200,7 @@ def _medium_tile(product: Product) -> DirectTile:
     """For a few dozen tokens an expert."""
     if product.code_bits <= 6 and product.tokens_per_expert > 28:
         # Small codes are dear to dequantize, so a busy expert should still need only one tile.
-        return DirectTile(tile_tokens=48, stage=2, fill_levels=3)
+        return DirectTile(tile_tokens=48, depth=4, stage=2, fill_levels=3)
     return _tile_of_32(product)
 
 
@@ -199,31 +209,38 @@ def _wide_tile(product: Product) -> DirectTile:
     bits = product.code_bits
     has_full_tiles = product.tokens_per_expert >= 96
     has_plenty_of_work = product.multiply_adds >= 6e7 * product.capabilities.compute_units
-    if has_plenty_of_work:
-        has_two_levels_of_scales = FORMATS[product.format].coarse_bytes > 0  # these are the dearest to dequantize
-        # Half the experts would overflow a tile of 64, and be dequantized twice.
-        saves_a_tile = has_two_levels_of_scales and 56 <= product.tokens_per_expert <= 68
-        # A compute unit holds two workgroups. If tiles of 128 fill them once, each overflow starts a second wave.
-        workgroups_of_128 = product.slots / 128 * product.strips * product.matrices / 8
-        fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
-        if bits <= 6 and (saves_a_tile or fills_one_wave):
-            return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
-        if has_two_levels_of_scales and product.steps >= 16 and product.matrices == 1:
-            return DirectTile(tile_tokens=128, fill_levels=4)  # the widest tile dequantizes least often
-        if bits <= 6:
-            return DirectTile(tile_tokens=64, slices=4, fill_levels=4)  # small cells leave registers for more strips
-        if bits <= 16 and has_full_tiles:
-            return DirectTile(tile_tokens=128, fill_levels=4)
+    if has_plenty_of_work and bits <= 6:
+        return _wide_tile_for_small_codes(product)
+    if bits <= 16 and has_full_tiles and has_plenty_of_work:
+        return DirectTile(tile_tokens=128, fill_levels=4, pinned=0)
     if has_plenty_of_work or bits > 8:  # float weights are large, so they are worth reading less often
         return DirectTile(tile_tokens=64, stage=2, fill_levels=2)
-    if bits == 8 and has_full_tiles and product.matrices == 2:
-        return DirectTile(tile_tokens=48, slices=4, fill_levels=3)
+    if bits == 8 and has_full_tiles:
+        if product.matrices == 1:
+            return DirectTile(tile_tokens=128, fill_levels=4, pinned=0)
+        return DirectTile(tile_tokens=48, slices=4, fill_levels=3, pinned=0)
     return _tile_of_32(product)  # wider tiles would be too few
+
+
+def _wide_tile_for_small_codes(product: Product) -> DirectTile:
+    """They are the dearest to dequantize, so an expert should need few tiles."""
+    # Half the experts would overflow a tile of 64, and be dequantized twice.
+    saves_a_tile = 56 <= product.tokens_per_expert <= 68
+    # A compute unit holds two workgroups. If tiles of 128 fill them once, each overflow starts a second wave.
+    workgroups_of_128 = product.slots / 128 * product.strips * product.matrices / 8
+    fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
+    if saves_a_tile and _has_cheap_cells(product):
+        return DirectTile(tile_tokens=80, slices=3, fill_levels=4)
+    if saves_a_tile or fills_one_wave:
+        return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
+    if _has_cheap_cells(product) and product.strips % 3 == 0:
+        return DirectTile(tile_tokens=96, slices=3, fill_levels=4, pinned=0)
+    return DirectTile(tile_tokens=64, slices=4, fill_levels=4, pinned=0)
 
 
 def _tile_of_32(product: Product) -> DirectTile:
     if product.steps <= 8:  # short rows give a workgroup little to do, so it takes more of them
-        return DirectTile(tile_tokens=32, row_split=8, stage=2, fill_levels=2)
+        return DirectTile(tile_tokens=32, row_split=8, stage=2, fill_levels=2, pinned=0)
     return DirectTile(tile_tokens=32, stage=2 if product.code_bits <= 8 else 1, fill_levels=2)
 
 
@@ -235,14 +252,21 @@ def _router_tile(product: Product) -> DirectTile:
 
     strips_per_unit = product.tokens * product.strips / product.capabilities.compute_units
     if strips_per_unit <= 32:
-        return DirectTile(tile_tokens=16, slices=1, row_split=1, k_split=k_split_up_to(8))
-    if strips_per_unit <= 128:
-        return DirectTile(tile_tokens=16, slices=1, row_split=2, k_split=k_split_up_to(5))
-    if strips_per_unit <= 320:
-        return DirectTile(tile_tokens=32, row_split=2, k_split=k_split_up_to(3))
-    if strips_per_unit <= 1024:
-        return DirectTile(tile_tokens=32, k_split=k_split_up_to(2))
-    return DirectTile(tile_tokens=128)
+        tile = DirectTile(tile_tokens=16, slices=1, row_split=1, k_split=k_split_up_to(8))
+    elif strips_per_unit <= 128:
+        tile = DirectTile(tile_tokens=16, slices=1, row_split=2, k_split=k_split_up_to(5))
+    elif strips_per_unit <= 320:
+        tile = DirectTile(tile_tokens=32, row_split=2, k_split=k_split_up_to(3))
+    elif strips_per_unit <= 1024:
+        tile = DirectTile(tile_tokens=32, k_split=k_split_up_to(2))
+    else:
+        return DirectTile(tile_tokens=128, pinned=0)
+    return _pinned_if_small(tile)
+
+
+def _pinned_if_small(tile: DirectTile) -> DirectTile:
+    """With more than four subgroups, the registers that pinning takes would soon cost a whole workgroup."""
+    return tile if tile.row_split * tile.k_split <= 4 else replace(tile, pinned=0)
 
 
 @dataclass(frozen=True, kw_only=True)
