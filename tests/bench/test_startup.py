@@ -2,12 +2,15 @@ import pytest
 
 import vklab
 from vklab.bench.child import Child, ChildError
+from vklab.gpu.steps import noting_shader_files
 
 SPEC = vklab.MoESpec(4, 2, 64, 64, "q8_0")
 
 
 def test_every_phase_of_a_cold_start_is_timed_and_the_result_is_checked():
-    table = vklab.profile_startup(SPEC, tokens=4)
+    with noting_shader_files() as files_run:
+        table = vklab.profile_startup(SPEC, tokens=4)
+    assert "gather/ballot.glsl" in files_run  # though a child process ran it
     assert list(table["phase"]) == ["shader compilation", "pipeline creation", "first run", "second run"]
     assert set(table["status"]) == {"ok"} and (table["time_ms"] > 0).all()
 

@@ -15,8 +15,8 @@ from vklab.errors import DeviceError
 from vklab.gpu.device import DeviceChoice, open_device
 from vklab.gpu.pipeline import Pipeline
 from vklab.gpu.program import Program
-from vklab.gpu.shader import compile_shader, run_glslc
-from vklab.gpu.steps import recipe
+from vklab.gpu.shader import Shader, compile_shader, run_glslc
+from vklab.gpu.steps import note_shaders, recipe
 from vklab.kernels.jobs import Scratch
 from vklab.kernels.layout import repack
 from vklab.kernels.ops import mul_mat_id_steps, plan_mul_mat_id
@@ -50,6 +50,9 @@ class _ColdStart:
         x, ids = map(self.device.upload, self.workload.inputs(point))
         (self.step,) = mul_mat_id_steps(kernel, matrices, x, ids, self.scratch)
         self.recipe = recipe(self.step, compile_shader(self.step.shader))
+
+    def shader(self) -> Shader:
+        return self.step.shader
 
     def time_ms(self, phase: str) -> float:
         if phase == "shader compilation":
@@ -93,6 +96,7 @@ def profile_startup(spec: MoESpec, tokens: int = 32, *, device: DeviceChoice = N
             for phase in PHASES:
                 times_ms[phase] = child.call("time_ms", phase, timeout_s=_PHASE_LIMIT_S)
             outcome = child.call("outcome", timeout_s=_PHASE_LIMIT_S)
+            note_shaders([child.call("shader", timeout_s=_PHASE_LIMIT_S)])
     except (ChildError, DeviceError) as error:  # a hang, a crash, or a message from the validation layer
         outcome = {"status": "failed", "reason": f"in {phase}: {error}", "pipeline": ""}
     rows = [{"experts": spec.experts, "phase": name, "time_ms": times_ms.get(name), **outcome} for name in PHASES]

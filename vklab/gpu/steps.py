@@ -136,8 +136,7 @@ def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> li
     if not dispatches:
         return []
     shaders = list({step.shader for step in dispatches})
-    for files in _noted_files:
-        files.update(file for shader in shaders for file in shader.files())
+    note_shaders(shaders)
     with device.phase("compile"):
         spirv = dict(zip(shaders, parallel_map(compile_shader, shaders), strict=True))
     recipes = [recipe(step, spirv[step.shader]) for step in dispatches]
@@ -147,9 +146,15 @@ def build_pipelines(device: LogicalDevice, dispatches: Sequence[Dispatch]) -> li
     return [built[each] for each in recipes]
 
 
+def note_shaders(shaders: Sequence[Shader]) -> None:
+    """Tell every open `noting_shader_files` of these."""
+    for files in _noted_files:
+        files.update(file for shader in shaders for file in shader.files())
+
+
 @contextmanager
 def noting_shader_files() -> Iterator[set[str]]:
-    """Collect the files of the shaders that this process makes programs of. Those of a child process are not seen."""
+    """Collect the files of the shaders that this process makes programs of. A child's need `note_shaders`."""
     files: set[str] = set()
     _noted_files.append(files)
     try:

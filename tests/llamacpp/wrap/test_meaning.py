@@ -67,6 +67,18 @@ def test_a_model_so_large_that_several_processes_repack_it(llama, tmp_path):
     assert_same_meaning(llama.quality(model, "--chunks", 1), "took 2 of 2")
 
 
+def test_the_start_on_a_gpu_lays_out_every_batch_ahead(llama, tmp_path):
+    """The Python in the wrapped program takes any device for a GPU, and may lay out no batch when it is asked for."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from vklab.gpu.capabilities import Capabilities\n"
+        "from vklab.llamacpp.wrap.kernels import Kind\n"
+        "Capabilities.on_cpu = False\n"
+        "del Kind._new_template\n"
+    )
+    model = write_model(tmp_path / "model.gguf")
+    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 2 of 2")
+
+
 def test_every_format_passes_its_check_in_place(llama, tmp_path):
     names = list(FORMATS)
     formats = [names[first : first + 3] for first in range(0, len(names), 3)]
