@@ -165,17 +165,19 @@ def _narrow_tile(product: Product) -> DirectTile:
     # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
     has_long_way = product.code_bits <= 4 and product.steps // k_split >= 32
     if has_long_way and tile_tokens <= 16:
+        if tile_tokens == 16 and k_split == 1:
+            return DirectTile(tile_tokens=16, depth=4, stage=2, fill_levels=2)
         row_split = 2 if tile_tokens == 8 and k_split > 1 else 4
         return DirectTile(tile_tokens=tile_tokens, row_split=row_split, k_split=k_split, depth=4, stage=2)
     if k_split > 1:
         return _pinned_if_small(DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split))
     if tile_tokens <= 16:
         return DirectTile(tile_tokens=tile_tokens, stage=2)
-    if _has_cheap_cells(product) and has_long_way:
-        if product.matrices == 1:
-            return DirectTile(tile_tokens=24, slices=4, stage=2, fill_levels=3)
+    if not _has_cheap_cells(product):  # eight subgroups share the staging, which saves registers
+        return DirectTile(tile_tokens=24, row_split=8, stage=2, fill_levels=3)
+    if has_long_way and product.steps % 2:  # stages of two do not divide such a row
         return DirectTile(tile_tokens=24, slices=4, fill_levels=3, pinned=0)
-    return DirectTile(tile_tokens=24, row_split=8, stage=2, fill_levels=3, pinned=0)  # eight share the staging
+    return DirectTile(tile_tokens=24, stage=2, fill_levels=3)
 
 
 def _has_cheap_cells(product: Product) -> bool:
@@ -212,6 +214,8 @@ def _wide_tile(product: Product) -> DirectTile:
     if has_plenty_of_work and bits <= 6:
         return _wide_tile_for_small_codes(product)
     if bits <= 16 and has_full_tiles and has_plenty_of_work:
+        if bits == 8 and product.steps <= 8:  # short rows give a workgroup little to do, so it takes more of them
+            return DirectTile(tile_tokens=64, slices=4, fill_levels=4, pinned=0)
         return DirectTile(tile_tokens=128, fill_levels=4, pinned=0)
     if has_plenty_of_work or bits > 8:  # float weights are large, so they are worth reading less often
         return DirectTile(tile_tokens=64, stage=2, fill_levels=2)
@@ -229,12 +233,15 @@ def _wide_tile_for_small_codes(product: Product) -> DirectTile:
     # A compute unit holds two workgroups. If tiles of 128 fill them once, each overflow starts a second wave.
     workgroups_of_128 = product.slots / 128 * product.strips * product.matrices / 8
     fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
-    if saves_a_tile and _has_cheap_cells(product):
+    fits_three_strips = _has_cheap_cells(product) and product.strips % 3 == 0
+    if saves_a_tile and fits_three_strips:
         return DirectTile(tile_tokens=80, slices=3, fill_levels=4)
     if saves_a_tile or fills_one_wave:
         return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
-    if _has_cheap_cells(product) and product.strips % 3 == 0:
+    if fits_three_strips:
         return DirectTile(tile_tokens=96, slices=3, fill_levels=4, pinned=0)
+    if product.matrices == 2 and not _has_cheap_cells(product):  # four strips of these would spill registers
+        return DirectTile(tile_tokens=128, fill_levels=4, pinned=0)
     return DirectTile(tile_tokens=64, slices=4, fill_levels=4, pinned=0)
 
 
