@@ -81,6 +81,8 @@ def test_the_published_figures_are_those_of_the_recorded_run():
     cells, page = script["cells"](script["read_results"]()), (ROOT / "docs/performance.md").read_text("utf-8")
     lines, summary = script["cell_lines"](cells), script["summary_lines"](cells)
     assert len(lines) == 44 and "\n".join(lines) in page and "\n".join(summary) in page
+    for name, count in [("marlin_lines", 5), ("torch_lines", 4), ("q4_k_lines", 3)]:
+        assert len(script[name]()) == count and "\n".join(script[name]()) in page
 
 
 @pytest.mark.parametrize("model", ["granite-3b", "gpt-oss-20b", "qwen3.6-35b"])
