@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,14 +13,14 @@ _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-def build_layer(name: str, *flags: str) -> Path:
-    """The library of the layer in NAME.c beside this file. It is compiled on first use, with any further `flags`."""
+def build_layer(name: str, *flags: str, more_files: Sequence[str] = ()) -> Path:
+    """The library of NAME.c and `more_files`, beside this file. It is compiled on first use, with any more `flags`."""
     if os.name == "nt":
         raise Unsupported("The Vulkan layer that looks inside ggml cannot be built on Windows.")
     binding = find_spec("vulkan")
     assert binding and binding.origin
     declarations = Path(binding.origin).parent
-    files = [_FOLDER / f"{name}.c", _FOLDER / "vulkan_layer.c", _FOLDER / "vulkan_layer.h"]
+    files = [_FOLDER / file for file in (f"{name}.c", *more_files, "vulkan_layer.c", "vulkan_layer.h")]
     return build_once("cc", files, [*_FLAGS, "-isystem", str(declarations), *flags], f"libvklab_{Path(name).name}.so")
 
 

@@ -232,3 +232,7 @@ def test_a_servers_memory_stays_flat_over_1000_requests(llama, tmp_path):
             server.complete(prompt, tokens=1)
             resident_bytes.append(psutil.Process(server.process.pid).memory_info().rss)
     assert max(resident_bytes[700:]) - max(resident_bytes[400:700]) < 2 << 20  # the caches swing by about 1 MiB
+
+
+def test_the_preloaded_library_compiles_without_a_warning():
+    assert launch.build_hooks("-Wall", "-Wextra", "-Wshadow", "-Werror").read_bytes().startswith(b"\x7fELF")

@@ -16,7 +16,7 @@ from vklab.gpu.logical import LogicalDevice
 
 
 class DeviceInfo(ctypes.Structure):
-    """As in hooks.c: how ggml created a device."""
+    """As in hooks.h: how ggml created a device."""
 
     _fields_ = (
         ("handle", c_uint64),

@@ -14,7 +14,7 @@ from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import Block, BlockWeights, NotOurs, Readers, recognize
 from vklab.llamacpp.wrap.tensors import GraphStruct, Node, NodeTable, RunningGgml
 
-# As in hooks.c.
+# As in layer.c.
 _MARK = 0x4A6B1AB5
 _INDEX_MARK = 0x4B5A0000
 

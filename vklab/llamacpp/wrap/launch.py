@@ -55,6 +55,12 @@ def check_user_shaders(policy: Policy, specs: Iterable[MoESpec], device: Device)
                     raise Unsupported(f"{policy.user_shaders[0].name} has failed its check: {row.reason}")
 
 
+def build_hooks(*flags: str) -> Path:
+    """The library that is preloaded into the program. It is compiled on first use, with any further `flags`."""
+    linking = ["-pthread", "-Wl,--no-as-needed", "-ldl"]
+    return build_layer("wrap/hooks", *linking, *flags, more_files=["wrap/layer.c", "wrap/hooks.h"])
+
+
 def wrapped_environment(program: Path, policy: Policy, env: Mapping[str, str]) -> dict[str, str]:
     """`env`, with all that makes `program` run on vklab's kernels. Raises `Unsupported` if it cannot."""
     if sys.platform != "linux":
@@ -68,7 +74,7 @@ def wrapped_environment(program: Path, policy: Policy, env: Mapping[str, str]) -
     if "libggml-vulkan" not in linked:
         _require_vulkan_backend(linked["libggml-base"])
     glslc()
-    library = build_layer("wrap/hooks", "-pthread", "-Wl,--no-as-needed", "-ldl")
+    library = build_hooks()
 
     wrapped = dict(env)
     # The layer comes first, so that it sees ggml's own handles and the validation layer sees its commands.

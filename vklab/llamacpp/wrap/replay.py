@@ -1,4 +1,4 @@
-"""From a block's steps to the commands that hooks.c replays.
+"""From a block's steps to the commands that layer.c replays.
 
 The steps are laid out once for each kind of block and batch size, on stand-in buffers. A block's own commands are a
 copy of those, with its addresses and descriptor sets filled in.
@@ -28,7 +28,7 @@ _SPARE_RANGE_BYTES = 256
 
 
 class Command(ctypes.Structure):
-    """As in hooks.c."""
+    """As in hooks.h."""
 
     _fields_ = (
         ("pipeline", c_uint64),

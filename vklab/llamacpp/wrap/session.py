@@ -28,13 +28,13 @@ _SPARE_BYTES = 64 << 10
 
 
 class BlockStruct(ctypes.Structure):
-    """`Block` in hooks.c."""
+    """`Block` in hooks.h."""
 
     _fields_ = (("buffers", c_uint64 * 9), ("commands", c_uint64), ("command_count", c_uint64))
 
 
 class RunStruct(ctypes.Structure):
-    """`Run` in hooks.c."""
+    """`Run` in hooks.h."""
 
     _fields_ = (("blocks", ctypes.POINTER(BlockStruct)), ("block_count", c_uint64), ("blocks_with_tokens", c_uint64))
 
@@ -83,7 +83,7 @@ class _Scheduler:
 
 
 class Session:
-    """hooks.c says when each public method is called."""
+    """hooks.c and layer.c say when each public method is called."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
