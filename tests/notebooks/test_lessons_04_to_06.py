@@ -136,8 +136,7 @@ def test_an_outlier_is_given_in_words_and_does_not_flatten_the_chart(recorded):
     _, chart, outlier, _ = quantization.trade_off(recorded("formats"), 0)
     times_us = [point["time_us"] for data in chart.to_dict()["datasets"].values() for point in data]
     assert max(times_us) < 3 * min(times_us)
-    slowest_us = recorded("formats").query("tokens == 1")["time_us"].max()
-    assert "ggml" in outlier and f"{slowest_us:.0f} µs" in outlier and "bf16" in outlier
+    assert "ggml" in outlier and "541 µs" in outlier and "bf16" in outlier
 
 
 def test_a_busy_replay_gives_one_sentence_in_place_of_a_table(recorded):

@@ -68,7 +68,7 @@ def test_a_model_so_large_that_several_processes_repack_it(llama, tmp_path):
 
 
 def test_the_start_on_a_gpu_lays_out_every_batch_ahead(llama, tmp_path):
-    """The Python in the wrapped program takes any device for a GPU, and may lay out no batch when it is asked for."""
+    """The wrapped program treats lavapipe as a GPU, and fails if it must lay out a batch after loading."""
     (tmp_path / "sitecustomize.py").write_text(
         "from vklab.gpu.capabilities import Capabilities\n"
         "from vklab.llamacpp.wrap.kernels import Kind\n"
