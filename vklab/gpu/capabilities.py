@@ -70,6 +70,11 @@ class Capabilities:
         return self.vendor == "nvidia"
 
     @property
+    def prefers_addresses(self) -> bool:
+        """Whether a block is quicker to reach by address than through a descriptor: see addresses.py."""
+        return self.vendor == "nvidia"
+
+    @property
     def label(self) -> str:
         """The name to print beside a figure."""
         if self.is_lavapipe:

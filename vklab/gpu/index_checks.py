@@ -10,21 +10,9 @@ No driver or layer reports an index outside a shared array, and the result is of
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import count
 
-from vklab.gpu.spirv import (
-    HEADER_WORDS,
-    ID_BOUND_WORD,
-    Declarations,
-    Decoration,
-    Instruction,
-    Op,
-    StorageClass,
-    assemble,
-    encode_string,
-    instructions,
-    words_of,
-)
+from vklab.gpu.spirv import Declarations, Decoration, Instruction, Op, StorageClass, encode_string
+from vklab.gpu.spirv_editor import Editor, position
 
 STRAYS_BLOCK = "vklab_Strays"  # it holds one uint: 0, or the id of a shared variable that was indexed out of bounds
 _VULKAN_MEMORY_MODEL = 3
@@ -37,34 +25,27 @@ def with_index_checks(spirv: bytes) -> bytes:
     module = Declarations(spirv)
     if all(storage_class != StorageClass.WORKGROUP for storage_class, _ in module.variables.values()):
         return spirv
-    return _Rewriter(spirv, module).rewrite()
+    return _Rewriter(spirv).rewrite()
 
 
-class _Rewriter:
-    def __init__(self, spirv: bytes, module: Declarations) -> None:
-        self._module = module
-        self._header = words_of(spirv)[:HEADER_WORDS]
-        self._new_ids = count(self._header[ID_BOUND_WORD])
-        everything = list(instructions(spirv))
-        first_function = _position(everything, Op.FUNCTION)
-        self._declarations = everything[:first_function]
-        self._functions = everything[first_function:]
-        self._type_of = _integer_values(module, everything[_position(everything, Op.TYPE_VOID) :])
-        self._uint = self._type(Op.TYPE_INT, 32, 0)
-        self._bool = self._type(Op.TYPE_BOOL)
-        self._zero = self._constant(0)
+class _Rewriter(Editor):
+    def __init__(self, spirv: bytes) -> None:
+        super().__init__(spirv)
+        values = self.declarations[position(self.declarations, Op.TYPE_VOID) :] + self.functions
+        self._type_of = _integer_values(self.module, values)
+        self._uint = self.type(Op.TYPE_INT, 32, 0)
+        self._bool = self.type(Op.TYPE_BOOL)
+        self._zero = self.constant(0)
         self._stray = self._variable(StorageClass.PRIVATE, self._uint, self._zero)
         self._strays = self._declare_strays_block()
 
     def rewrite(self) -> bytes:
-        functions = list(self._checked_functions())
-        self._header[ID_BOUND_WORD] = next(self._new_ids)
-        return assemble(self._header, self._declarations + functions)
+        return self.assemble(self._checked_functions())
 
     def _checked_functions(self) -> Iterator[Instruction]:
-        _execution_model, main, *_ = self._first(Op.ENTRY_POINT).operands
+        _execution_model, main, *_ = self.first(Op.ENTRY_POINT).operands
         function = None
-        for opcode, operands in self._functions:
+        for opcode, operands in self.functions:
             code: list[Instruction] = []
             if opcode == Op.FUNCTION:
                 function = operands[1]
@@ -78,16 +59,16 @@ class _Rewriter:
     def _checked_access(self, code: list[Instruction], operands: list[int]) -> list[int]:
         """The operands with each index into a shared array checked. glslc starts every access at the variable."""
         result_type, result, variable, *indices = operands
-        storage_class, type_id = self._module.variables.get(variable, (None, 0))
+        storage_class, type_id = self.module.variables.get(variable, (None, 0))
         if storage_class != StorageClass.WORKGROUP:
             return operands
         for depth, index in enumerate(indices):
-            match self._module.types.get(type_id):
+            match self.module.types.get(type_id):
                 case Op.TYPE_ARRAY, [element_type, length]:
                     indices[depth] = self._checked_index(code, index, length, variable)
                     type_id = element_type
                 case Op.TYPE_STRUCT, member_types:
-                    _, member = self._module.constants[index]
+                    _, member = self.module.constants[index]
                     type_id = member_types[member]
                 case _:
                     break
@@ -95,38 +76,37 @@ class _Rewriter:
 
     def _checked_index(self, code: list[Instruction], index: int, length: int, variable: int) -> int:
         index = self._as_uint(code, index)
-        is_inside = self._compute(code, Op.U_LESS_THAN, self._bool, index, self._as_uint(code, length))
-        earlier = self._compute(code, Op.LOAD, self._uint, self._stray)
-        latest = self._compute(code, Op.SELECT, self._uint, is_inside, earlier, self._constant(variable))
+        is_inside = self.compute(code, Op.U_LESS_THAN, self._bool, index, self._as_uint(code, length))
+        earlier = self.compute(code, Op.LOAD, self._uint, self._stray)
+        latest = self.compute(code, Op.SELECT, self._uint, is_inside, earlier, self.constant(variable))
         code.append(Instruction(Op.STORE, [self._stray, latest]))
-        return self._compute(code, Op.SELECT, self._uint, is_inside, index, self._zero)
+        return self.compute(code, Op.SELECT, self._uint, is_inside, index, self._zero)
 
     def _as_uint(self, code: list[Instruction], value: int) -> int:
-        bits, is_signed = self._module.types[self._type_of[value]].operands
+        bits, is_signed = self.module.types[self._type_of[value]].operands
         if bits != 32:
-            return self._compute(code, Op.U_CONVERT, self._uint, value)
+            return self.compute(code, Op.U_CONVERT, self._uint, value)
         if is_signed:
-            return self._compute(code, Op.BITCAST, self._uint, value)
+            return self.compute(code, Op.BITCAST, self._uint, value)
         return value
 
     def _report(self, code: list[Instruction]) -> None:
-        _addressing, memory_model = self._first(Op.MEMORY_MODEL).operands
+        _addressing, memory_model = self.first(Op.MEMORY_MODEL).operands
         scope = _QUEUE_FAMILY_SCOPE if memory_model == _VULKAN_MEMORY_MODEL else _DEVICE_SCOPE
-        pointer_type = self._type(Op.TYPE_POINTER, StorageClass.STORAGE_BUFFER, self._uint)
-        word = self._compute(code, Op.ACCESS_CHAIN, pointer_type, self._strays, self._zero)
-        stray = self._compute(code, Op.LOAD, self._uint, self._stray)
-        self._compute(code, Op.ATOMIC_U_MAX, self._uint, word, self._constant(scope), self._zero, stray)
+        pointer_type = self.type(Op.TYPE_POINTER, StorageClass.STORAGE_BUFFER, self._uint)
+        word = self.compute(code, Op.ACCESS_CHAIN, pointer_type, self._strays, self._zero)
+        stray = self.compute(code, Op.LOAD, self._uint, self._stray)
+        self.compute(code, Op.ATOMIC_U_MAX, self._uint, word, self.constant(scope), self._zero, stray)
 
     def _declare_strays_block(self) -> int:
-        struct = next(self._new_ids)
-        self._declarations.append(Instruction(Op.TYPE_STRUCT, [struct, self._uint]))
+        struct = self.new_id()
+        self.declarations.append(Instruction(Op.TYPE_STRUCT, [struct, self._uint]))
         variable = self._variable(StorageClass.STORAGE_BUFFER, struct)
         bindings = [
-            each[Decoration.BINDING][0] for each in self._module.decorations.values() if Decoration.BINDING in each
+            each[Decoration.BINDING][0] for each in self.module.decorations.values() if Decoration.BINDING in each
         ]
-        self._insert_before(Op.NAME, Instruction(Op.NAME, [struct, *encode_string(STRAYS_BLOCK)]))
-        self._insert_before(
-            Op.TYPE_VOID,  # the first of the types, which follow the decorations
+        self.insert_before(Op.NAME, Instruction(Op.NAME, [struct, *encode_string(STRAYS_BLOCK)]))
+        self.decorate(
             Instruction(Op.DECORATE, [struct, Decoration.BLOCK]),
             Instruction(Op.MEMBER_DECORATE, [struct, 0, Decoration.OFFSET, 0]),
             Instruction(Op.DECORATE, [variable, Decoration.DESCRIPTOR_SET, 0]),
@@ -134,37 +114,11 @@ class _Rewriter:
         )
         return variable
 
-    def _compute(self, code: list[Instruction], opcode: int, result_type: int, *operands: int) -> int:
-        result = next(self._new_ids)
-        code.append(Instruction(opcode, [result_type, result, *operands]))
-        return result
-
-    def _constant(self, value: int) -> int:
-        return self._compute(self._declarations, Op.CONSTANT, self._uint, value)
-
     def _variable(self, storage_class: int, type_id: int, *initializer: int) -> int:
-        pointer_type = self._type(Op.TYPE_POINTER, storage_class, type_id)
-        variable = self._compute(self._declarations, Op.VARIABLE, pointer_type, storage_class, *initializer)
-        self._first(Op.ENTRY_POINT).operands.append(variable)  # it lists every global that the shader uses
+        pointer_type = self.type(Op.TYPE_POINTER, storage_class, type_id)
+        variable = self.compute(self.declarations, Op.VARIABLE, pointer_type, storage_class, *initializer)
+        self.first(Op.ENTRY_POINT).operands.append(variable)  # it lists every global that the shader uses
         return variable
-
-    def _type(self, opcode: int, *details: int) -> int:
-        """A scalar type may be declared only once."""
-        wanted = Instruction(opcode, list(details))
-        for type_id, declared in self._module.types.items():
-            if declared == wanted:
-                return type_id
-        type_id = next(self._new_ids)
-        self._declarations.append(Instruction(opcode, [type_id, *details]))
-        self._module.types[type_id] = wanted
-        return type_id
-
-    def _first(self, opcode: int) -> Instruction:
-        return self._declarations[_position(self._declarations, opcode)]
-
-    def _insert_before(self, opcode: int, *new: Instruction) -> None:
-        position = _position(self._declarations, opcode)
-        self._declarations[position:position] = new
 
 
 def _integer_values(module: Declarations, code: list[Instruction]) -> dict[int, int]:
@@ -175,7 +129,3 @@ def _integer_values(module: Declarations, code: list[Instruction]) -> dict[int, 
         for opcode, operands in code
         if opcode != Op.TYPE_INT and operands and operands[0] in integer_types
     }
-
-
-def _position(code: list[Instruction], opcode: int) -> int:
-    return [instruction.opcode for instruction in code].index(opcode)

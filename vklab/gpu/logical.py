@@ -59,6 +59,7 @@ class LogicalDevice:
     Attributes:
         validate: Whether it runs under the validation layer.
         has_statistics: Whether the driver tells of compiled pipelines, such as their register counts.
+        passes_addresses: Whether kernels reach their blocks by address. addresses.py has the reasons.
         memory_types: The property flags of each memory type.
         phase: Entered around each "compile", "pipeline creation" and "run", for whoever sets time limits.
         cache: What other modules make once for a device.
@@ -69,6 +70,7 @@ class LogicalDevice:
         self.capabilities = adapter.capabilities
         self.validate = validate
         self.has_statistics = STATISTICS_EXTENSION in adapter.extensions
+        self.passes_addresses = self.capabilities.prefers_addresses and not validate
         self.handle = self._create(adapter)
         self.queue = Queue(self.handle, adapter.queue_family, self._get_queue(adapter.queue_family))
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)

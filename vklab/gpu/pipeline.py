@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from vklab.errors import Unsupported
+from vklab.gpu.addresses import with_addresses
 from vklab.gpu.binding import create, own, text, vk
 from vklab.gpu.logical import LogicalDevice
-from vklab.gpu.reflection import reflect
+from vklab.gpu.reflection import PUSH_BYTES, reflect
 
-PUSH_BYTES = 128  # what every device offers
 CAPTURE_CODE = 0x80  # of VkPipelineCreateFlags, like the next
 _CAPTURE_STATISTICS = 0x40
 _REQUIRE_FULL_SUBGROUPS = 0x2  # of VkPipelineShaderStageCreateFlags
@@ -63,7 +63,7 @@ class Pipeline:
         self.spirv = spirv
         self.constants = constants
         self.subgroup_size = subgroup_size
-        self.interface = reflect(spirv)
+        self._module, self.interface = with_addresses(spirv) if device.passes_addresses else (spirv, reflect(spirv))
         # The workgroup's size is a second constant with the same id but a default of its own, so it is always given.
         axes = self.interface.workgroup
         values = {name: pack(name, "I", default) for name, default in axes if name} | dict(constants)
@@ -141,7 +141,7 @@ class Pipeline:
             pNext=size_request if required_size else None,
             flags=_REQUIRE_FULL_SUBGROUPS if has_full_subgroups else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
-            module=create(self, device, "ShaderModule", codeSize=len(self.spirv), pCode=self.spirv),
+            module=create(self, device, "ShaderModule", codeSize=len(self._module), pCode=self._module),
             pName="main",
             pSpecializationInfo=specialization,
         )

@@ -1,6 +1,7 @@
 """A list of steps, recorded once and replayed. Barriers follow from what each step reads and writes."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from vklab.gpu.adapters import validation_messages
 from vklab.gpu.binding import check, create, vk
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.logical import LogicalDevice
-from vklab.gpu.pipeline import PUSH_BYTES, Pipeline
-from vklab.gpu.reflection import Interface
+from vklab.gpu.pipeline import Pipeline
+from vklab.gpu.reflection import PUSH_BYTES, Interface
 from vklab.gpu.steps import Barrier, Copy, Dispatch, Fill, Step, Timestamp, build_pipelines, push_constants
 
 _POLL_S = 0.05  # a sleeping thread is woken tens of µs late, so a GPU is polled for this long first
@@ -39,7 +40,7 @@ class Program:
         self.barriers = 0
         self._calls: list[tuple[Any, tuple[Any, ...]]] = []  # vkCmd functions, and what follows the command buffer
         self._writes: list[dict[str, Any]] = []  # the fields of a VkWriteDescriptorSet for each block
-        self._bindings: dict[Buffer, list[Any]] = {}  # the VkDescriptorBufferInfos in those that name each buffer
+        self._mentions: dict[Buffer, _Mentions] = defaultdict(_Mentions)  # of each buffer that is a block
         self._other_buffers: set[Buffer] = set()  # to keep alive those that are not bound
         self._create_command_buffer()
         self._create_descriptor_pool()
@@ -74,11 +75,10 @@ class Program:
         with self._device.queue:
             self._device.queue.finish()
             self._is_recorded = False
-            moved = {new: self._bindings.pop(old) for old, new in changes.items()}  # all first: two may swap places
-            for buffer, ranges in moved.items():
-                for each in ranges:
-                    each[0] = _bound_range(buffer)
-            self._bindings |= moved
+            moved = {new: self._mentions.pop(old) for old, new in changes.items()}  # all first: two may swap places
+            for buffer, mentions in moved.items():
+                mentions.point_to(buffer)
+            self._mentions |= moved
 
     def intervals_us(self) -> list[float]:
         """The times between the timestamps of the last run."""
@@ -223,6 +223,7 @@ class Program:
     def _add_dispatch(self, step: Dispatch, pipeline: Pipeline) -> None:
         interface = pipeline.interface
         arguments = step.arguments(interface)
+        arguments |= {name: _placeholder(self._device) for name in interface.buffers if not arguments[name]}
         self._check_grid(step, interface)
         pushed = [arguments.get(name) for name in interface.pushed]
         self._other_buffers.update(value for value in pushed if isinstance(value, Buffer))
@@ -236,7 +237,9 @@ class Program:
         for first in range(0, x, limit):  # a grid past the limit goes in pieces
             if first:
                 self._add_barrier(shaders_only=True)  # the pieces may share atomics
-            data = vk.ffi.from_buffer(push_constants(interface, {"first_workgroup": first, **arguments}))
+            data = vk.ffi.new("char[]", push_constants(interface, {"first_workgroup": first, **arguments}))
+            for name, offset in interface.addresses.items():
+                self._mentions[arguments[name]].addresses.append(vk.ffi.cast("uint64_t*", data + offset))
             self._add("PushConstants", pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, data)
             self._add("Dispatch", min(limit, x - first), y, z)
 
@@ -257,9 +260,9 @@ class Program:
         )
         descriptor_set = vk.vkAllocateDescriptorSets(self._device.handle, request)[0]
         for name, block in pipeline.interface.buffers.items():
-            buffer = arguments[name] or _placeholder(self._device)
+            buffer = arguments[name]
             bound_range = vk.ffi.new("VkDescriptorBufferInfo*", _bound_range(buffer))
-            self._bindings.setdefault(buffer, []).append(bound_range)
+            self._mentions[buffer].ranges.append(bound_range)
             self._writes.append(
                 {
                     "sType": vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
@@ -271,6 +274,20 @@ class Program:
                 }
             )
         return descriptor_set
+
+
+@dataclass
+class _Mentions:
+    """Pointers to the places where a program names one buffer."""
+
+    ranges: list[Any] = field(default_factory=list)  # VkDescriptorBufferInfos
+    addresses: list[Any] = field(default_factory=list)  # among the push constants
+
+    def point_to(self, buffer: Buffer) -> None:
+        for each in self.ranges:
+            each[0] = _bound_range(buffer)
+        for each in self.addresses:
+            each[0] = buffer.address
 
 
 @dataclass

@@ -3,12 +3,13 @@
 Types are codes of the `struct` module, such as "f" or, for a uvec3, "III". A buffer's address is "Q".
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 from vklab.gpu.spirv import Declarations, Decoration, Op, StorageClass
 
+PUSH_BYTES = 128  # what every device offers
 _LOCAL_SIZE, _LOCAL_SIZE_ID = 17, 38  # execution modes
 _UNSIGNED_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
 _FLOAT_CODES = {16: "e", 32: "f", 64: "d"}
@@ -45,6 +46,7 @@ class Interface:
     pushed: dict[str, PushConstant]
     buffers: dict[str, StorageBlock]
     workgroup: list[WorkgroupAxis]
+    addresses: dict[str, int] = field(default_factory=dict)  # where a block's address is pushed: see addresses.py
 
     @property
     def names(self) -> set[str]:

@@ -17,6 +17,7 @@ class Op(IntEnum):
     MEMORY_MODEL = 14
     ENTRY_POINT = 15
     EXECUTION_MODE = 16
+    CAPABILITY = 17
     TYPE_VOID = 19
     TYPE_BOOL = 20
     TYPE_INT = 21
@@ -27,6 +28,7 @@ class Op(IntEnum):
     TYPE_RUNTIME_ARRAY = 29
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
+    TYPE_FORWARD_POINTER = 39
     CONSTANT = 43
     SPEC_CONSTANT_TRUE = 48
     SPEC_CONSTANT_FALSE = 49
@@ -45,11 +47,14 @@ class Op(IntEnum):
     ATOMIC_U_MAX = 239
     RETURN = 253
     EXECUTION_MODE_ID = 331
+    MATRIX_LOAD = 4457  # of cooperative matrices, like the next
+    MATRIX_STORE = 4458
 
 
 class Decoration(IntEnum):
     SPEC_ID = 1
     BLOCK = 2
+    ARRAY_STRIDE = 6
     NON_WRITABLE = 24
     BINDING = 33
     DESCRIPTOR_SET = 34
@@ -61,6 +66,7 @@ class StorageClass(IntEnum):
     PRIVATE = 6
     PUSH_CONSTANT = 9
     STORAGE_BUFFER = 12
+    ADDRESSED = 5349  # PhysicalStorageBuffer
 
 
 _CONSTANT_OPS = (Op.CONSTANT, Op.SPEC_CONSTANT_TRUE, Op.SPEC_CONSTANT_FALSE, Op.SPEC_CONSTANT)

@@ -1,5 +1,6 @@
 """The steps that a program is made of, and the pipelines that its dispatches need."""
 
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from typing import Any
 
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.logical import LogicalDevice
-from vklab.gpu.pipeline import PUSH_BYTES, Pipeline, pack
-from vklab.gpu.reflection import Interface, reflect
+from vklab.gpu.pipeline import Pipeline, pack
+from vklab.gpu.reflection import PUSH_BYTES, Interface, reflect
 from vklab.gpu.shader import Shader, compile_shader
 from vklab.parallel import parallel_map
 
@@ -111,6 +112,9 @@ def push_constants(interface: Interface, arguments: Mapping[str, Any]) -> bytes:
         if offset + len(packed) > PUSH_BYTES:
             raise ValueError(f"the push constant {name} lies past the limit of {PUSH_BYTES} bytes")
         data[offset : offset + len(packed)] = packed
+    for name, offset in interface.addresses.items():
+        if arguments[name]:
+            struct.pack_into("Q", data, offset, arguments[name].address)
     return bytes(data)
 
 

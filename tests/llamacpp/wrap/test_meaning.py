@@ -67,6 +67,14 @@ def test_a_model_so_large_that_several_processes_repack_it(llama, tmp_path):
     assert_same_meaning(llama.quality(model, "--chunks", 1), "took 2 of 2")
 
 
+@pytest.mark.parametrize("architecture", ["gpt-oss", "gemma4"])  # with biases; with a router that has its own input
+def test_ggmls_buffers_are_reached_by_address_as_on_nvidias_gpus(llama, tmp_path, architecture):
+    patch = "from vklab.gpu.capabilities import Capabilities\nCapabilities.prefers_addresses = True\n"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    model = write_model(tmp_path / "model.gguf", architecture)
+    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 2 of 2")
+
+
 def test_the_start_on_a_gpu_lays_out_every_batch_ahead(llama, tmp_path):
     """The wrapped program treats lavapipe as a GPU, and fails if it must lay out a batch after loading."""
     (tmp_path / "sitecustomize.py").write_text(

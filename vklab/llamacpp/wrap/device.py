@@ -87,7 +87,7 @@ class BorrowedBuffer(Buffer):
         self._whole = None
 
 
-def borrow_whole(device: Device, handle: int, size: int) -> Buffer:
-    """With its device address."""
+def address_of(device: Device, handle: int) -> int:
+    """The device address of one of ggml's VkBuffers."""
     query = vk.VkBufferDeviceAddressInfo(buffer=vk.ffi.cast("VkBuffer", handle))
-    return BorrowedBuffer(handle, 0, size, vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(query)))
+    return vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(query))

@@ -24,7 +24,7 @@ from vklab.kernels.layout import ceil_div
 from vklab.kernels.resident import matrix_bytes
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import NotOurs
-from vklab.llamacpp.wrap.device import BorrowedDevice, DeviceInfo, borrow_whole
+from vklab.llamacpp.wrap.device import BorrowedBuffer, BorrowedDevice, DeviceInfo, address_of
 from vklab.llamacpp.wrap.repacking import FileMatrices, Upload, Uploader
 from vklab.llamacpp.wrap.tensors import Node, RunningGgml
 from vklab.models.files import StoredTensor, local_file
@@ -215,7 +215,10 @@ class ExpertStore:
         if not self.device:
             self.device = BorrowedDevice(new_buffers[0].device)
         pairs = zip(own, new_buffers, strict=True)
-        return {buffer: borrow_whole(self.device, new.handle, new.size) for buffer, new in pairs}
+        return {
+            buffer: BorrowedBuffer(new.handle, 0, new.size, address_of(self.device, new.handle))
+            for buffer, new in pairs
+        }
 
     def _adopt(self, allocation: _Allocation, owner: int, buffers: dict[int, Buffer]) -> None:
         self._buffer_type = allocation.buffer_type

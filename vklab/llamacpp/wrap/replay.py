@@ -14,8 +14,9 @@ from vklab.errors import Unsupported
 from vklab.gpu.binding import check, create, vk
 from vklab.gpu.buffer import Buffer
 from vklab.gpu.device import Device
-from vklab.gpu.pipeline import PUSH_BYTES, Pipeline
+from vklab.gpu.pipeline import Pipeline
 from vklab.gpu.program import Accesses
+from vklab.gpu.reflection import PUSH_BYTES
 from vklab.gpu.steps import Dispatch, push_constants
 from vklab.llamacpp.wrap.device import BorrowedBuffer
 
@@ -88,13 +89,14 @@ class Template:
         interface = pipeline.interface
         arguments = step.arguments(interface)
         contents = {block.binding: _content(arguments[name]) for name, block in interface.buffers.items()}
+        offsets = {name: offset for name, (offset, _) in interface.pushed.items()} | interface.addresses
         x, y, z = step.counts
         limit = device.capabilities.max_workgroups
         if x > limit and "first_workgroup" not in interface.pushed:
             raise Unsupported(f"{step.shader.title} needs {x} workgroups, and the limit is {limit}")
         for first in range(0, x, limit):  # a grid past the limit goes in pieces, which may share atomics
             start = len(self._commands) * ctypes.sizeof(Command) + Command.push_constants.offset
-            for name, (offset, _) in interface.pushed.items():
+            for name, offset in offsets.items():
                 if isinstance(arguments.get(name), Role):
                     self._addresses.append((start + offset, arguments[name].name))
             pushed = push_constants(interface, {"first_workgroup": first, **arguments})

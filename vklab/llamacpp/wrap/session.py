@@ -15,6 +15,7 @@ from vklab.gpu.program import Program
 from vklab.kernels.plan import Policy
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs
+from vklab.llamacpp.wrap.device import address_of
 from vklab.llamacpp.wrap.experts import ExpertStore, ExpertTensor, NewBuffer
 from vklab.llamacpp.wrap.graphs import GraphSurvey, GraphSurveyor, PlacedBlock, replace_blocks, tokens_of
 from vklab.llamacpp.wrap.kernels import ENDS, DeviceBlock, Kind, SharedScratch
@@ -79,6 +80,7 @@ class _Scheduler:
     graph: _RewrittenGraph | None = None
     commands: dict[Template, dict[tuple[Any, ...], Any]] = field(default_factory=dict)  # then by block and buffers
     sets: DescriptorSets | None = None
+    buffer_addresses: dict[int, int] = field(default_factory=dict)  # of ggml's VkBuffers, by handle
     destroyed_buffers: int = 0
 
 
@@ -182,10 +184,17 @@ class Session:
         known = state.commands.setdefault(template, {})
         if (block, ends) not in known:
             ranges = block.ranges | dict(zip(ENDS, ends, strict=True))
-            known[block, ends] = template.fill(block.addresses, ranges, state.sets)
+            addresses = block.addresses | {role: self._address(state, ranges[role]) for role in ENDS}
+            known[block, ends] = template.fill(addresses, ranges, state.sets)
         commands = known[block, ends]
         state.graph.blocks[index].commands = ctypes.addressof(commands)
         state.graph.blocks[index].command_count = len(commands)
+
+    def _address(self, state: _Scheduler, bound: Range) -> int:
+        handle, offset, _size = bound
+        if handle not in state.buffer_addresses:
+            state.buffer_addresses[handle] = address_of(self._device, handle)
+        return state.buffer_addresses[handle] + offset
 
     def _scheduler(self, address: int) -> _Scheduler:
         if address not in self._schedulers:
@@ -269,10 +278,11 @@ class Session:
             ggml.backend_sched_set_tensor_backend(scheduler, node, backend)
 
     def _start_afresh(self, state: _Scheduler, graph: _RewrittenGraph, destroyed_buffers: int) -> None:
-        """Drop the commands and their descriptor sets, which may name a VkBuffer that is gone."""
+        """Drop the commands, descriptor sets and addresses, which may name a VkBuffer that is gone."""
         assert self._scratch
         self._wait_for_device()
         state.commands.clear()
+        state.buffer_addresses.clear()
         state.sets = DescriptorSets(self._device, self._scratch.words("spare", _SPARE_BYTES // 4))
         state.destroyed_buffers = destroyed_buffers
         for block in graph.blocks:
