@@ -86,7 +86,7 @@ void lay_out_tiles() {
 
 void main() {
 #if ROUTED_SLOTS
-    if (takes_part(team < tokens)) route(min(team, tokens - 1), top_k);
+    if (takes_part(team < tokens)) route(min(team, tokens - 1));
 #endif
     uint start = workgroup_index * slots_per_sorter, end = min(start + slots_per_sorter, tokens * top_k);
     count(start);

@@ -33,23 +33,22 @@ vec2 extend(vec2 softmax, float logarithm) {
     return vec2(peak, softmax.y * softmax_term(softmax.x, peak) + team_sum(softmax_term(logarithm, peak)));
 }
 
-// Find the first `rounds` choices. With fewer than top_k of them, their weights are left at zero.
-void route(uint token, uint rounds) {
+// Find a token's choices and their weights.
+void route(uint token) {
     vec2 softmax = RENORMALIZE ? vec2(MINUS_INFINITY, 0) : vec2(0, 1);
-    bool weighs = rounds == top_k;
     bool fits = PADDED_TOP_K <= LANES;  // every winner has a lane to stay in until the sum is known
     // Otherwise the selection runs twice: first for the sum of the winners' scores, and then for the winners.
-    if (RENORMALIZE && weighs && !fits) {
+    if (RENORMALIZE && !fits) {
         rank_experts(token);
         for (uint first = 0; first < top_k; first += LANES)
             softmax = extend(softmax, winners_logarithm(token, first + lane, take_winners(first, top_k)));
     }
     rank_experts(token);
-    for (uint first = 0; first < (fits ? 1 : rounds); first += LANES) {
-        uint expert = take_winners(first, rounds);
-        float logarithm = weighs ? winners_logarithm(token, first + lane, expert) : MINUS_INFINITY;
-        if (RENORMALIZE && weighs && fits) softmax = extend(softmax, logarithm);
-        if (first + lane < rounds)
+    for (uint first = 0; first < (fits ? 1 : top_k); first += LANES) {
+        uint expert = take_winners(first, top_k);
+        float logarithm = winners_logarithm(token, first + lane, expert);
+        if (RENORMALIZE && fits) softmax = extend(softmax, logarithm);
+        if (first + lane < top_k)
             emit_choice(first + lane, expert, ROUTE_SCALE * softmax_term(logarithm, softmax.x) / max(softmax.y, 1));
     }
 }

@@ -37,11 +37,12 @@ Sums sums[2][COLUMNS];
 float gains[2], peaks[COLUMNS];
 uint own_slots[COLUMNS], input_rows[COLUMNS];
 
-// A batch is IN_FLIGHT steps in a row.
-void load_cells(uint batch) {
+// A burst is IN_FLIGHT steps in a row.
+void load_cells(uint burst) {
     [[unroll]] for (uint s = 0; s < 2; s++)
         [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++)
-            cells[i][s] = load_further_cell(own_matrices(s), own_strip, batch * IN_FLIGHT, position, s % GROUP_STRIPS, i);
+            cells[i][s] =
+                load_further_cell(own_matrices(s), own_strip, burst * IN_FLIGHT, position, s % GROUP_STRIPS, i);
 }
 
 void multiply_cells(uint i, uint step) {
@@ -90,8 +91,8 @@ void main() {
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) own_slots[c] = slot_of(own_token(c));
     find_tile();
     if (count == 0) return;
-    uint batch = k_part;
-    load_cells(batch);
+    uint burst = k_part;
+    load_cells(burst);
     [[unroll]] for (uint s = 0; s < 2; s++) gains[s] = load_gain(own_matrices(s), own_strip + s % GROUP_STRIPS);
     pin_loads();
     [[unroll]] for (uint c = 0; c < COLUMNS; c++) {
@@ -102,10 +103,10 @@ void main() {
     }
 
     [[dont_unroll]] while (true) {
-        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) multiply_cells(i, batch * IN_FLIGHT + i);
-        batch += K_SPLIT;
-        if (K_SPLIT * IN_FLIGHT == STEPS || batch >= STEPS / IN_FLIGHT) break;
-        load_cells(batch);
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) multiply_cells(i, burst * IN_FLIGHT + i);
+        burst += K_SPLIT;
+        if (K_SPLIT * IN_FLIGHT == STEPS || burst >= STEPS / IN_FLIGHT) break;
+        load_cells(burst);
         pin_loads();
     }
 

@@ -16,16 +16,31 @@
 #if ROUTE
 #include "include/top_k.glsl"
 
+// After the workgroups that multiply comes one for each token, which writes its choices for the kernels that follow.
+#define only_routes (own_slot >= tokens * TOP_K)
+#define own_token (only_routes ? workgroup_index - tokens * TOP_K * PARTS_PER_MATRIX : own_slot / TOP_K)
+#define own_rank (own_slot % TOP_K)
+
 shared int routed_expert;
 shared float routed_share;
 
 void emit_choice(uint rank, uint expert, float weight) {
-    if (team != 0 || rank != own_slot % top_k) return;
-    routed_expert = int(expert);
-    routed_share = weight;
-    if (first_row_pair == 0) {  // one workgroup writes the choice for the kernels that follow
-        ids[own_slot] = int(expert);
-        shares[own_slot] = weight;
+    if (team != 0) return;
+    if (only_routes) {
+        ids[own_token * TOP_K + rank] = int(expert);
+        shares[own_token * TOP_K + rank] = weight;
+    } else if (rank == own_rank) {
+        routed_expert = int(expert);
+        routed_share = weight;
+    }
+}
+
+// Without the routing weight, the top-k can stop at this workgroup's own expert.
+void find_own_expert() {
+    rank_experts(own_token);
+    for (uint first = 0; first <= own_rank; first += LANES) {
+        uint expert = take_winners(first, own_rank + 1);
+        if (team == 0 && first + lane == own_rank) routed_expert = int(expert);
     }
 }
 #endif
@@ -37,19 +52,22 @@ void emit_rows(uint row, vec4 totals) {
 
 void main() {
 #if ROUTE
-    // Without the weight, the top-k can stop at this workgroup's own expert.
-    bool needs_weight = WEIGHT_ON_INPUT || first_row_pair == 0;
-    if (takes_part(gl_SubgroupID == 0)) route(own_slot / top_k, needs_weight ? top_k : own_slot % top_k + 1);
+    if (takes_part(gl_SubgroupID == 0)) {
+        if (only_routes || WEIGHT_ON_INPUT) route(own_token);
+        else find_own_expert();
+    }
+    if (only_routes) return;
     barrier();
     int expert = routed_expert;
     float share = WEIGHT_ON_INPUT ? routed_share : 1;
+    uint input_row = own_slot / TOP_K;
 #else
     int expert = ids[own_slot];
     if (expert < 0) return;
     float share = input_share(own_slot);
+    uint input_row = own_slot / slots_per_input;
 #endif
     uint strip = expert * STRIPS + own_strip;
-    uint input_row = own_slot / slots_per_input;
     uint quarter = thread % 4;
     vec4 sums = vec4(0), biases = vec4(0);
     if (own_first_step == 0 && quarter == 0) {  // one invocation adds each bias

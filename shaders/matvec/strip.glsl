@@ -4,6 +4,7 @@
 
 layout(constant_id = 40) const uint ROW_PAIRS = 8;
 layout(constant_id = 41) const uint IN_FLIGHT = 2;  // cells that an invocation loads before it uses any
+layout(constant_id = 45) const uint TOP_K = 1;      // as a push constant, it would put divisions before the first loads
 const uint POSITIONS = 4 * ROW_PAIRS;            // the workgroup's cells in each step
 const uint STEP_STRIDE = WORKGROUP / POSITIONS;  // the steps that it reads side by side
 const uint PARTS_PER_MATRIX = ROWS / (2 * ROW_PAIRS);

@@ -27,8 +27,8 @@ float output_share(uint slot) {
 }
 
 void main() {
-    uint first_slot = own_token * top_k;
-    uint long_steps = top_k * STEPS;
+    uint first_slot = own_token * TOP_K;
+    uint long_steps = TOP_K * STEPS;
     uint quarter = thread % 4;
     vec4 sums = vec4(0);
     if (RESIDUAL && own_first_step == 0 && quarter == 0)

@@ -17,4 +17,4 @@ void emit_choice(uint rank, uint expert, float weight) {
     shares[own_token * top_k + rank] = weight;
 }
 
-void main() { route(min(own_token, tokens - 1), top_k); }
+void main() { route(min(own_token, tokens - 1)); }

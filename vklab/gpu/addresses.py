@@ -34,7 +34,7 @@ def with_addresses(spirv: bytes) -> tuple[bytes, Interface]:
     interface = reflect(spirv)
     if "first_workgroup" not in interface.pushed:
         return spirv, interface
-    rewriter = _Rewriter(spirv)
+    rewriter = _AddressRewriter(spirv)
     used_bytes = max(offset + struct.calcsize(code) for offset, code in interface.pushed.values())
     free_offsets = range(math.ceil(used_bytes / _ADDRESS_BYTES) * _ADDRESS_BYTES, PUSH_BYTES, _ADDRESS_BYTES)
     blocks = zip(rewriter.plain_blocks(), free_offsets, strict=False)  # as many as there is room for
@@ -42,7 +42,7 @@ def with_addresses(spirv: bytes) -> tuple[bytes, Interface]:
     return rewriter.rewrite(), replace(interface, addresses=addresses)
 
 
-class _Rewriter(Editor):
+class _AddressRewriter(Editor):
     def __init__(self, spirv: bytes) -> None:
         super().__init__(spirv)
         (self._pushed,) = self._variables_in(StorageClass.PUSH_CONSTANT)

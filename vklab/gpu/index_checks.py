@@ -25,10 +25,10 @@ def with_index_checks(spirv: bytes) -> bytes:
     module = Declarations(spirv)
     if all(storage_class != StorageClass.WORKGROUP for storage_class, _ in module.variables.values()):
         return spirv
-    return _Rewriter(spirv).rewrite()
+    return _CheckRewriter(spirv).rewrite()
 
 
-class _Rewriter(Editor):
+class _CheckRewriter(Editor):
     def __init__(self, spirv: bytes) -> None:
         super().__init__(spirv)
         values = self.declarations[position(self.declarations, Op.TYPE_VOID) :] + self.functions

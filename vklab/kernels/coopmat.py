@@ -43,7 +43,7 @@ class CoopMat(ProductVariant):
         require_native_subgroups(product)
 
     def objection(self, product: Product) -> str:
-        return objection_to_matrices(product)
+        return objection_to_matrices(product) or objection_to_tiles(product)
 
     def defaults(self, product: Product) -> MatrixTile:
         m, n, _ = matrix_shape(product.capabilities)
@@ -115,4 +115,4 @@ def objection_to_matrices(product: Product) -> str:
         return "AMD's own drivers offer cooperative matrices on GPUs before RDNA3, which have no matrix units"
     if "Adreno" in device.name:
         return "not every Adreno that offers cooperative matrices has matrix units"
-    return objection_to_tiles(product)
+    return ""

@@ -9,7 +9,7 @@ from vklab.errors import Unsupported
 from vklab.gpu.shader import Shader
 from vklab.gpu.steps import Dispatch
 from vklab.kernels.coopmat import objection_to_matrices
-from vklab.kernels.gather import require_gather, tile_count
+from vklab.kernels.gather import objection_to_tiles, require_gather, tile_count
 from vklab.kernels.jobs import ProductJob, Scratch
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.operands import (
@@ -90,7 +90,7 @@ class DirectCoopMat(ProductVariant):
         _require_fragments(self, product)
 
     def objection(self, product: Product) -> str:
-        return objection_to_matrices(product)
+        return objection_to_matrices(product) or objection_to_tiles(product)
 
     def defaults(self, product: Product) -> DirectTile:
         """Narrow tiles stream weights at the speed of memory. Wide ones dequantize less often, but are few."""
@@ -165,18 +165,22 @@ def _narrow_tile(product: Product) -> DirectTile:
     # A subgroup with a long way to go along K gains from more loads in flight, if they fit in its registers.
     has_long_way = product.code_bits <= 4 and product.steps // k_split >= 32
     if has_long_way and tile_tokens <= 16:
+        pinned = int(tile_tokens == 8 or _has_cheap_cells(product))  # the others have no registers left for it
         if tile_tokens == 16 and k_split == 1:
-            return DirectTile(tile_tokens=16, depth=4, stage=2, fill_levels=2)
+            return DirectTile(tile_tokens=16, depth=4, stage=2, fill_levels=2, pinned=pinned)
         row_split = 2 if tile_tokens == 8 and k_split > 1 else 4
-        return DirectTile(tile_tokens=tile_tokens, row_split=row_split, k_split=k_split, depth=4, stage=2)
+        return DirectTile(
+            tile_tokens=tile_tokens, row_split=row_split, k_split=k_split, depth=4, stage=2, pinned=pinned
+        )
     if k_split > 1:
         return _pinned_if_small(DirectTile(tile_tokens=tile_tokens, row_split=2, k_split=k_split))
     if tile_tokens <= 16:
         return DirectTile(tile_tokens=tile_tokens, stage=2)
     if not _has_cheap_cells(product):  # eight subgroups share the staging, which saves registers
-        return DirectTile(tile_tokens=24, row_split=8, stage=2, fill_levels=3)
+        tile = DirectTile(tile_tokens=24, row_split=8, stage=2, fill_levels=3)
+        return replace(tile, depth=4, pinned=0) if has_long_way else tile
     if has_long_way and product.steps % 2:  # stages of two do not divide such a row
-        return DirectTile(tile_tokens=24, slices=4, fill_levels=3, pinned=0)
+        return DirectTile(tile_tokens=24, slices=4 if product.strips % 3 else 3, fill_levels=3, pinned=0)
     return DirectTile(tile_tokens=24, stage=2, fill_levels=3)
 
 
@@ -216,7 +220,8 @@ def _wide_tile(product: Product) -> DirectTile:
     if bits <= 16 and has_full_tiles and has_plenty_of_work:
         if bits == 8 and product.steps <= 8:  # short rows give a workgroup little to do, so it takes more of them
             return DirectTile(tile_tokens=64, slices=4, fill_levels=4, pinned=0)
-        return DirectTile(tile_tokens=128, fill_levels=4, pinned=0)
+        would_spill = bits == 8 and product.matrices == 2  # with four copies of the main loop
+        return DirectTile(tile_tokens=128, fill_levels=2 if would_spill else 4, pinned=0)
     if has_plenty_of_work or bits > 8:  # float weights are large, so they are worth reading less often
         return DirectTile(tile_tokens=64, stage=2, fill_levels=2)
     if bits == 8 and has_full_tiles:
@@ -235,7 +240,7 @@ def _wide_tile_for_small_codes(product: Product) -> DirectTile:
     fills_one_wave = workgroups_of_128 <= 2 * product.capabilities.compute_units
     fits_three_strips = _has_cheap_cells(product) and product.strips % 3 == 0
     if saves_a_tile and fits_three_strips:
-        return DirectTile(tile_tokens=80, slices=3, fill_levels=4)
+        return DirectTile(tile_tokens=80, slices=3, fill_levels=4 if product.matrices == 2 else 3)
     if saves_a_tile or fills_one_wave:
         return DirectTile(tile_tokens=80, stage=2, fill_levels=4)
     if fits_three_strips:
@@ -299,24 +304,15 @@ class StreamCoopMat(ProductVariant):
         _require_fragments(self, product)
 
     def objection(self, product: Product) -> str:
-        return objection_to_matrices(product)
+        if product.multiply_adds >= 1e8:  # then even for one token, the matrix units save more than the sort costs
+            return objection_to_matrices(product)
+        return objection_to_matrices(product) or objection_to_tiles(product)
 
     def defaults(self, product: Product) -> StreamTile:
-        """Memory is kept busy only if each compute unit has some thirty subgroups. Few experts get there along K."""
-        steps = product.steps
         tile_tokens = 8 if product.tokens_per_expert <= _MOST_TOKENS_FOR_ONE_FRAGMENT else 16
-        tiles = product.active_experts * max(1, product.tokens_per_expert / tile_tokens)
-        workgroups = tiles * product.strips * product.matrices / 2
-        if workgroups < 8 * product.capabilities.compute_units and steps >= 64:
-            k_split = 8
-        elif steps % 6 == 3:  # an odd number of steps, which three subgroups share evenly
-            k_split = 3
-        else:
-            k_split = 4
-        k_split = max(1, min(k_split, steps // 4))  # each subgroup gets at least four steps
-        # Small cells are small loads, so two are kept in flight along a long row that divides evenly.
-        in_flight = 2 if product.code_bits <= 6 and steps % 16 == 0 and steps >= 32 else 1
-        return StreamTile(tile_tokens=tile_tokens, k_split=k_split, in_flight=in_flight)
+        k_split = _stream_k_split(product, tile_tokens)
+        k_split = max(1, min(k_split, product.steps // 4))  # each subgroup gets at least four steps
+        return StreamTile(tile_tokens=tile_tokens, k_split=k_split, in_flight=_steps_in_flight(product, k_split))
 
     def launch(self, product: Product, tile: StreamTile) -> Launch:
         steps = product.steps
@@ -334,3 +330,29 @@ class StreamCoopMat(ProductVariant):
 
     def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
         return [half_step(kernel, job)]
+
+
+def _stream_k_split(product: Product, tile_tokens: int) -> int:
+    """Memory is kept busy only if each compute unit has some thirty subgroups. Few experts get there along K."""
+    steps = product.steps
+    tiles = product.active_experts * max(1, product.tokens_per_expert / tile_tokens)
+    workgroups_per_unit = tiles * product.strips * product.matrices / 2 / product.capabilities.compute_units
+    is_cheap = _has_cheap_cells(product) and tile_tokens == 8  # such a workgroup takes few registers, and may be large
+    if steps >= 192 and (workgroups_per_unit < 2 or (is_cheap and workgroups_per_unit > 4)):
+        return 16
+    if steps >= 64 and (workgroups_per_unit < 8 or is_cheap):
+        return 8
+    if steps % 6 == 3:  # an odd number of steps, which three subgroups share evenly
+        return 3
+    if product.code_bits == 8 and steps <= 24 and workgroups_per_unit > 9:  # with four, they would not all run at once
+        return 2
+    return 4
+
+
+def _steps_in_flight(product: Product, k_split: int) -> int:
+    """Small cells are small loads, so several are kept in flight along a long row that divides evenly."""
+    if product.code_bits > 6 or product.steps < 32:
+        return 1
+    if product.steps % 16 == 0:
+        return 2 if k_split < 16 or _has_cheap_cells(product) else 1
+    return 3 if product.code_bits <= 4 and product.steps % (3 * k_split) == 0 else 1

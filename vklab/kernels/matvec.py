@@ -37,7 +37,7 @@ class MatVec(ProductVariant):
     main_file = "matvec/subgroup.comp"
     tunables = {"workgroup": (32, 64, 128, 256)}
     # The overhead is that of the two dispatches which the fused mat-vec saves.
-    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=36e3, overhead_us=4.4)
+    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=35.5e3, overhead_us=4.4)
 
     def defaults(self, product: Product) -> MatVecChoices:
         return MatVecChoices(workgroup=64)
@@ -66,7 +66,7 @@ class FusedMatVec(ProductVariant):
         "in_flight": (1, 2, 3, 4, 6, 8),
     }
     fuses_routing_and_sum = True
-    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=36e3)
+    pace = Pace(bytes_per_us=26e3, dequantized_weights_per_us=35.5e3)
 
     def objection(self, product: Product) -> str:
         if product.capabilities.on_cpu:
@@ -98,6 +98,7 @@ class FusedMatVec(ProductVariant):
             **product.lanes.constants(workgroup),
             "ROW_PAIRS": choices.row_pairs,
             "IN_FLIGHT": choices.in_flight,
+            "TOP_K": product.top_k,
             "PINS_LOADS": has_loads_to_pin and product.capabilities.sinks_loads,
         }
         shader = Shader("matvec/strip_sum.comp") if product.sums_slots else Shader(self.main_file, (("ROUTE", True),))
@@ -107,7 +108,8 @@ class FusedMatVec(ProductVariant):
         if kernel.product.sums_slots:
             return [product_step(kernel.product, kernel.launch, job, job.summing)]
         if job.routing:
-            return [product_step(kernel.product, kernel.launch, job, job.routing.top_k_glsl())]
+            with_routers = replace(kernel.launch, grid=kernel.launch.grid + kernel.product.tokens)
+            return [product_step(kernel.product, with_routers, job, job.routing.top_k_glsl())]
         on_given_ids = replace(kernel.launch, shader=Shader(self.main_file, (("ROUTE", False),)))
         return [product_step(kernel.product, on_given_ids, job)]
 
@@ -130,23 +132,28 @@ def _choices_for_slots(product: Product) -> FusedChoices:
     """Gate and up, or a lone mul_mat_id: an output for each slot."""
     load = _half_strips_per_unit(product)
     is_long_row = product.steps >= 64
+    wants_two_cells = _wants_two_cells(product, product.steps)
     if load <= 6:
-        return FusedChoices(workgroup=256, row_pairs=4)
-    if _wants_two_cells(product, product.steps) and (load <= 16 or is_long_row):
+        return FusedChoices(workgroup=256, row_pairs=4, in_flight=2 if wants_two_cells else 1)
+    if wants_two_cells and (load <= 16 or is_long_row):
         has_room = load <= (32 if is_long_row else 12)
         return FusedChoices(workgroup=256 if has_room else 128, row_pairs=8, in_flight=2)
-    return FusedChoices(workgroup=128, row_pairs=4 if load <= 12 else 8)
+    has_room = load <= (24 if product.steps > 32 else 12)
+    return FusedChoices(workgroup=128, row_pairs=4 if has_room else 8)
 
 
 def _choices_for_sum(product: Product) -> FusedChoices:
     """Down: a token's slots make one long row, so there are fewer outputs and each takes a larger workgroup."""
     load = _half_strips_per_unit(product)
+    steps = product.steps * product.top_k
     if load <= 2:
-        return FusedChoices(workgroup=512, row_pairs=4, in_flight=2)
-    if _wants_two_cells(product, product.steps * product.top_k):
+        return FusedChoices(workgroup=256, row_pairs=2, in_flight=2)
+    if _wants_two_cells(product, steps):
         if load <= 3:
             return FusedChoices(workgroup=512, row_pairs=4)
-        return FusedChoices(workgroup=256, row_pairs=4, in_flight=2)
+        return FusedChoices(workgroup=256, row_pairs=4 if load <= 6 else 8, in_flight=2)
+    if load <= 6 and steps >= 128:
+        return FusedChoices(workgroup=512, row_pairs=2)
     if load <= 4:
         return FusedChoices(workgroup=512, row_pairs=4)
     return FusedChoices(workgroup=256, row_pairs=4 if load <= 12 else 8)
