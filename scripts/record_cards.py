@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,7 +45,10 @@ def without_defaults(capabilities: Capabilities) -> dict[str, Any]:
 
 
 def loops(machine_code: str) -> list[list[str]]:
-    """The instructions of each loop in RADV's or Intel's listing, an outer loop before its inner ones."""
+    """The instructions of each loop in RADV's or Intel's listing, an outer loop before its inner ones.
+
+    The basic blocks follow, since that is what a compiler makes of a loop with a single turn.
+    """
     code: list[str] = []
     labels: dict[str, int] = {}  # label → its place in `code`
     ends: dict[int, int] = {}  # a loop's start → the place after the last jump back to it
@@ -58,7 +62,7 @@ def loops(machine_code: str) -> list[list[str]]:
             jump = re.search(r"(?:branch\S*|while.*JIP:)\s+(\w+)", line)
             if jump and jump[1] in labels:
                 ends[labels[jump[1]]] = len(code)
-    return [code[start:end] for start, end in sorted(ends.items())]
+    return [code[start:end] for start, end in [*sorted(ends.items()), *pairwise(labels.values())]]
 
 
 def main_loop(row: Any) -> tuple[list[str], float]:
