@@ -87,6 +87,17 @@ def test_the_start_on_a_gpu_lays_out_every_batch_ahead(llama, tmp_path):
     assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 2 of 2")
 
 
+def test_experts_too_large_for_the_shaders_are_left(llama, tmp_path):
+    """The wrapped program takes each of their tensors for one of 5 GiB."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from vklab.llamacpp.wrap import kernels\n"
+        "sizes = kernels.expert_sizes\n"
+        "kernels.expert_sizes = lambda spec: dict.fromkeys(sizes(spec), 5 << 30)\n"
+    )
+    model = write_model(tmp_path / "model.gguf")
+    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 0 of 2.*5,368,709,120 bytes")
+
+
 def test_every_format_passes_its_check_in_place(llama, tmp_path):
     names = list(FORMATS)
     formats = [names[first : first + 3] for first in range(0, len(names), 3)]
