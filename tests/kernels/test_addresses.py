@@ -1,5 +1,7 @@
 """On NVIDIA's GPUs the kernels reach their blocks by address. Here any device does, under the validation layer."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.device import Device
 from vklab.gpu.shader import Shader, compile_shader, read_source
 from vklab.gpu.spirv import Declarations, Op, StorageClass, instructions
+from vklab.gpu.steps import build_pipelines
 from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import ROUTERS, VARIANTS
 from vklab.moe.accuracy import judge
@@ -67,6 +70,25 @@ def test_the_kernels_for_nvidia_have_room_for_every_address(direct, variant):
         variables = Declarations(spirv).variables
         bases = {operands[2] for opcode, operands in instructions(spirv) if opcode == Op.ACCESS_CHAIN}
         assert StorageClass.STORAGE_BUFFER not in {variables[base][0] for base in bases & variables.keys()}, step.stage
+
+
+@pytest.mark.parametrize(
+    ("variant", "tokens", "stage"),
+    [("matvec_fused", 1, "gate_up"), ("tiled_sorted", 2, "gather"), ("matvec", 1, "top_k")],
+)
+@pytest.mark.parametrize("top_k", [32, 33])
+def test_a_top_k_above_the_subgroup_size_keeps_its_descriptors(variant, tokens, stage, top_k):
+    """NVIDIA's driver 580 miscompiles it by address."""
+    card = Capabilities("a GPU", vendor="nvidia")
+    plan = vklab.explain(vklab.MoESpec(64, top_k, 64, 64, "q8_0"), tokens, device=card, variant=variant)
+    assert [step.stage for step in dry_steps(plan) if step.needs_descriptors] == ([stage] if top_k == 33 else [])
+
+
+def test_a_step_that_needs_descriptors_gets_no_addresses(addressing):
+    step = dry_steps(vklab.explain(SPEC, 1, device=addressing))[0]
+    usual, kept = build_pipelines(addressing, [step, replace(step, needs_descriptors=True)])
+    assert usual.interface.addresses
+    assert not kept.interface.addresses
 
 
 def test_a_layer_follows_its_device_arrays_when_they_change(addressing):

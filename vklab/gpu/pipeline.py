@@ -46,6 +46,7 @@ class Pipeline:
     Args:
         constants: The name and the packed value of each specialization constant that is given.
         subgroup_size: The size to require, or None to leave it to the driver.
+        needs_descriptors: Leave the SPIR-V as it is, even on a device that `passes_addresses`.
         flags: Further VkPipelineCreateFlags, such as CAPTURE_CODE.
     """
 
@@ -55,6 +56,7 @@ class Pipeline:
         spirv: bytes,
         constants: tuple[tuple[str, bytes], ...],
         subgroup_size: int | None,
+        needs_descriptors: bool = False,
         *,
         flags: int = 0,
     ) -> None:
@@ -63,7 +65,9 @@ class Pipeline:
         self.spirv = spirv
         self.constants = constants
         self.subgroup_size = subgroup_size
-        self._module, self.interface = with_addresses(spirv) if device.passes_addresses else (spirv, reflect(spirv))
+        self._needs_descriptors = needs_descriptors
+        by_address = device.passes_addresses and not needs_descriptors
+        self._module, self.interface = with_addresses(spirv) if by_address else (spirv, reflect(spirv))
         # The workgroup's size is a second constant with the same id but a default of its own, so it is always given.
         axes = self.interface.workgroup
         values = {name: pack(name, "I", default) for name, default in axes if name} | dict(constants)
@@ -91,7 +95,8 @@ class Pipeline:
             return ""
         if self._flags & CAPTURE_CODE:
             return machine_code_of(self._device.handle, self.handle)
-        return Pipeline(self._device, self.spirv, self.constants, self.subgroup_size, flags=CAPTURE_CODE).machine_code()
+        arguments = self.spirv, self.constants, self.subgroup_size, self._needs_descriptors
+        return Pipeline(self._device, *arguments, flags=CAPTURE_CODE).machine_code()
 
     def _size_to_require(self) -> int | None:
         limits = self._device.capabilities

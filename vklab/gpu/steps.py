@@ -30,6 +30,7 @@ class Dispatch:
 
     A shader with the push constant `first_workgroup` may have more workgroups along x than the device allows. It is
     then dispatched in pieces. `work` roughly counts the operations of a dispatch that may run for long.
+    `needs_descriptors` keeps addresses.py from rewriting the shader.
     """
 
     stage: str
@@ -39,6 +40,7 @@ class Dispatch:
     subgroup_size: int | None = None
     offered: Mapping[str, Any] = field(default_factory=dict)
     work: float = 0
+    needs_descriptors: bool = False
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -125,7 +127,7 @@ def recipe(step: Dispatch, spirv: bytes) -> tuple[Any, ...]:
     constants = [
         (name, pack(name, code, given[name])) for name, (_, code) in interface.constants.items() if name in given
     ]
-    return spirv, tuple(constants), step.subgroup_size
+    return spirv, tuple(constants), step.subgroup_size, step.needs_descriptors
 
 
 def pipeline_cache(device: LogicalDevice) -> Callable[[tuple[Any, ...]], Pipeline]:

@@ -136,4 +136,6 @@ def _sort_steps(
         values |= lanes.constants(max(workgroup, next_power_of_two(product.tokens) * lanes.size))
     routed_slots = _ROUTED_SLOTS if routing else 0
     defines = (lanes.define, ("ROUTED_SLOTS", routed_slots), *reconvergence(product.capabilities).items())
-    return [Dispatch("gather", Shader("gather/sort.comp", defines), sorters, values, lanes.hardware)], buffers
+    shader = Shader("gather/sort.comp", defines)
+    needs_descriptors = bool(routing and routing.needs_descriptors)
+    return [Dispatch("gather", shader, sorters, values, lanes.hardware, needs_descriptors=needs_descriptors)], buffers

@@ -108,7 +108,16 @@ class RouterJob:
 
     def top_k_glsl(self) -> dict[str, Any]:
         """What include/top_k.glsl declares, and the buffers for its results."""
-        return self.gating_glsl() | self.choices() | {"PADDED_TOP_K": max(8, next_power_of_two(self.spec.top_k))}
+        return self.gating_glsl() | self.choices() | {"PADDED_TOP_K": self._padded_top_k}
+
+    @property
+    def needs_descriptors(self) -> bool:
+        """By address, NVIDIA's driver 580 picks wrong experts in the top-k that runs twice: see include/top_k.glsl."""
+        return self._padded_top_k > self.lanes.size
+
+    @property
+    def _padded_top_k(self) -> int:
+        return max(8, next_power_of_two(self.spec.top_k))
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ class FusedMatVec(ProductVariant):
             return [product_step(kernel.product, kernel.launch, job, job.summing)]
         if job.routing:
             with_routers = replace(kernel.launch, grid=kernel.launch.grid + kernel.product.tokens)
-            return [product_step(kernel.product, with_routers, job, job.routing.top_k_glsl())]
+            step = product_step(kernel.product, with_routers, job, job.routing.top_k_glsl())
+            return [replace(step, needs_descriptors=job.routing.needs_descriptors)]
         on_given_ids = replace(kernel.launch, shader=Shader(self.main_file, (("ROUTE", False),)))
         return [product_step(kernel.product, on_given_ids, job)]
 

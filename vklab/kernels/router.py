@@ -1,5 +1,6 @@
 """The routers, which turn logits into ids and routing weights, and the f32 kernel that makes the logits."""
 
+from dataclasses import replace
 from typing import Any
 
 from vklab.gpu.capabilities import Capabilities
@@ -87,7 +88,8 @@ class FusedRouter(Router):
         require_loops(capabilities, 2 * spec.top_k * turns_per_round, "the fused router")
 
     def steps(self, job: RouterJob, scratch: Scratch) -> list[Dispatch]:
-        return [_team_per_token(self.main_file, job, job.top_k_glsl())]
+        step = _team_per_token(self.main_file, job, job.top_k_glsl())
+        return [replace(step, needs_descriptors=job.needs_descriptors)]
 
 
 class ChainRouter(Router):
