@@ -8,6 +8,10 @@ from vklab.gpu.adapters import has_validation_layer, validation_messages
 from vklab.kernels.names import USER_SHADERS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--by-address", action="store_true", help="reach blocks as on NVIDIA's GPUs without validation")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_tuning_folder(tmp_path_factory):
     """A developer's own tuning must neither change what the tests run nor be changed by them."""
@@ -15,10 +19,12 @@ def private_tuning_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def device():
+def device(request):
     """The default device under the validation layer, where any message raises."""
     assert has_validation_layer(), "the tests need the Vulkan validation layer"
-    return vklab.open_device(validate=True)
+    device = vklab.open_device(validate=True)
+    device.passes_addresses = request.config.getoption("--by-address")
+    return device
 
 
 @pytest.fixture(autouse=True)

@@ -133,10 +133,12 @@ def test_the_formats_that_tie_are_named_and_the_table_agrees(recorded, batch):
 
 
 def test_an_outlier_is_given_in_words_and_does_not_flatten_the_chart(recorded):
-    _, chart, outlier, _ = quantization.trade_off(recorded("formats"), 0)
+    table = recorded("formats")
+    _, chart, outlier, _ = quantization.trade_off(table, 0)
     times_us = [point["time_us"] for data in chart.to_dict()["datasets"].values() for point in data]
-    assert max(times_us) < 3 * min(times_us)
-    assert "ggml" in outlier and "541 µs" in outlier and "bf16" in outlier
+    second_slowest_us = table.query("tokens == 1")["time_us"].nlargest(2).iloc[1]
+    assert max(times_us) == second_slowest_us
+    assert "ggml" in outlier and "554 µs" in outlier and "bf16" in outlier
 
 
 def test_a_busy_replay_gives_one_sentence_in_place_of_a_table(recorded):
