@@ -41,6 +41,7 @@ def test_no_model_lands_on_a_slow_path(name, device, tiles):
     chosen = [vklab.explain(preset(name), tokens, device=device).variant for tokens in (1, 2, 5, 9, 33, 200, 900, 4096)]
     streams_one_token = device is HOPPER and name in ("mixtral-8x7b", "deepseek-v3")  # the two largest
     assert [name for name, _ in groupby(chosen)] == (tiles if streams_one_token else ["matvec_fused", *tiles])
+    assert ("so large a layer" in vklab.explain(preset(name), 1, device=device).reason) == streams_one_token
 
 
 @pytest.mark.parametrize("experts", [32, 40, 256, 257])

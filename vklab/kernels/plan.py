@@ -343,6 +343,8 @@ def _reason_for(kernel: Kernel) -> str:
         benefit = "a mat-vec is quickest to compile" if on_cpu else "a mat-vec has the least overhead"
     elif on_cpu and tokens < TOKENS_PER_EXPERT_ON_CPU:
         benefit = "a CPU is faster on tiles even so"
+    elif kernel.product.tokens == 1:
+        benefit = "in so large a layer the matrix units are faster even so"
     else:
         benefit = "a tile reads its weights once for all"
     return f"an active expert gets about {tokens:.1f} tokens, and {benefit}"
