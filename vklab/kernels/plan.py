@@ -221,9 +221,10 @@ def choose_router(policy: Policy, spec: MoESpec, capabilities: Capabilities, lan
 def _routing_stage(spec: MoESpec, router: Router, gate_up: Kernel) -> str:
     """The stage that does the top-k. Where another kernel can do it on its way, that saves a dispatch."""
     product = gate_up.product
-    fits_one_subgroup = team_for(spec, product.capabilities, product.lanes) == product.lanes
+    in_matvec = gate_up.variant.fuses_routing_and_sum
+    fits_one_subgroup = team_for(spec, product.capabilities, product.lanes, in_matvec) == product.lanes
     if router.can_fold and not router.edit and product.activates and fits_one_subgroup:
-        if gate_up.variant.fuses_routing_and_sum:
+        if in_matvec:
             return "gate_up"
         if gate_up.variant.gather == "sorted" and sort_can_route(product):
             return "gather"

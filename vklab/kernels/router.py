@@ -58,11 +58,13 @@ def _logits_workgroup(job: RouterJob, workgroups: int, quads: int) -> int:
     return min(wanted, next_power_of_two(quads), capabilities.largest_workgroup(job.lanes.hardware))
 
 
-def team_for(spec: MoESpec, capabilities: Capabilities, lanes: Lanes) -> Lanes:
+def team_for(spec: MoESpec, capabilities: Capabilities, lanes: Lanes, in_matvec: bool = False) -> Lanes:
     """The lanes that rank a token's experts: on Intel several subgroups, where one would run out of registers."""
     if lanes.asked or capabilities.vendor != "intel":
         return lanes
     registers_per_expert = 8 if spec.groups > 1 else 4
+    if in_matvec and (spec.selection_bias or spec.groups > 1):  # it has two copies of this longer ranking
+        registers_per_expert *= 2
     lanes_needed = next_power_of_two(spec.experts) * registers_per_expert // lanes.registers(capabilities)
     if lanes_needed <= lanes.size:
         return lanes
