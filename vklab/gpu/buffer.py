@@ -1,6 +1,7 @@
 """Memory on the device."""
 
 import copy
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,7 @@ class Buffer:
         memory = own(self, device.handle, "DeviceMemory", vk.vkAllocateMemory(device.handle, request, None))
         vk.vkBindBufferMemory(device.handle, self.handle, memory, 0)
 
-        query = vk.VkBufferDeviceAddressInfo(buffer=self.handle)
-        self.address: int = vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(query))
+        self.address = address_of(device, self.handle)
         if on_host:
             self.mapped = np.frombuffer(vk.vkMapMemory(device.handle, memory, 0, size, 0), np.uint8)
 
@@ -59,6 +59,12 @@ class Buffer:
         part.offset += offset
         part.address += offset
         return part
+
+
+def address_of(device: LogicalDevice, handle: Any) -> int:
+    """The device address of a VkBuffer. Its handle may be given as a number."""
+    query = vk.VkBufferDeviceAddressInfo(buffer=vk.ffi.cast("VkBuffer", handle))
+    return vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(query))
 
 
 def _memory_type(device: LogicalDevice, allowed_bits: int, on_host: bool) -> int:

@@ -29,6 +29,12 @@ def summaries(output):
     return re.findall(r"vklab: took .*", output)
 
 
+def patched(folder, *lines):
+    """The environment in which the wrapped program's Python runs these lines first."""
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    return {"PYTHONPATH": str(folder)}
+
+
 def assert_same_meaning(quality, summary):
     (line,) = summaries(quality.stderr)
     assert re.search(summary, line), line
@@ -69,33 +75,34 @@ def test_a_model_so_large_that_several_processes_repack_it(llama, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["gpt-oss", "gemma4"])  # with biases; with a router that has its own input
 def test_ggmls_buffers_are_reached_by_address_as_on_nvidias_gpus(llama, tmp_path, architecture):
-    patch = "from vklab.gpu.capabilities import Capabilities\nCapabilities.prefers_addresses = True\n"
-    (tmp_path / "sitecustomize.py").write_text(patch)
+    env = patched(tmp_path, "from vklab.gpu.capabilities import Capabilities", "Capabilities.prefers_addresses = True")
     model = write_model(tmp_path / "model.gguf", architecture)
-    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 2 of 2")
+    assert_same_meaning(llama.quality(model, env=env), "took 2 of 2")
 
 
 def test_the_start_on_a_gpu_lays_out_every_batch_ahead(llama, tmp_path):
     """The wrapped program treats lavapipe as a GPU, and fails if it must lay out a batch after loading."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "from vklab.gpu.capabilities import Capabilities\n"
-        "from vklab.llamacpp.wrap.kernels import Kind\n"
-        "Capabilities.on_cpu = False\n"
-        "del Kind._new_template\n"
+    env = patched(
+        tmp_path,
+        "from vklab.gpu.capabilities import Capabilities",
+        "from vklab.llamacpp.wrap.kernels import Kind",
+        "Capabilities.on_cpu = False",
+        "del Kind._new_template",
     )
     model = write_model(tmp_path / "model.gguf")
-    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 2 of 2")
+    assert_same_meaning(llama.quality(model, env=env), "took 2 of 2")
 
 
 def test_experts_too_large_for_the_shaders_are_left(llama, tmp_path):
     """The wrapped program takes each of their tensors for one of 5 GiB."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "from vklab.llamacpp.wrap import kernels\n"
-        "sizes = kernels.expert_sizes\n"
-        "kernels.expert_sizes = lambda spec: dict.fromkeys(sizes(spec), 5 << 30)\n"
+    env = patched(
+        tmp_path,
+        "from vklab.llamacpp.wrap import kernels",
+        "sizes = kernels.expert_sizes",
+        "kernels.expert_sizes = lambda spec: dict.fromkeys(sizes(spec), 5 << 30)",
     )
     model = write_model(tmp_path / "model.gguf")
-    assert_same_meaning(llama.quality(model, env={"PYTHONPATH": str(tmp_path)}), "took 0 of 2.*5,368,709,120 bytes")
+    assert_same_meaning(llama.quality(model, env=env), "took 0 of 2.*5,368,709,120 bytes")
 
 
 def test_every_format_passes_its_check_in_place(llama, tmp_path):

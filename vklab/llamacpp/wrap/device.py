@@ -85,9 +85,3 @@ class BorrowedBuffer(Buffer):
         self.slack = 0
         self.address = address
         self._whole = None
-
-
-def address_of(device: Device, handle: int) -> int:
-    """The device address of one of ggml's VkBuffers."""
-    query = vk.VkBufferDeviceAddressInfo(buffer=vk.ffi.cast("VkBuffer", handle))
-    return vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(query))

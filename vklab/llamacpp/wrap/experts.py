@@ -18,13 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vklab.errors import Unsupported
-from vklab.gpu.buffer import Buffer
+from vklab.gpu.buffer import Buffer, address_of
 from vklab.gpu.device import Device
 from vklab.kernels.layout import ceil_div
 from vklab.kernels.resident import matrix_bytes
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import NotOurs
-from vklab.llamacpp.wrap.device import BorrowedBuffer, BorrowedDevice, DeviceInfo, address_of
+from vklab.llamacpp.wrap.device import BorrowedBuffer, BorrowedDevice, DeviceInfo
 from vklab.llamacpp.wrap.repacking import FileMatrices, Upload, Uploader
 from vklab.llamacpp.wrap.tensors import Node, RunningGgml
 from vklab.models.files import StoredTensor, local_file

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from vklab.bench.limits import wake
 from vklab.errors import Unsupported
+from vklab.gpu.buffer import address_of
 from vklab.gpu.device import Device
 from vklab.gpu.program import Program
 from vklab.kernels.plan import Policy
 from vklab.llamacpp.graph import Tensor
 from vklab.llamacpp.wrap.blocks import BlockWeights, NotOurs
-from vklab.llamacpp.wrap.device import address_of
 from vklab.llamacpp.wrap.experts import ExpertStore, ExpertTensor, NewBuffer
 from vklab.llamacpp.wrap.graphs import GraphSurvey, GraphSurveyor, PlacedBlock, replace_blocks, tokens_of
 from vklab.llamacpp.wrap.kernels import ENDS, DeviceBlock, Kind, SharedScratch
