@@ -54,7 +54,7 @@ def test_the_docs_list_every_target():
 @needs_mesa
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_default_plan_spills(target):
-    points = [Point(spec, tokens) for spec in PRESETS.values() for tokens in (1, 32, 512)]
+    points = [Point(spec, tokens) for spec in PRESETS.values() for tokens in (1, 2, 3, 4, 6, 32, 512)]
     found = OwnEngine().compile_for(TARGETS[target], points)
     table = pd.DataFrame(
         row | {"model": point.spec.name, "tokens": point.tokens}

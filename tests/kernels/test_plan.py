@@ -154,3 +154,17 @@ def test_f16_operands_need_a_device_that_keeps_subnormal_halves(variant):
 def test_a_device_whose_matrices_are_switched_off_says_why(variant):
     device = replace(RDNA2, why_no_matrices="glslc is too old")
     assert vklab.explain(preset("granite-3b"), 512, device=device).rejected[variant] == "glslc is too old"
+
+
+@pytest.mark.parametrize(("tokens", "workgroup"), [(2, 256), (3, 128), (4, 128), (6, 64)])
+def test_the_mat_vecs_workgroups_shrink_so_that_all_run_at_once(tokens, workgroup):
+    launch = vklab.explain(preset("qwen3.6-35b"), tokens, device=HOPPER).gate_up[0].launch
+    assert launch.constants["WORKGROUP"] == workgroup
+    assert launch.grid * workgroup <= 1024 * HOPPER.compute_units < 2 * launch.grid * workgroup
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_sort_that_also_routes_is_a_single_workgroup(name):
+    plans = [vklab.explain(preset(name), n, variant="coopmat_stream", device=HOPPER) for n in range(1, 66)]
+    routed = [plan for plan in plans if plan.routed_by == "gather"]
+    assert {step.grid for plan in routed for step in dry_steps(plan) if step.stage == "gather"} == {1}

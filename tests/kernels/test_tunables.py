@@ -11,6 +11,7 @@ from tests.helpers import relative_error
 from vklab import MoESpec
 from vklab.gpu.capabilities import Capabilities
 from vklab.gpu.fragments import PLAIN_ORDER
+from vklab.kernels.layer_steps import dry_steps
 from vklab.kernels.names import VARIANTS
 from vklab.kernels.plan import Policy, make_plan
 from vklab.moe.formats import FORMATS
@@ -77,8 +78,8 @@ def default_tiles(format, variant):
     """What the variant starts from, narrowest first, for shapes and batches that reach each of its rules."""
     plans = [
         vklab.explain(MoESpec(64, 8, d_model, 512, format), tokens, variant=variant, device=LARGE_GPU)
-        for d_model in (2048, 2880 if FORMATS[format].block <= 32 else 2304)
-        for tokens in (8, 64, 128, 192, 256, 512, 1024, 4096)
+        for d_model in (2048, 4096, 2880 if FORMATS[format].block <= 32 else 2304)
+        for tokens in (8, 32, 64, 128, 192, 256, 512, 1024, 4096)
     ]
     return [dict(plan.kernels[stage].tunables) for plan in plans for stage in ("gate_up", "down")]
 
@@ -160,6 +161,15 @@ def test_tiles(device, workgroup, tile_tokens, k_split):
     if 2 * k_split > device.capabilities.subgroup_size:
         pytest.skip("the subgroup is too narrow")
     check(device, SPEC, 29, "tiled_sorted", dict(workgroup=workgroup, tile_tokens=tile_tokens, k_split=k_split))
+
+
+def test_several_workgroups_share_the_sort_as_on_a_gpu(device):
+    device = device.claiming(kind="discrete")
+    spec = MoESpec(12, 5, 64, 64, "q8_0")
+    steps = dry_steps(vklab.explain(spec, 131, variant="tiled_sorted", device=device))
+    assert [step.grid for step in steps if step.stage == "gather"] == [3]  # which do not share 655 slots evenly
+    layer, x = vklab.MoELayer.random(spec, device=device), np.random.default_rng(0).standard_normal((131, 64))
+    assert relative_error(layer(x, variant="tiled_sorted"), layer.reference(x)) < 1e-5
 
 
 def test_the_sort_routes_a_small_batch_as_on_a_gpu(device):

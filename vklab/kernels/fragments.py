@@ -191,7 +191,11 @@ def _has_cheap_cells(product: Product) -> bool:
 
 def _narrow_k_split(product: Product, tile_tokens: int) -> int:
     """Memory is kept busy only if each compute unit has a dozen subgroups. Few active experts get there along K."""
-    least = 2 if tile_tokens == 8 and product.steps >= 16 else 1
+    if tile_tokens == 8:
+        is_long_row = product.steps >= 16
+    else:
+        is_long_row = tile_tokens == 16 and product.steps >= 64 and _has_cheap_cells(product)
+    least = 2 if is_long_row else 1
     most = min(8 if tile_tokens == 8 else 2, product.steps // 8, product.largest_workgroup // 64)
     splits = [split for split in (1, 2, 3, 4, 5, 8) if least <= split <= most and product.steps % split == 0]
     unsplit_subgroups = product.active_experts * product.strips * product.matrices / 2
@@ -342,6 +346,8 @@ def _stream_k_split(product: Product, tile_tokens: int) -> int:
         return 16
     if steps >= 64 and (workgroups_per_unit < 8 or is_cheap):
         return 8
+    if steps <= 16 and is_cheap and workgroups_per_unit > 25:  # then a subgroup for each workgroup is enough
+        return 1
     if steps % 6 == 3:  # an odd number of steps, which three subgroups share evenly
         return 3
     if product.code_bits == 8 and steps <= 24 and workgroups_per_unit > 9:  # with four, they would not all run at once
@@ -350,7 +356,9 @@ def _stream_k_split(product: Product, tile_tokens: int) -> int:
 
 
 def _steps_in_flight(product: Product, k_split: int) -> int:
-    """Small cells are small loads, so several are kept in flight along a long row that divides evenly."""
+    """Small cells are small loads, so a subgroup keeps several in flight if it has a long way that divides evenly."""
+    if k_split == 1 and product.steps % 2 == 0 and _has_cheap_cells(product):
+        return 2
     if product.code_bits > 6 or product.steps < 32:
         return 1
     if product.steps % 16 == 0:

@@ -19,9 +19,9 @@ from vklab.kernels.product import Product, next_power_of_two, require, require_l
 from vklab.kernels.variant import Kernel, ProductVariant
 
 _SLOTS_PER_TURN = {"serial": 1, "ballot": 2, "counted": 2, "sorted": 16}  # at least, in the loop that scans the ids
-_SLOTS_PER_SORTER = 2048
+_SLOTS_PER_SORTER = 256
 _MOST_SORTERS = 32  # each one counts all the ids, so more would not be faster
-_ROUTED_SLOTS = 256  # the most for which the sort does the top-k itself
+_ROUTED_SLOTS = _SLOTS_PER_SORTER  # the most for which the sort does the top-k itself, which needs a lone sorter
 _ROUTED_COMPARISONS = 1 << 15  # beyond these, one compute unit takes longer over the top-k than a dispatch costs
 
 # On a CPU tiles win even for one token, but compile slowly. They are used from either of these.

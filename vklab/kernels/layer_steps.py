@@ -16,8 +16,6 @@ from vklab.kernels.resident import DeviceExperts, DeviceRouter, expert_sizes
 from vklab.kernels.router import logits_step
 from vklab.kernels.variant import BaseVariant, Kernel, ProductVariant
 
-_SUM_WORKGROUP = 128
-
 
 class _ExpertMatrices(NamedTuple):
     """Gate, up or down of every expert."""
@@ -136,9 +134,10 @@ class LayerSteps:
     def _weighted_sum(self, outputs: Activations, y: Any, summing: Mapping[str, Any]) -> None:
         spec = self._spec
         quads = padded(spec.d_model) // 4
+        workgroup = min(256, self._plan.down.product.largest_workgroup)
         values = {
             **summing,
-            "WORKGROUP": _SUM_WORKGROUP,
+            "WORKGROUP": workgroup,
             "QUADS": quads,
             "IN_FLIGHT": min(8, next_power_of_two(spec.top_k)),
             "PINS_LOADS": self._plan.down.product.capabilities.sinks_loads,
@@ -152,7 +151,7 @@ class LayerSteps:
         if outputs.in_blocks:
             values["InputUnits"] = outputs.units
         shader = Shader("combine/weighted_sum.comp", (("HALF_INPUT", outputs.in_blocks),))
-        grid = ceil_div(self._plan.tokens * quads, _SUM_WORKGROUP)
+        grid = ceil_div(self._plan.tokens * quads, workgroup)
         offered = {"Ids": self._routing.ids, "ExpertScale": None}
         self._add(self._variant, [Dispatch("sum", shader, grid, values, offered=offered)])
 

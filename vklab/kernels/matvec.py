@@ -10,6 +10,8 @@ from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, require
 from vklab.kernels.variant import Kernel, ProductVariant
 
+_INVOCATIONS_PER_UNIT = 1024  # that a compute unit of an H100 holds, at the fused mat-vec's 64 registers each
+
 
 @dataclass(frozen=True)
 class MatVecChoices:
@@ -136,10 +138,13 @@ def _choices_for_slots(product: Product) -> FusedChoices:
     wants_two_cells = _wants_two_cells(product, product.steps)
     if load <= 6:
         return FusedChoices(workgroup=256, row_pairs=4, in_flight=2 if wants_two_cells else 1)
-    if wants_two_cells and (load <= 16 or is_long_row):
-        has_room = load <= (32 if is_long_row else 12)
-        return FusedChoices(workgroup=256 if has_room else 128, row_pairs=8, in_flight=2)
-    has_room = load <= (24 if product.steps > 32 else 12)
+    if wants_two_cells and is_long_row:
+        return FusedChoices(workgroup=256 if load <= 32 else 128, row_pairs=8, in_flight=2)
+    if wants_two_cells:  # the largest workgroups that all run at once, since a second wave would be nearly empty
+        for workgroup in (256, 128, 64):
+            if workgroup * load / 2 <= _INVOCATIONS_PER_UNIT:
+                return FusedChoices(workgroup=workgroup, row_pairs=8, in_flight=2)
+    has_room = load <= (24 if product.steps > 32 else 8)
     return FusedChoices(workgroup=128, row_pairs=4 if has_room else 8)
 
 
@@ -152,7 +157,7 @@ def _choices_for_sum(product: Product) -> FusedChoices:
     if _wants_two_cells(product, steps):
         if load <= 3:
             return FusedChoices(workgroup=512, row_pairs=4)
-        return FusedChoices(workgroup=256, row_pairs=4 if load <= 6 else 8, in_flight=2)
+        return FusedChoices(workgroup=256, row_pairs=4 if load <= 4 else 8, in_flight=2)
     if load <= 6 and steps >= 128:
         return FusedChoices(workgroup=512, row_pairs=2)
     if load <= 4:

@@ -49,7 +49,7 @@ def _to_halves(
     output_rows = 2 * product.input_rows if split else product.input_rows
     halves = scratch.words(f"{name} in f16", output_rows * quads * 2)
     peaks = scratch.words(f"{name} peaks", output_rows)
-    workgroup = next_power_of_two(quads / 8 if capabilities.on_cpu else max(quads / 4, 64))
+    workgroup = next_power_of_two(quads / 8 if capabilities.on_cpu else max(quads / 2, 64))
     values = {
         "WORKGROUP": product.lanes.workgroup(min(workgroup, product.largest_workgroup)),
         "QUADS": quads,
