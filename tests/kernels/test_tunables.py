@@ -74,6 +74,18 @@ def test_a_tile_width_given_alone_does_not_clash_with_the_defaults(tokens):
         tile(tile_tokens=16, fill_levels=3)
 
 
+@pytest.mark.parametrize(("model", "weights"), [("qwen3.6-35b", "q4_0"), ("gpt-oss-20b", "mxfp4")])
+def test_a_k_split_given_alone_does_not_clash_with_the_steps_in_flight(model, weights):
+    spec = vklab.preset(model, weights=weights)
+    for k_split in VARIANTS["coopmat_stream"].tunables["k_split"]:
+        policy = Policy(VARIANTS["coopmat_stream"], tunables={"down": {"k_split": k_split}})
+        if k_split <= spec.d_ff // 64:
+            assert make_plan(spec, 32, LARGE_GPU, policy).down.tunables["k_split"] == k_split
+        else:
+            with pytest.raises(vklab.Unsupported, match="too few"):
+                make_plan(spec, 32, LARGE_GPU, policy)
+
+
 def default_tiles(format, variant):
     """What the variant starts from, narrowest first, for shapes and batches that reach each of its rules."""
     plans = [

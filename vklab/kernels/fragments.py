@@ -29,16 +29,37 @@ _FRAGMENT_TOKENS = 8
 _MOST_TOKENS_FOR_ONE_FRAGMENT = 6.5  # for each expert, on average; the busy ones then still fit in one tile
 
 
-def _require_fragments(variant: ProductVariant, product: Product) -> None:
-    capabilities = product.capabilities
-    require_gather(variant, product)
-    require(capabilities.matrix_shapes, capabilities.why_no_matrices)
-    require(
-        capabilities.fragment_order, "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs"
-    )
-    require_subnormal_halves(capabilities)
-    probed_size = capabilities.subgroup_size
-    require(product.lanes.size == probed_size, f"it runs only at the device's own subgroup size, {probed_size}")
+class _OnFragments(ProductVariant):
+    """What the two variants share."""
+
+    operands = "f16"
+    gather = "sorted"
+    matrix_logits_from = 3 << 24
+    plain_tile: "DirectTile | StreamTile"  # its choices clash with few others
+
+    def require(self, product: Product) -> None:
+        capabilities = product.capabilities
+        require_gather(self, product)
+        require(capabilities.matrix_shapes, capabilities.why_no_matrices)
+        require(
+            capabilities.fragment_order,
+            "it needs 16×8×16 cooperative matrices laid out in registers as on NVIDIA's GPUs",
+        )
+        require_subnormal_halves(capabilities)
+        probed_size = capabilities.subgroup_size
+        require(product.lanes.size == probed_size, f"it runs only at the device's own subgroup size, {probed_size}")
+
+    def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
+        """The defaults leave little room. Where `tunables` do not fit with them, the rest come from the plain tile."""
+        try:
+            return super().configure(product, tunables)
+        except Unsupported:
+            if not tunables:
+                raise
+        return super().configure(product, {**vars(self.plain_tile), **tunables})
+
+    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
+        return [half_step(kernel, job)]
 
 
 def _order_constants(product: Product) -> dict[str, int]:
@@ -66,7 +87,7 @@ class DirectTile:
     pinned: int = 1  # 1 starts the loads a step ahead of their use, which takes registers; 0 leaves it to the compiler
 
 
-class DirectCoopMat(ProductVariant):
+class DirectCoopMat(_OnFragments):
     name = "coopmat_direct"
     technique = "Sorted tiles on cooperative matrices, with weights dequantized straight into their registers."
     main_file = "matmul/coopmat_direct.comp"
@@ -81,13 +102,8 @@ class DirectCoopMat(ProductVariant):
         "fill_levels": (1, 2, 3, 4),
         "pinned": (0, 1),
     }
-    operands = "f16"
-    gather = "sorted"
+    plain_tile = DirectTile(tile_tokens=32)
     pace = Pace(bytes_per_us=25e3, dequantized_weights_per_us=38e3, multiply_adds_per_us=560e3, overhead_us=10.5)
-    matrix_logits_from = 3 << 24
-
-    def require(self, product: Product) -> None:
-        _require_fragments(self, product)
 
     def objection(self, product: Product) -> str:
         return objection_to_matrices(product) or objection_to_tiles(product)
@@ -139,18 +155,6 @@ class DirectCoopMat(ProductVariant):
         shader = Shader(self.main_file, plugs=PLUGS)
         constants["ROUND_TOKENS"] = round_tokens(product, shader, constants, least_tokens, ROUND_BYTES)
         return Launch(shader, ceil_div(product.strips, strips) * tile_count(product, tile.tile_tokens), constants)
-
-    def configure(self, product: Product, tunables: Tunables | None = None) -> Kernel:
-        """The defaults leave little room. Where `tunables` do not fit with them, the rest come from a plain tile."""
-        try:
-            return super().configure(product, tunables)
-        except Unsupported:
-            if not tunables:
-                raise
-        return super().configure(product, {**vars(DirectTile(tile_tokens=32)), **tunables})
-
-    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
-        return [half_step(kernel, job)]
 
 
 def _narrow_tile(product: Product) -> DirectTile:
@@ -294,18 +298,13 @@ class StreamTile:
     in_flight: int  # the steps that a subgroup loads before it uses any
 
 
-class StreamCoopMat(ProductVariant):
+class StreamCoopMat(_OnFragments):
     name = "coopmat_stream"
     technique = "Narrow tiles on cooperative matrices, whose subgroups share out a row and stream it with no barrier."
     main_file = "matmul/coopmat_stream.comp"
     tunables = {"tile_tokens": (8, 16), "k_split": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16), "in_flight": (1, 2, 3, 4)}
-    operands = "f16"
-    gather = "sorted"
+    plain_tile = StreamTile(tile_tokens=8, k_split=1, in_flight=1)
     pace = Pace(bytes_per_us=26.5e3, dequantized_weights_per_us=40e3, multiply_adds_per_us=260e3, overhead_us=7.8)
-    matrix_logits_from = 3 << 24
-
-    def require(self, product: Product) -> None:
-        _require_fragments(self, product)
 
     def objection(self, product: Product) -> str:
         if product.multiply_adds >= 1e8:  # then even for one token, the matrix units save more than the sort costs
@@ -331,9 +330,6 @@ class StreamCoopMat(ProductVariant):
         }
         grid = product.strips * product.matrices // 2 * tile_count(product, tile.tile_tokens)
         return Launch(Shader(self.main_file, plugs=PLUGS), grid, constants)
-
-    def steps(self, kernel: Kernel, job: ProductJob, scratch: Scratch) -> list[Dispatch]:
-        return [half_step(kernel, job)]
 
 
 def _stream_k_split(product: Product, tile_tokens: int) -> int:
