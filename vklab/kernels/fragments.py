@@ -35,7 +35,7 @@ class _OnFragments(ProductVariant):
     operands = "f16"
     gather = "sorted"
     matrix_logits_from = 3 << 24
-    plain_tile: "DirectTile | StreamTile"  # its choices clash with few others
+    plain_tile: "DirectTile | StreamTile"  # fills in for the defaults where a user's tunables clash with them
 
     def require(self, product: Product) -> None:
         capabilities = product.capabilities
@@ -352,7 +352,7 @@ def _stream_k_split(product: Product, tile_tokens: int) -> int:
 
 
 def _steps_in_flight(product: Product, k_split: int) -> int:
-    """Small cells are small loads, so a subgroup keeps several in flight if it has a long way that divides evenly."""
+    """Small cells are small loads, so a subgroup keeps several in flight if it is alone or the row is long."""
     if k_split == 1 and product.steps % 2 == 0 and _has_cheap_cells(product):
         return 2
     if product.code_bits > 6 or product.steps < 32:

@@ -10,7 +10,7 @@ from vklab.kernels.planes import product_step
 from vklab.kernels.product import Launch, Pace, Product, require
 from vklab.kernels.variant import Kernel, ProductVariant
 
-_INVOCATIONS_PER_UNIT = 1024  # that a compute unit of an H100 holds, at the fused mat-vec's 64 registers each
+_INVOCATIONS_PER_UNIT = 1024  # an H100's compute unit holds this many of the fused mat-vec's, at 64 registers each
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,9 @@ def _choices_for_slots(product: Product) -> FusedChoices:
     if wants_two_cells and is_long_row:
         return FusedChoices(workgroup=256 if load <= 32 else 128, row_pairs=8, in_flight=2)
     if wants_two_cells:  # the largest workgroups that all run at once, since a second wave would be nearly empty
+        workgroups_per_unit = load / 2  # each takes a whole strip
         for workgroup in (256, 128, 64):
-            if workgroup * load / 2 <= _INVOCATIONS_PER_UNIT:
+            if workgroup * workgroups_per_unit <= _INVOCATIONS_PER_UNIT:
                 return FusedChoices(workgroup=workgroup, row_pairs=8, in_flight=2)
     has_room = load <= (24 if product.steps > 32 else 8)
     return FusedChoices(workgroup=128, row_pairs=4 if has_room else 8)
